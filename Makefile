@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find asyncrl -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+
+.PHONY: run test test-gpu lint bench bench-learn bench-atari bench-gpu soak dist-check clean
+
+run: $(VENV)/built
+	$(BIN)/asyncrl run CartPole-v1 --target-return 475
+
+test: $(VENV)/built $(VENV)/with-dev
+	$(BIN)/pytest
+
+test-gpu: $(VENV)/built $(VENV)/with-dev
+	$(BIN)/pytest -m gpu
+
+lint: $(VENV)/built $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# ONLY="sampling ring" chooses among a target's benchmarks.
+bench bench-learn bench-atari bench-gpu: $(VENV)/built $(VENV)/peers
+	$(BIN)/python -m bench $@ $(ONLY)
+
+soak: $(VENV)/built
+	$(BIN)/python -m bench.soak
+
+dist-check: $(VENV)/built $(VENV)/with-dev
+	bash .ci/dist-check $(BIN)/python
+
+clean:
+	rm -rf build dist *.egg-info $(VENV)/built
+	find asyncrl -name '*.so' -delete
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml setup.py constraints.txt $(NATIVE) | $(BIN)/pip
+	$(PIP) --editable .
+	touch $@
+
+# An extra's packages, read from pyproject.toml, so that adding them does not compile again.
+$(VENV)/with-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) $$($(BIN)/python -c "import tomllib; extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']; print(*extras['$*'])")
+	touch $@
+
+# A peer that will not install is reported as missing. pufferlib-core pins an old numpy that it does not need.
+$(VENV)/peers: $(VENV)/with-dev
+	-$(MAKE) $(VENV)/with-bench
+	-$(PIP) --no-deps pufferlib-core
+	-bash bench/peers/install-sample-factory $(PYTHON) $(VENV)/sample-factory
+	touch $@

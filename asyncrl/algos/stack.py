@@ -1,0 +1,122 @@
+"""Convolutions followed by dense layers, run either by torch or by the native kernel."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from asyncrl.algos import _cnet
+
+LINEAR, RELU, TANH = range(3)  # as in net.h
+
+
+class Geometry(NamedTuple):
+    """One layer. A dense layer is a 1×1 image with a kernel of 1."""
+
+    rows: int
+    columns: int
+    channels: int
+    channels_first: bool
+    kernel: int
+    stride: int
+    width: int
+    activation: int
+
+    def native(self, chunk: int) -> _cnet.Layer:
+        index = np.arange(self.rows * self.columns * self.channels)
+        if self.channels_first:
+            index = index.reshape(self.channels, self.rows, self.columns).transpose(1, 2, 0)
+        else:
+            index = index.reshape(self.rows, self.columns, self.channels)
+        places = index[: self.rows - self.kernel + 1 : self.stride, : self.columns - self.kernel + 1 : self.stride, 0]
+        patch = index[: self.kernel, : self.kernel]
+        return _cnet.Layer(index.size, places.ravel(), patch.ravel(), self.width, self.activation, chunk)
+
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if self.rows == self.columns == 1:
+            y = torch.addmm(bias, x, weight)
+        else:
+            if self.channels_first:
+                x = x.reshape(-1, self.channels, self.rows, self.columns).contiguous(memory_format=torch.channels_last)
+            else:
+                x = x.reshape(-1, self.rows, self.columns, self.channels).permute(0, 3, 1, 2)
+            weight = weight.view(self.kernel, self.kernel, self.channels, self.width).permute(3, 2, 0, 1)
+            y = functional.conv2d(x, weight, bias, self.stride).permute(0, 2, 3, 1).flatten(1)
+        return y.relu() if self.activation == RELU else y.tanh() if self.activation == TANH else y
+
+
+@cache
+def native_layers(geometry: tuple[Geometry, ...]) -> list[_cnet.Layer]:
+    chunk = 240 if geometry[0].rows == 1 else 24  # whole tiles of 6 rows, and small enough for the cache
+    return [layer.native(chunk) for layer in geometry]
+
+
+class _Native(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layers: list[_cnet.Layer], x: Tensor, *params: Tensor) -> Tensor:
+        ctx.layers, ctx.params = layers, [param.detach().numpy() for param in params]
+        ctx.values = _cnet.forward(layers, ctx.params, x.detach().contiguous().numpy())
+        return torch.from_numpy(ctx.values[-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        own = np.array(grad.numpy(), order="C")
+        to_input, grads = _cnet.backward(ctx.layers, ctx.params, ctx.values, own, ctx.needs_input_grad[1])
+        return None, None if to_input is None else torch.from_numpy(to_input), *map(torch.from_numpy, grads)
+
+
+class Stack(nn.Module):
+    """Maps [N, inputs] to [N, outputs].
+
+    `image` is (rows, columns, channels), and `convs` holds (channels, kernel, stride); those that the image is too
+    small for are left out. With `head_gain`, the last of `widths` is linear. Weights are stored [inputs, outputs],
+    as the kernel reads them, so that acting always sees the live ones with no repacking.
+    """
+
+    def __init__(
+        self,
+        image: tuple[int, int, int],
+        widths: Sequence[int],
+        activation: int,
+        *,
+        convs: Sequence[Sequence[int]] = (),
+        channels_first: bool = False,
+        head_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.native = False  # training turns it on; a policy handed to the user is plain torch
+        layers: list[Geometry] = []
+        for width, kernel, stride in convs:
+            if kernel > min(image[:2]):
+                break
+            layers.append(Geometry(*image, channels_first and not layers, kernel, stride, width, activation))
+            image = (image[0] - kernel) // stride + 1, (image[1] - kernel) // stride + 1, width
+        for width in widths:
+            layers.append(Geometry(1, 1, math.prod(image), False, 1, 1, width, activation))
+            image = 1, 1, width
+        if head_gain is not None:
+            layers[-1] = layers[-1]._replace(activation=LINEAR)
+        self.geometry, self.outputs = tuple(layers), math.prod(image)
+        for index, layer in enumerate(layers):
+            weight = torch.empty(layer.kernel**2 * layer.channels, layer.width)
+            nn.init.orthogonal_(weight, head_gain if head_gain and layer.activation == LINEAR else math.sqrt(2))
+            self.register_parameter(f"weight{index}", nn.Parameter(weight))
+            self.register_parameter(f"bias{index}", nn.Parameter(torch.zeros(layer.width)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        params: list[Any] = list(self._parameters.values())
+        if self.native:
+            return _Native.apply(native_layers(self.geometry), x, *params)
+        for layer, weight, bias in zip(self.geometry, params[::2], params[1::2], strict=True):
+            x = layer.apply(x, weight, bias)
+        return x
+
+    def on_arrays(self) -> Any:
+        """The forward pass as a function of a float32 array. It follows in-place changes to the weights."""
+        layers, params = native_layers(self.geometry), [param.detach().numpy() for param in self.parameters()]
+        return lambda x: _cnet.forward(layers, params, x)[-1]

@@ -1,0 +1,1 @@
+"""Shared memory and worker processes. Imports numpy, and neither torch nor gymnasium."""

@@ -1,0 +1,39 @@
+"""The optimizers' kernels, without the GIL. Every array is contiguous float32, and all have one size."""
+
+cimport numpy as cnp
+
+from asyncrl.core.native cimport fetch_add, int64_t
+
+cnp.import_array()
+
+cdef extern from "asyncrl/core/optim.h" nogil:
+    double sum_of_squares(float*, size_t)
+    void rmsprop_update(float*, float*, float*, size_t, float, float, double, float, float)
+    void adam_update(float*, float*, float*, float*, size_t, float, float, double, double, float, float)
+
+
+def increment(cnp.ndarray count):
+    return fetch_add(<int64_t*>count.data, 1) + 1
+
+
+def squared_norm(cnp.ndarray grad):
+    cdef double total
+    cdef size_t n = cnp.PyArray_SIZE(grad)
+    with nogil:
+        total = sum_of_squares(<float*>grad.data, n)
+    return total
+
+
+def rmsprop(cnp.ndarray weight, cnp.ndarray square, cnp.ndarray grad,
+            float scale, float lr, double alpha, float unbias, float eps):
+    cdef size_t n = cnp.PyArray_SIZE(grad)
+    with nogil:
+        rmsprop_update(<float*>weight.data, <float*>square.data, <float*>grad.data, n, scale, lr, alpha, unbias, eps)
+
+
+def adam(cnp.ndarray weight, cnp.ndarray mean, cnp.ndarray square, cnp.ndarray grad,
+         float scale, float lr, double beta1, double beta2, float unbias, float eps):
+    cdef size_t n = cnp.PyArray_SIZE(grad)
+    with nogil:
+        adam_update(<float*>weight.data, <float*>mean.data, <float*>square.data, <float*>grad.data, n,
+                    scale, lr, beta1, beta2, unbias, eps)

@@ -1,0 +1,229 @@
+"""The replay memory's rows, and sampling from them while they are written.
+
+Each stream is a circle of rows. A row holds one frame, and the action and reward that followed it, if any: the
+last observation of a sequence and the older frames of its first one take rows of their own. A reader copies first
+and then checks that the writer has not come round, as in a seqlock.
+"""
+
+cimport numpy as cnp
+from libc.math cimport pow
+from libc.string cimport memcmp, memcpy
+
+from asyncrl.core._csync cimport claim
+from asyncrl.core.native cimport *
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "asyncrl/core/tree.h" nogil:
+    enum: FAN
+    void tree_propagate(int64_t**, int, int64_t, int64_t)
+    int64_t tree_set(int64_t**, int, int64_t, int64_t)
+    void tree_find(int64_t**, int, int64_t*, int64_t*, int64_t)
+    void __builtin_prefetch(void*)
+
+cdef enum:
+    FRAME_ONLY, GOES_ON, TERMINATES  # what a row is
+    MAX_DEPTH = 10
+
+# A priority is stored in units of 2^-20, up to 2^14. With at most 2^28 rows, the total fits in 63 bits.
+cdef double UNIT = 2.0 ** 20, LARGEST = 2.0 ** 34
+MAX_ROWS = 2 ** 28
+
+cdef struct Stream:
+    int64_t claimed  # rows written or being written; the newest is the present observation
+    int64_t shown  # rows before this one have been offered for sampling
+    int64_t open  # the newest row's sequence may go on
+    int64_t writer  # a pid, during `add`
+    int64_t size
+    int64_t last_writer
+    int64_t padding[2]
+
+cdef struct Step:
+    float reward
+    int kind
+
+
+def level_sizes(rows):
+    """Each level has room for every child of the one above, so a search that races a writer stays in bounds."""
+    sizes = [rows]
+    while sizes[-1] > 1 or len(sizes) == 1:
+        sizes.append(-(-sizes[-1] // FAN))
+    return [FAN ** level for level in reversed(range(len(sizes)))]
+
+
+cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:
+    return array.data + row * array.strides[0]
+
+
+cdef class Rows:
+    cdef dict arrays
+    cdef cnp.ndarray frames, actions
+    cdef Stream* streams
+    cdef Step* steps
+    cdef int64_t* top_priority
+    cdef int64_t* levels[MAX_DEPTH + 1]
+    cdef int64_t count, length, frame_bytes, action_bytes
+    cdef int depth, stack, horizon
+    cdef double gamma, alpha
+
+    def __init__(self, dict arrays, int depth, int stack, int horizon, double gamma, double alpha):
+        self.arrays, self.frames, self.actions = arrays, arrays["frames"], arrays["actions"]
+        self.depth, self.stack, self.horizon, self.gamma, self.alpha = depth, stack, horizon, gamma, alpha
+        self.streams = <Stream*>at(arrays["streams"], 0)
+        self.steps = <Step*>at(arrays["steps"], 0)
+        self.top_priority = <int64_t*>at(arrays["top_priority"], 0)
+        for level in range(depth + 1):
+            self.levels[level] = <int64_t*>at(arrays["level", level], 0)
+        self.count = len(arrays["streams"])
+        self.length = len(self.frames) // self.count
+        self.frame_bytes, self.action_bytes = self.frames.shape[1], self.actions.shape[1]
+
+    cdef inline int64_t row(self, int64_t stream, int64_t position) noexcept:
+        return stream * self.length + position % self.length
+
+    # The writer's side.
+
+    def add(self, cnp.ndarray ids, cnp.ndarray obs, cnp.ndarray actions, cnp.ndarray rewards, cnp.ndarray next_obs,
+            cnp.ndarray terminated, cnp.ndarray truncated):
+        cdef int64_t i, index, other, older = (self.stack - 1) * self.frame_bytes
+        cdef Stream* stream
+        for i in range(ids.shape[0]):
+            if not terminated.data[i] and memcmp(at(obs, i) + self.frame_bytes, at(next_obs, i), older):
+                raise ValueError(f"with stack={self.stack}, next_obs[:-1] must equal obs[1:]; in row {i} it does not")
+        for i in range(ids.shape[0]):
+            index = (<int64_t*>ids.data)[i]
+            stream = self.streams + index
+            other = claim(&stream.writer, 0)
+            if other:
+                raise RuntimeError(f"process {other} is writing stream {index}; give each writer streams of its own")
+            stream.last_writer = stream.writer
+            if not (stream.open and self.continues(index, at(obs, i))):
+                self.begin(index, at(obs, i))
+            stream.open = False  # if this process dies here, the next writer starts afresh
+            self.extend(index, at(actions, i), (<float*>rewards.data)[i], terminated.data[i], at(next_obs, i) + older)
+            if terminated.data[i] or truncated.data[i]:
+                self.show(index, stream.claimed)
+            else:
+                self.show(index, stream.claimed - self.horizon)
+                stream.open = True
+            store_release(&stream.writer, 0)
+
+    cdef bint continues(self, int64_t index, char* obs) noexcept:
+        cdef int64_t k, oldest = self.streams[index].claimed - self.stack
+        for k in range(self.stack):
+            if memcmp(at(self.frames, self.row(index, oldest + k)), obs + k * self.frame_bytes, self.frame_bytes):
+                return False
+        return True
+
+    cdef void begin(self, int64_t index, char* obs) noexcept:
+        cdef int64_t k
+        self.show(index, self.streams[index].claimed)
+        for k in range(self.stack):
+            self.append(index, obs + k * self.frame_bytes)
+
+    cdef void extend(self, int64_t index, char* action, float reward, bint terminated, char* frame) noexcept:
+        cdef int64_t row = self.row(index, self.streams[index].claimed - 1)
+        self.append(index, frame)
+        memcpy(at(self.actions, row), action, self.action_bytes)
+        self.steps[row].reward = reward
+        full_fence()
+        self.steps[row].kind = TERMINATES if terminated else GOES_ON
+
+    cdef void append(self, int64_t index, char* frame) noexcept:
+        cdef Stream* stream = self.streams + index
+        cdef int64_t row = self.row(index, stream.claimed)
+        # The oldest frame is about to go, and with it the last transition whose stack needs it.
+        if stream.claimed + self.stack > self.length:
+            stream.size -= tree_set(self.levels, self.depth, self.row(index, stream.claimed + self.stack - 1), 0) != 0
+        self.steps[row].kind = FRAME_ONLY
+        store_release(&stream.claimed, stream.claimed + 1)
+        full_fence()  # a reader that sees any of the new bytes also sees the claim
+        memcpy(at(self.frames, row), frame, self.frame_bytes)
+
+    cdef void show(self, int64_t index, int64_t end) noexcept:
+        """Gives the transitions before `end`, whose n-step returns are now complete, the highest priority so far."""
+        cdef Stream* stream = self.streams + index
+        cdef int64_t row, priority = max(self.top_priority[0], <int64_t>UNIT)
+        while stream.shown < end:
+            row = self.row(index, stream.shown)
+            store_release(&stream.shown, stream.shown + 1)
+            if self.steps[row].kind != FRAME_ONLY:
+                stream.size += tree_set(self.levels, self.depth, row, priority) == 0
+
+    # The readers' side.
+
+    def draw(self, cnp.ndarray uniform, cnp.ndarray wanted, dict batch):
+        """Tries to fill the batch's rows in `wanted`, and returns those that lost a race with a writer."""
+        cdef int64_t i, missed = 0, count = wanted.shape[0], total = load_acquire(self.levels[self.depth])
+        cdef cnp.ndarray scratch = np.empty((2, count), np.int64)
+        cdef int64_t* mass = <int64_t*>at(scratch, 0)
+        cdef int64_t* found = <int64_t*>at(scratch, 1)
+        cdef int64_t* places = <int64_t*>wanted.data
+        cdef cnp.ndarray obs = batch["obs"], action = batch["action"], next_obs = batch["next_obs"]
+        cdef float* reward = <float*>at(batch["reward"], 0)
+        cdef float* discount = <float*>at(batch["discount"], 0)
+        cdef float* weight = <float*>at(batch["weight"], 0)
+        cdef int64_t* name = <int64_t*>at(batch["index"], 0)
+        cdef int64_t place, index, position, priority, rows = self.count * self.length
+        for i in range(count):
+            mass[i] = <int64_t>((<double*>uniform.data)[i] * total)
+        tree_find(self.levels, self.depth, mass, found, count)
+        for i in range(count):
+            found[i] = min(found[i], rows - 1)
+            __builtin_prefetch(self.steps + found[i])
+            __builtin_prefetch(at(self.frames, found[i]))
+            __builtin_prefetch(at(self.actions, found[i]))
+        for i in range(count):
+            place, index = places[i], found[i] // self.length
+            position = load_acquire(&self.streams[index].claimed) - 1
+            position -= (position + self.length - found[i] % self.length) % self.length
+            priority = load_acquire(self.levels[0] + found[i])
+            if priority and 0 <= position < load_acquire(&self.streams[index].shown):
+                memcpy(at(action, place), at(self.actions, found[i]), self.action_bytes)
+                self.copy_obs(index, position, at(obs, place))
+                self.copy_obs(index, self.look_ahead(index, position, reward + place, discount + place),
+                              at(next_obs, place))
+                read_fence()
+                if self.is_whole(index, position) and self.steps[found[i]].kind != FRAME_ONLY:
+                    weight[place], name[place] = priority, position * self.count + index
+                    continue
+            places[missed] = place
+            missed += 1
+        return wanted[:missed]
+
+    cdef inline bint is_whole(self, int64_t index, int64_t position) noexcept:
+        return position - self.stack + 1 >= load_acquire(&self.streams[index].claimed) - self.length
+
+    cdef int64_t look_ahead(self, int64_t index, int64_t position, float* reward, float* discount) noexcept:
+        """Sums up to `horizon` rewards, and returns the position of the observation after them."""
+        cdef double total = 0, weight = 1
+        cdef Step step
+        for _ in range(self.horizon):
+            step = self.steps[self.row(index, position)]
+            if step.kind == FRAME_ONLY:
+                break
+            total += weight * step.reward
+            weight *= self.gamma if step.kind == GOES_ON else 0
+            position += 1
+        reward[0], discount[0] = total, weight
+        return position
+
+    cdef void copy_obs(self, int64_t index, int64_t position, char* to) noexcept:
+        cdef int64_t k
+        for k in range(self.stack):
+            memcpy(to + k * self.frame_bytes,
+                   at(self.frames, self.row(index, position + self.length - self.stack + 1 + k)), self.frame_bytes)
+
+    def update(self, cnp.ndarray names, cnp.ndarray priorities):
+        cdef int64_t i, index, position, row, old, new
+        for i in range(names.shape[0]):
+            position, index = (<int64_t*>names.data)[i] // self.count, (<int64_t*>names.data)[i] % self.count
+            row = self.row(index, position)
+            new = <int64_t>max(1.0, min(LARGEST, UNIT * pow((<double*>priorities.data)[i], self.alpha)))
+            old = load_acquire(self.levels[0] + row)
+            if old and self.is_whole(index, position) and compare_swap(self.levels[0] + row, old, new):
+                tree_propagate(self.levels, self.depth, row, new - old)
+                if new > self.top_priority[0]:
+                    self.top_priority[0] = new

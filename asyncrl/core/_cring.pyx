@@ -1,0 +1,177 @@
+"""The ring's indices, waits and copies. Each lane has one producer, so no index has two writers."""
+
+cimport numpy as cnp
+from libc.string cimport memcpy
+from posix.unistd cimport getpid
+
+from asyncrl.core._ccolumn cimport Column
+from asyncrl.core._csync cimport claim, deadline_of, nap
+from asyncrl.core.native cimport *
+
+from asyncrl.core.checks import WorkerError, same_keys
+from asyncrl.core.host import alive
+from asyncrl.core.workers import raise_failures
+
+cnp.import_array()
+
+cdef struct Header:
+    Bell news  # rung after every commit and every finish
+    int64_t consumer  # a pid, or 0 before the first read
+    int64_t creator
+    int64_t closed
+    int64_t padding[5]
+
+cdef struct Lane:
+    Bell room  # rung after every release
+    int64_t read  # the consumer's cache line
+    int64_t padding[7]
+    int64_t written  # the producer's
+    int64_t producer
+    int64_t finished
+    int64_t more_padding[5]
+
+
+def control_bytes(producers):
+    return sizeof(Header) + sizeof(Lane) * producers
+
+
+cdef class Lanes:
+    """One process's view of a ring. A row is `lane * slots + slot` in every column."""
+
+    cdef cnp.ndarray control
+    cdef Header* header
+    cdef Lane* lanes
+    cdef readonly dict columns
+    cdef int64_t slots, count, turn
+    cdef double spin
+
+    def __init__(self, cnp.ndarray control, dict columns, int64_t slots, int64_t count, double spin):
+        self.control = control
+        self.columns = columns
+        self.slots = slots
+        self.count = count
+        self.spin = spin
+        self.header = <Header*>control.data
+        self.lanes = <Lane*>(self.header + 1)
+        compare_swap(&self.header.creator, 0, getpid())
+
+    # The producer's side.
+
+    cpdef int own(self, int64_t index, int64_t handed_by) except -1:
+        cdef int64_t other = claim(&self.lanes[index].producer, handed_by)
+        if other:
+            raise RuntimeError(f"lane {index} belongs to process {other}; give each producer a lane of its own")
+        return 0
+
+    cpdef int64_t reserve(self, int64_t index, int64_t handed_by, timeout) except -1:
+        cdef Lane* lane = self.lanes + index
+        cdef double deadline = deadline_of(timeout)
+        cdef uint32_t rung
+        self.own(index, handed_by)
+        if lane.finished:
+            raise ValueError(f"lane {index} is finished")
+        while True:
+            rung = bell_count(&lane.room)
+            # Acquire: the consumer has finished with the slot before we overwrite it.
+            if lane.written - load_acquire(&lane.read) < self.slots:
+                return index * self.slots + lane.written % self.slots
+            if not nap(&lane.room, rung + 1, self.spin, deadline):
+                raise_failures()
+                if self.header.closed or not alive(self.header.consumer or self.header.creator):
+                    raise BrokenPipeError(f"lane {index} is full and the ring's consumer has gone")
+                if now() >= deadline:
+                    raise TimeoutError(f"lane {index} stayed full for {timeout} s")
+
+    cpdef void commit(self, int64_t index) noexcept:
+        # Release: a consumer that sees the new index also sees the slot's bytes.
+        store_release(&self.lanes[index].written, self.lanes[index].written + 1)
+        bell_ring(&self.header.news, 1)
+
+    cpdef int fill(self, int64_t row, record) except -1:
+        if len(record) != len(self.columns):
+            same_keys(record, self.columns)
+        for name, column in self.columns.items():
+            if name not in record:
+                same_keys(record, self.columns)
+            (<Column>column).write(row, record[name])
+        return 0
+
+    def put(self, int64_t index, int64_t handed_by, record, timeout):
+        self.fill(self.reserve(index, handed_by, timeout), record)
+        self.commit(index)
+
+    cpdef void finish(self, int64_t index) noexcept:
+        store_release(&self.lanes[index].finished, 1)
+        bell_ring(&self.header.news, 1)
+
+    # The consumer's side.
+
+    cpdef int64_t peek(self, timeout) except -1:
+        """The row of the next record. Lanes take turns, so none starves."""
+        return self.peek_until(deadline_of(timeout), timeout)
+
+    cdef int64_t peek_until(self, double deadline, timeout) except -1:
+        cdef int64_t finished, index, offset, other = claim(&self.header.consumer, 0)
+        cdef uint32_t rung
+        cdef Lane* lane
+        if other:
+            raise RuntimeError(f"a ring has one consumer, and process {other} reads this one")
+        while True:
+            rung = bell_count(&self.header.news)
+            finished = 0
+            for offset in range(self.count):
+                index = (self.turn + offset) % self.count
+                lane = self.lanes + index
+                finished += load_acquire(&lane.finished)  # first, so that a last record is never missed
+                if load_acquire(&lane.written) > lane.read:
+                    self.turn = index + 1
+                    return index * self.slots + lane.read % self.slots
+            if finished == self.count:
+                raise EOFError("every lane is finished and drained")
+            if not nap(&self.header.news, rung + 1, self.spin, deadline):
+                self.check_producers()
+                if now() >= deadline:
+                    raise TimeoutError(f"no record came within {timeout} s")
+
+    cdef check_producers(self):
+        cdef int64_t index
+        cdef Lane* lane
+        raise_failures()
+        for index in range(self.count):
+            lane = self.lanes + index
+            if lane.producer and not alive(lane.producer) and not lane.finished and lane.written == lane.read:
+                self.finish(index)  # reported once; the other lanes go on
+                raise_failures(0.5)  # a supervised worker's own account says more
+                raise WorkerError(f"producer {index} (process {lane.producer}) ended without finish()")
+
+    def reopen(self, int64_t index):
+        store_release(&self.lanes[index].finished, 0)
+
+    cpdef void release(self, int64_t row) noexcept:
+        cdef Lane* lane = self.lanes + row // self.slots
+        store_release(&lane.read, lane.read + 1)
+        bell_ring(&lane.room, 1)
+
+    def get(self, timeout):
+        cdef int64_t row = self.peek(timeout)
+        record = {name: (<Column>column).read(row) for name, column in self.columns.items()}
+        self.release(row)
+        return record
+
+    def get_into(self, list batch, cnp.ndarray filled, int64_t size, timeout):
+        """Fills one contiguous array for each column. `filled` counts the rows, whatever is raised."""
+        cdef int64_t* count = <int64_t*>filled.data
+        cdef double deadline = deadline_of(timeout)
+        cdef int64_t row
+        cdef Column column
+        cdef cnp.ndarray array
+        while count[0] < size:
+            row = self.peek_until(deadline, timeout)
+            for column, array in zip(self.columns.values(), batch):
+                memcpy(array.data + count[0] * column.row_bytes, column.at(row), column.row_bytes)
+            self.release(row)
+            count[0] += 1
+
+    def close(self):
+        if self.header.consumer == getpid():
+            self.header.closed = 1

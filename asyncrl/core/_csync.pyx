@@ -1,0 +1,114 @@
+"""Waits, ownership and atomic operations on shared words."""
+
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from posix.unistd cimport getpid
+
+from asyncrl.core.native cimport *
+
+from asyncrl.core.host import alive
+
+cnp.import_array()
+
+cdef extern from *:
+    """
+    #define ADD_FLOATS(type) static void add_##type(void *to, void *from, size_t n) {                       \\
+        for (type *x = to, *y = from, seen, sum; n--; x++, y++) {                                           \\
+            __atomic_load(x, &seen, __ATOMIC_RELAXED);                                                      \\
+            do sum = seen + *y;                                                                             \\
+            while (!__atomic_compare_exchange(x, &seen, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED));      \\
+        } }
+    #define ADD_INTEGERS(type) static void add_##type(void *to, void *from, size_t n) {                     \\
+        for (type *x = to, *y = from; n--; x++, y++) __atomic_fetch_add(x, *y, __ATOMIC_RELAXED); }
+    ADD_FLOATS(float) ADD_FLOATS(double) ADD_INTEGERS(uint32_t) ADD_INTEGERS(uint64_t)
+    """
+    void add_float(void*, void*, size_t) nogil
+    void add_double(void*, void*, size_t) nogil
+    void add_uint32_t(void*, void*, size_t) nogil
+    void add_uint64_t(void*, void*, size_t) nogil
+
+# A peer's death wakes nobody, so no sleep lasts longer than this many seconds.
+cdef double TICK = 0.1
+
+
+cdef double deadline_of(object timeout) except? -1:
+    if timeout is None:
+        return INFINITY
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be None or at least 0 seconds, got {timeout!r}")
+    return now() + timeout
+
+
+cdef bint nap(Bell* bell, uint32_t target, double spin, double deadline) except -1:
+    """Waits one tick at most. False means that it is time to check the peer and the deadline."""
+    cdef bint reached
+    with nogil:
+        reached = bell_wait(bell, target, spin, max(0.0, min(TICK, deadline - now())))
+    PyErr_CheckSignals()
+    return reached
+
+
+cdef int64_t claim(int64_t* owner, int64_t handed_by) except -1:
+    """Makes this process the owner and returns 0, or returns the pid of the live process that is."""
+    cdef int64_t seen, pid = getpid()
+    while True:
+        seen = load_acquire(owner)
+        if seen == pid:
+            return 0
+        if seen != 0 and seen != handed_by and alive(seen):
+            return seen
+        if compare_swap(owner, seen, pid):
+            return 0
+
+
+cdef class Words:
+    """Atomic access to a shared int64 array, whose first 8 words are a bell."""
+
+    cdef cnp.ndarray array
+    cdef int64_t* words
+
+    def __init__(self, cnp.ndarray array not None):
+        self.array = array
+        self.words = <int64_t*>array.data
+
+    def load(self, int index):
+        full_fence()
+        return load_acquire(self.words + index)
+
+    def store(self, int index, int64_t value):
+        store_release(self.words + index, value)
+        full_fence()
+
+    def claim(self, int index):
+        return claim(self.words + index, 0)
+
+    def ring(self):
+        bell_ring(<Bell*>self.words, 1)
+
+    def wait_above(self, int index, int64_t value, timeout, check):
+        """Waits until a word exceeds `value`, and calls `check` at every tick. False when time runs out."""
+        cdef double deadline = deadline_of(timeout)
+        cdef uint32_t rung
+        while True:
+            rung = bell_count(<Bell*>self.words)
+            if load_acquire(self.words + index) > value:
+                return True
+            if not nap(<Bell*>self.words, rung + 1, 0, deadline):
+                check()
+                if now() >= deadline:
+                    return False
+
+
+def atomic_add(cnp.ndarray to not None, cnp.ndarray values not None):
+    """Both arrays are contiguous, of one size and one dtype."""
+    cdef void (*add)(void*, void*, size_t) noexcept nogil
+    cdef size_t size = cnp.PyArray_SIZE(to), width = cnp.PyArray_ITEMSIZE(to)
+    if width not in (4, 8) or not (cnp.PyArray_ISFLOAT(to) or cnp.PyArray_ISINTEGER(to)):
+        raise TypeError(f"add needs floats or integers of 32 or 64 bits, and this array is {to.dtype}")
+    if cnp.PyArray_ISFLOAT(to):
+        add = add_float if width == 4 else add_double
+    else:
+        add = add_uint32_t if width == 4 else add_uint64_t
+    with nogil:
+        add(to.data, values.data, size)

@@ -1,0 +1,51 @@
+"""Live named arrays in one flat block of shared memory."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from asyncrl.core._csync import atomic_add
+from asyncrl.core.checks import conform, unknown
+from asyncrl.core.segment import Field, Shared, parse_field
+
+
+def fields_of(arrays: Mapping[str, ArrayLike]) -> dict[str, Field]:
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise ValueError(f"expected a dict with at least one named array, got {arrays!r:.80}")
+    return {name: parse_field(name, (np.shape(value), np.asarray(value).dtype)) for name, value in arrays.items()}
+
+
+class SharedArrays(Shared, Mapping[str, np.ndarray]):
+    """Copies `arrays` into shared memory, where every process reads and writes them in place. Races are allowed."""
+
+    def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
+        self._fields = fields_of(arrays)
+        self._create("the SharedArrays")
+        for name, value in arrays.items():
+            self[name] = value
+
+    def _attach(self) -> dict[str, np.ndarray]:
+        return self._segment.arrays(self._fields, align=1)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._fields:
+            raise KeyError(unknown("array", name, self._fields))
+        return self._open()[name]
+
+    def __setitem__(self, name: str, value: ArrayLike) -> None:
+        if value is not self[name]:  # `arrays[name] += x` has written in place already
+            self[name][...] = conform(repr(name), value, *self._fields[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def add(self, name: str, value: ArrayLike) -> None:
+        """Adds an array, or one number, to the named array. Each element's addition is atomic, so none is lost."""
+        array = self[name]
+        if np.ndim(value) == 0:
+            value = np.broadcast_to(value, array.shape)
+        atomic_add(array, conform(repr(name), value, array.shape, array.dtype))

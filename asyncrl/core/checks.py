@@ -1,0 +1,56 @@
+"""Errors, and the checks on arguments that every part shares."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+
+class WorkerError(RuntimeError):
+    """A worker process, or an env, raised, died or stalled. The message names it and gives the cause."""
+
+    rank: int | None = None
+
+
+class Mismatch(ValueError):
+    """A value that does not fit its declared shape or type."""
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+    return int(value)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not one of `known`, with the nearest match."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
+    return f"unknown {what} {name!r}. {hint}"
+
+
+def same_keys(given: Collection[str], declared: Collection[str]) -> None:
+    if set(given) != set(declared):
+        raise Mismatch(f"expected the keys {list(declared)}, got {list(given)}")
+
+
+def conform(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`value` as a contiguous array. Refuses another shape, and a cast that would do more than round."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise Mismatch(f"{name} is not an array of numbers: {error}") from None
+    if array.shape != shape:
+        raise Mismatch(f"{name} has shape {array.shape}; it is declared as {shape}")
+    if array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and dtype.kind != "c"):
+        raise Mismatch(f"{name} holds {array.dtype} values; it is declared as {dtype}")
+    if dtype.kind in "fc" or array.dtype == dtype:
+        return np.asarray(array, dtype, order="C")
+    with np.errstate(invalid="ignore"):
+        cast = np.asarray(array, dtype, order="C")
+    if not (cast == array).all():
+        raise Mismatch(f"{name} holds {array.dtype} values that do not fit its declared {dtype}")
+    return cast

@@ -1,0 +1,124 @@
+"""Life inside a worker process: set-up, the task, the report."""
+
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from asyncrl.core.checks import WorkerError
+
+# A worker's row of the status array, one cache line. BUSY is the number of the env that it is inside, plus one.
+STATUS = PID, EXIT_CODE, BUSY, CALLS = range(4)
+STATUS_WORDS = 8
+DUMP_STACK = signal.SIGUSR2
+FORK_FAULTS = ("forked subprocess", "autograd's threading", "initialization error")
+
+
+@dataclass
+class Worker:
+    rank: int
+    channel: Connection
+    status: np.ndarray
+    cleanup: ExitStack = field(default_factory=ExitStack)  # runs after the report, so a slow close delays no error
+
+    def send(self, value: Any, kind: str = "message") -> None:
+        self.channel.send_bytes(dumps((kind, value)))
+
+
+def dumps(value: Any) -> bytes:
+    """By name where pickle can, so that a class from a notebook stays the same class across a fork."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        import cloudpickle
+
+        return cloudpickle.dumps(value)
+
+
+def seed_globals(*entropy: int) -> None:
+    """Seeds `random`, numpy and torch's CPU generator. With no entropy given, the system supplies it."""
+    seed = int(np.random.SeedSequence(entropy or None).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def one_maths_thread() -> None:
+    """A forked child of a parent that has used OpenMP hangs in its first parallel operation."""
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    mapped = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    for path in {line.split(None, 5)[-1] for line in mapped if "openblas" in line.rpartition("/")[2]}:
+        for name in ("scipy_openblas_set_num_threads64_", "scipy_openblas_set_num_threads", "openblas_set_num_threads"):
+            with suppress(AttributeError, OSError):
+                getattr(ctypes.CDLL(path), name)(1)
+
+
+def describe(who: str, error: BaseException) -> str:
+    """One line that says what happened, then the traceback."""
+    text = f"{who} raised {type(error).__name__}: {error}"
+    if isinstance(error, RuntimeError) and any(fault in str(error) for fault in FORK_FAULTS):
+        text += '\nA forked process cannot use CUDA once its parent has: pass start="spawn" to Workers.'
+    return f"{text}\n\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+class Stopped(SystemExit):
+    """SIGTERM, as an exception, so that `finally` blocks run."""
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise Stopped(128 + number)
+
+
+def work(load: Callable[[], Callable[[Worker], Any]], worker: Worker, entropy: list[int], stack_fd: int) -> NoReturn:
+    """The whole of a worker process. It starts with signals blocked."""
+    code = 1
+    try:
+        with worker.cleanup:
+            try:
+                signal.signal(signal.SIGTERM, _stop)
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                faulthandler.enable(stack_fd, all_threads=False)
+                faulthandler.register(DUMP_STACK, stack_fd, all_threads=False)
+                multiprocessing.current_process().daemon = False  # so that an env may start processes
+                task = load()
+                one_maths_thread()
+                seed_globals(*entropy)
+                if torch := sys.modules.get("torch"):
+                    torch.manual_seed(torch.initial_seed())  # queues the same seed for CUDA, without starting it
+                worker.send(task(worker), "result")
+                code = 0
+            except Stopped:
+                code = -signal.SIGTERM
+            except BaseException as error:
+                named = isinstance(error, WorkerError)
+                worker.send(str(error) if named else describe(f"worker {worker.rank}", error), "error")
+            signal.signal(signal.SIGTERM, lambda *_: None)
+    finally:
+        flush_output()
+        if code < 0:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        os._exit(code)

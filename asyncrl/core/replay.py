@@ -1,0 +1,175 @@
+"""A replay memory that some processes write while others sample."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes
+from asyncrl.core.checks import WorkerError, conform, same_keys, whole
+from asyncrl.core.host import alive
+from asyncrl.core.segment import Field, Shared, parse_field, require_memory
+from asyncrl.core.workers import raise_failures
+
+SIZE, LAST_WRITER = 4, 5  # words of a stream, as in _creplay.pyx
+FLOAT, BOOL, INT = np.dtype(np.float32), np.dtype(bool), np.dtype(np.int64)
+
+
+class Packing:
+    """One array, or a dict of them, as a row of bytes."""
+
+    def __init__(self, name: str, spec: Field | Mapping[str, Field]) -> None:
+        self.name, self.named = name, isinstance(spec, Mapping)
+        fields = spec if isinstance(spec, Mapping) else {name: spec}
+        self.fields = {key: parse_field(key, field) for key, field in fields.items()}
+        self.record = np.dtype([(key, dtype, shape) for key, (shape, dtype) in self.fields.items()], align=True)
+        if not self.record.itemsize:
+            raise ValueError(f"{name} must hold at least one value, got {spec!r}")
+
+    def pack(self, value: Any, rows: tuple[int, ...]) -> np.ndarray:
+        if not self.named:
+            shape, dtype = self.fields[self.name]
+            return conform(self.name, value, (*rows, *shape), dtype).reshape(math.prod(rows), -1).view(np.uint8)
+        same_keys(value, self.fields)
+        records = np.zeros(math.prod(rows), self.record)
+        for key, (shape, dtype) in self.fields.items():
+            records[key] = conform(f"{self.name}[{key!r}]", value[key], (*rows, *shape), dtype)
+        return records[:, None].view(np.uint8)
+
+    def unpack(self, records: np.ndarray) -> Any:
+        return {key: np.ascontiguousarray(records[key]) for key in self.fields} if self.named else records[self.name]
+
+
+class ReplayMemory(Shared):
+    """The newest transitions of several streams. A stream is one env's steps in order, and has one writer.
+
+    Args:
+        capacity: rows, shared equally by the streams. A transition takes one, and an episode `stack` more.
+        obs: (shape, dtype), or a dict of them.
+        action: the same.
+        streams: usually the number of envs.
+        stack: above 1, says that an observation's first axis is that many frames, so each is stored only once.
+        n_step: the rewards that a sample sums. A transition can be sampled once they are all there.
+        gamma: their discount.
+        alpha: samples in proportion to priority^alpha; 0 is uniform.
+        seed: of sampling. Every other process that samples gets a random stream of its own.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        obs: Field | Mapping[str, Field],
+        action: Field | Mapping[str, Field] = ((), "int64"),
+        streams: int = 1,
+        stack: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        alpha: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        self._obs, self._action = Packing("obs", obs), Packing("action", action)
+        self._streams, self._stack = whole("streams", streams), whole("stack", stack)
+        self._rows = -(-whole("capacity", capacity) // streams) * streams
+        if not (0 <= gamma <= 1 and 0 <= alpha <= 1):
+            raise ValueError(f"gamma and alpha must be from 0 to 1, got {gamma!r} and {alpha!r}")
+        if stack > 1 and (self._obs.named or self._obs.fields["obs"][0][:1] != (stack,)):
+            raise ValueError(f"stack={stack} needs obs to be one array whose first axis is {stack} long")
+        if capacity < (least := streams * 2 * (stack + whole("n_step", n_step))):
+            raise ValueError(f"the capacity must be at least {least} for these streams, stack and n_step")
+        self._returns, self._rng, self._rng_owner = (n_step, gamma, alpha), np.random.default_rng(seed), os.getpid()
+        self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
+        what, remedy = "the replay memory", "Lower replay_size (its capacity)"
+        require_memory(what, self.nbytes, remedy)
+        if self._rows > MAX_ROWS:
+            raise ValueError(f"the capacity must be at most {MAX_ROWS:,}; got {capacity:,}")
+        self._create(what, remedy)
+
+    def _layout(self) -> dict[Any, Field]:
+        return {
+            "streams": ((self._streams, 8), INT),
+            "top_priority": ((1,), INT),
+            "steps": ((self._rows,), INT),
+            "actions": ((self._rows, self._action.record.itemsize), np.uint8),
+            "frames": ((self._rows, self._obs.record.itemsize // self._stack), np.uint8),
+            **{("level", level): ((size,), INT) for level, size in enumerate(level_sizes(self._rows))},
+        }
+
+    def _attach(self) -> tuple[Rows, np.ndarray]:
+        arrays = self._segment.arrays(self._layout())
+        return Rows(arrays, len(level_sizes(self._rows)) - 1, self._stack, *self._returns), arrays["streams"]
+
+    def __len__(self) -> int:
+        """The transitions that can be sampled now."""
+        return int(self._open()[1][:, SIZE].sum())
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: ArrayLike,
+        next_obs: Any,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        *,
+        streams: ArrayLike | None = None,
+    ) -> None:
+        """Adds one transition, or a batch with one for each of `streams` (by default, all of them in order).
+
+        At a truncation `next_obs` is the true last observation. A stream whose `obs` is not its previous
+        `next_obs` starts a new sequence there, so a return never spans a gap.
+        """
+        rows = np.shape(reward)[:1]
+        ids = np.arange(self._streams) if streams is None else np.ravel(streams)
+        if len(ids) != math.prod(rows):
+            raise ValueError(f"got {math.prod(rows)} transitions for {len(ids)} streams; say which with streams=")
+        ids = conform("streams", ids, ids.shape, INT)
+        if not 0 <= ids.min() <= ids.max() < self._streams:
+            raise ValueError(f"streams must be from 0 to {self._streams - 1}, got {streams!r}")
+        rewards = conform("reward", reward, rows, FLOAT)
+        if not np.isfinite(rewards).all():
+            raise ValueError(f"reward must be finite, got {reward!r}")
+        flags = conform("terminated", terminated, rows, BOOL), conform("truncated", truncated, rows, BOOL)
+        before, after = self._obs.pack(obs, rows), self._obs.pack(next_obs, rows)
+        self._open()[0].add(ids, before, self._action.pack(action, rows), rewards, after, *flags)
+
+    def sample(self, size: int, *, beta: float = 0.4, timeout: float | None = None) -> dict[str, Any]:
+        """Draws `size` transitions with replacement, first waiting if the memory is empty.
+
+        The keys are "obs", "action", "reward" (the n-step sum), "next_obs" (n steps on), "discount" (gamma^n, or 0
+        after a termination), "weight" (importance weights to the power `beta`, the largest being 1) and "index".
+        """
+        rows, size = self._open()[0], whole("size", size)
+        if self._rng_owner != os.getpid():
+            self._rng, self._rng_owner = np.random.default_rng(np.random.randint(2**62)), os.getpid()
+        kinds = {"obs": self._obs.record, "action": self._action.record, "next_obs": self._obs.record, "index": INT}
+        batch = {name: np.empty(size, kinds.get(name, FLOAT)) for name in (*kinds, "reward", "discount", "weight")}
+        wanted, started = np.arange(size), time.monotonic()
+        while len(wanted := rows.draw(self._rng.random(len(wanted)), wanted, batch)):
+            if not len(self):
+                self._wait(started, timeout)
+        batch["weight"] = (batch["weight"].min() / batch["weight"]) ** np.float32(beta)
+        for name, packing in (("obs", self._obs), ("action", self._action), ("next_obs", self._obs)):
+            batch[name] = packing.unpack(batch[name])
+        return batch
+
+    def _wait(self, started: float, timeout: float | None) -> None:
+        raise_failures()
+        writers = set(self._open()[1][:, LAST_WRITER].tolist())
+        if 0 not in writers and not any(map(alive, writers)) and not len(self):
+            raise WorkerError("the replay memory is empty, and its writers have gone")
+        if timeout is not None and time.monotonic() - started >= timeout:
+            raise TimeoutError(f"the replay memory stayed empty for {timeout} s")
+        time.sleep(0.01)
+
+    def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
+        """Sets the priorities of sampled transitions. Those that have been overwritten since are passed over."""
+        names = conform("index", index, (np.size(index),), INT)
+        values = conform("priorities", priorities, names.shape, np.dtype(float))
+        if len(names) and not (names.min() >= 0 and 0 <= values.min() <= values.max() < math.inf):
+            raise ValueError("priorities must be finite and at least 0, and index must come from sample()")
+        self._open()[0].update(names, values)

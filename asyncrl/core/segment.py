@@ -1,0 +1,152 @@
+"""Shared memory that has no name, so that no kill can leak it."""
+
+import errno
+import math
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from multiprocessing import reduction, shared_memory
+from typing import Any, Self
+
+import numpy as np
+
+from asyncrl.core.checks import whole
+from asyncrl.core.host import free_shared_memory, readable_size
+
+Field = tuple[tuple[int, ...], Any]  # a shape and a dtype
+CACHE_LINE = 64
+
+
+def parse_field(name: str, field: Any) -> Field:
+    """Checks a (shape, dtype) pair from the user."""
+    try:
+        shape, dtype = field
+        shape = tuple(whole("a dimension", n, 0) for n in ([shape] if np.ndim(shape) == 0 else shape))
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name!r} must be a (shape, dtype) pair, such as ((4,), 'float32'): {error}") from None
+    if dtype.kind not in "biufc":
+        raise ValueError(f"{name!r} has dtype {dtype}; only numbers and booleans can be shared")
+    return shape, dtype.newbyteorder("=")
+
+
+def require_memory(what: str, nbytes: int, remedy: str) -> None:
+    if nbytes > (free := free_shared_memory()):
+        raise OSError(
+            f"{what} needs {readable_size(nbytes)} of shared memory and {readable_size(free)} is free. "
+            f"{remedy}, or start the container with --shm-size={nbytes // 2**30 + 1}g."
+        )
+
+
+class Segment:
+    """Zeroed bytes that can grow, with every page reserved: a sparse segment would end in SIGBUS.
+
+    An array made from `bytes` keeps its mapping alive, so it stays valid after `close`.
+    """
+
+    def __init__(self, what: str, remedy: str = "Ask for less") -> None:
+        untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
+        named: Any = shared_memory.SharedMemory(create=True, size=1, **untracked)
+        try:
+            named.unlink()
+            self._adopt(os.dup(named._fd), what, remedy)
+        finally:
+            named.close()
+
+    def _adopt(self, fd: int, what: str, remedy: str) -> None:
+        self._fd, self._what, self._remedy = fd, what, remedy
+        self._release = weakref.finalize(self, os.close, fd)
+        self.bytes = np.zeros(0, np.uint8)
+
+    def grow(self, nbytes: int) -> np.ndarray:
+        """Maps at least `nbytes`. Any process may call it at any time: a segment never shrinks."""
+        if nbytes > len(self.bytes):
+            if nbytes > (size := os.fstat(self._fd).st_size):
+                require_memory(self._what, nbytes - size, self._remedy)
+                try:
+                    os.posix_fallocate(self._fd, 0, nbytes)
+                except OSError as error:
+                    if error.errno == errno.ENOSPC:  # someone else took the room meanwhile
+                        require_memory(self._what, nbytes, self._remedy)
+                    raise
+            self.bytes = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
+        return self.bytes
+
+    def arrays(self, fields: Mapping[Any, Field], align: int = CACHE_LINE) -> dict[Any, np.ndarray]:
+        """Lays `fields` out from the start. Every process that gives the same fields sees the same arrays."""
+        spans, end = [], 0
+        for shape, dtype in fields.values():
+            step = max(align, np.dtype(dtype).alignment)
+            start = -(-end // step) * step
+            end = start + math.prod(shape) * np.dtype(dtype).itemsize
+            spans.append(slice(start, end))
+        data = self.grow(max(end, 1))
+        return {
+            name: data[span].view(dtype).reshape(shape)
+            for span, (name, (shape, dtype)) in zip(spans, fields.items(), strict=True)
+        }
+
+    def close(self) -> None:
+        self._release()
+        self._fd, self.bytes = -1, np.zeros(0, np.uint8)
+
+    def __getstate__(self) -> tuple[Any, str, str]:
+        if self._fd < 0:
+            raise ValueError(f"{self._what} is closed")
+        return reduction.DupFd(self._fd), self._what, self._remedy
+
+    def __setstate__(self, state: tuple[Any, str, str]) -> None:
+        self._adopt(state[0].detach(), *state[1:])
+
+
+class PrivateSegment(Segment):
+    """The same, for one process alone. It takes no room in /dev/shm."""
+
+    def __init__(self, what: str, remedy: str = "Ask for less") -> None:
+        self._adopt(os.memfd_create("asyncrl"), what, remedy)
+
+
+class Shared:
+    """An object that lives in one segment: a context manager that can be handed to another process.
+
+    A subclass builds its views in `_attach` and keeps them in `_views`. Its other attributes must pickle.
+    """
+
+    _segment: Segment
+    _views: Any = None
+
+    def _create(self, what: str, remedy: str = "Ask for less") -> None:
+        self._segment = Segment(what, remedy)
+        try:
+            self._views = self._attach()
+        except BaseException:
+            self._segment.close()
+            raise
+
+    def _attach(self) -> Any:
+        raise NotImplementedError
+
+    def _open(self) -> Any:
+        if self._views is None:
+            raise ValueError(f"this {type(self).__name__} is closed")
+        return self._views
+
+    def close(self) -> None:
+        """Releases this process's handle. Other processes keep theirs, and arrays already taken stay valid."""
+        self._views = None
+        self._segment.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_views"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._views = self._attach()

@@ -1,0 +1,95 @@
+"""Whole versions of named arrays, from one writer to any number of readers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from asyncrl.core._csync import Words
+from asyncrl.core.arrays import fields_of
+from asyncrl.core.checks import Mismatch, WorkerError, conform, same_keys
+from asyncrl.core.host import alive
+from asyncrl.core.segment import Shared
+from asyncrl.core.workers import raise_failures
+
+# A version goes to a buffer that is not the newest, so a writer that dies spoils nothing. With three, a reader
+# has two whole writes in which to finish its copy.
+BUFFERS = 3
+LATEST, LOCK, WRITER, HOLDS = 8, 9, 10, 11  # words after the bell; HOLDS + b is the version in buffer b
+
+
+class Store(Shared):
+    """Starts with `arrays` as version 0. A reader never sees a mix of two versions, and never blocks the writer."""
+
+    def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
+        self._fields = fields_of(arrays)
+        self._create("the Store")
+        for name, buffers in self._views[1].items():
+            buffers[0] = arrays[name]
+
+    def _attach(self) -> tuple[Words, dict[str, np.ndarray]]:
+        fields = {name: ((BUFFERS, *shape), dtype) for name, (shape, dtype) in self._fields.items()}
+        arrays = self._segment.arrays({None: ((HOLDS + BUFFERS,), np.int64), **fields})
+        return Words(arrays.pop(None)), arrays
+
+    @property
+    def version(self) -> int:
+        """The number of the newest whole version."""
+        return self._open()[0].load(LATEST)
+
+    def publish(self, arrays: Mapping[str, ArrayLike]) -> int:
+        """Writes every array as the next version, and returns its number."""
+        words, buffers = self._open()
+        same_keys(arrays, self._fields)
+        values = {name: conform(repr(name), arrays[name], *field) for name, field in self._fields.items()}
+        if other := words.claim(LOCK):
+            raise RuntimeError(f"a Store has one writer, and process {other} is publishing to this one")
+        try:
+            words.store(WRITER, words.load(LOCK))
+            version = words.load(LATEST) + 1
+            spare = version % BUFFERS
+            words.store(HOLDS + spare, -1)
+            for name, value in values.items():
+                buffers[name][spare] = value
+            words.store(HOLDS + spare, version)
+            words.store(LATEST, version)
+        finally:
+            words.store(LOCK, 0)
+        words.ring()
+        return version
+
+    def pull(
+        self,
+        *,
+        out: Mapping[str, np.ndarray] | None = None,
+        newer_than: int | None = None,
+        timeout: float | None = None,
+    ) -> tuple[int, dict[str, np.ndarray]]:
+        """Returns the newest version's number and a copy of its arrays, written into `out` if that is given.
+
+        With `newer_than` it first waits for a later version: TimeoutError after `timeout` seconds, and
+        WorkerError if the writer has gone.
+        """
+        words, buffers = self._open()
+        if out is None:
+            out = {name: np.empty(*field) for name, field in self._fields.items()}
+        same_keys(out, self._fields)
+        for name, field in self._fields.items():
+            if not isinstance(out[name], np.ndarray) or (out[name].shape, out[name].dtype) != field:
+                raise Mismatch(f"out[{name!r}] must be an array of shape {field[0]} and dtype {field[1]}")
+
+        def check_writer() -> None:
+            writer = words.load(WRITER)
+            gone = writer and not alive(writer)
+            raise_failures()
+            if gone and words.load(LATEST) <= newer_than:
+                raise WorkerError(f"the Store's writer (process {writer}) has gone; no newer version will come")
+
+        if newer_than is not None and not words.wait_above(LATEST, newer_than, timeout, check_writer):
+            raise TimeoutError(f"no version after {newer_than} was published within {timeout} s")
+        while True:
+            version = words.load(LATEST)
+            for name, array in out.items():
+                array[...] = buffers[name][version % BUFFERS]
+            if words.load(HOLDS + version % BUFFERS) == version:
+                return version, dict(out)

@@ -1,0 +1,1 @@
+"""Stepping envs into shared buffers. Imports gymnasium, and never torch."""

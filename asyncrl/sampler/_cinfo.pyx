@@ -1,0 +1,152 @@
+"""Infos as bytes in shared memory. Each value is a tag, a number and a body, so keys may come, go and change type.
+
+Numbers, arrays, strings and the containers that hold them are copied as they are. Only other objects are pickled.
+"""
+
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.string cimport memcpy
+
+import pickle
+
+import numpy as np
+
+from asyncrl.core.child import dumps
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_ToScalar(void*, cnp.ndarray)
+
+cdef enum:
+    NONE, BOOL, INT, FLOAT, STR, DICT, TUPLE, LIST, SCALAR, ARRAY, PICKLED
+    MAX_DEPTH = 16  # deeper values, and so cycles, are left to pickle
+
+cdef object ndarray = np.ndarray, number_types = (np.number, np.bool_)
+
+
+cdef class Encoder:
+    def __dealloc__(self):
+        PyMem_Free(self.data)
+
+    cdef int raw(self, const void* source, Py_ssize_t size) except -1:
+        cdef char* larger
+        if self.size + size > self.room:
+            larger = <char*>PyMem_Realloc(self.data, 2 * (self.size + size))
+            if larger == NULL:
+                raise MemoryError()
+            self.data, self.room = larger, 2 * (self.size + size)
+        memcpy(self.data + self.size, source, size)
+        self.size += size
+        return 0
+
+    cdef int head(self, char tag, long number) except -1:
+        self.raw(&tag, 1)
+        return self.raw(&number, sizeof(long))
+
+    cdef int add(self, object value, int depth) except -1:
+        cdef cnp.ndarray array
+        cdef bytes body
+        cdef double real
+        cdef long ndim
+        kind = type(value)
+        if value is None:
+            return self.head(NONE, 0)
+        if kind is bool:
+            return self.head(BOOL, value)
+        if kind is int and -(1 << 63) <= value < (1 << 63):
+            return self.head(INT, value)
+        if kind is float:
+            real = value
+            self.head(FLOAT, 0)
+            return self.raw(&real, sizeof(double))
+        if isinstance(value, dict) and depth < MAX_DEPTH:
+            self.head(DICT, len(value))
+            for key, item in value.items():
+                self.add(key, depth + 1)
+                self.add(item, depth + 1)
+            return 0
+        if (kind is tuple or kind is list) and depth < MAX_DEPTH:
+            self.head(TUPLE if kind is tuple else LIST, len(value))
+            for item in value:
+                self.add(item, depth + 1)
+            return 0
+        if kind is ndarray or isinstance(value, number_types):
+            array = cnp.PyArray_FROM_OF(value, cnp.NPY_ARRAY_C_CONTIGUOUS)
+            if cnp.PyArray_ISNUMBER(array) and cnp.PyArray_ISNOTSWAPPED(array):
+                self.head(ARRAY if kind is ndarray else SCALAR, cnp.PyArray_TYPE(array))
+                ndim = array.ndim
+                self.raw(&ndim, sizeof(long))
+                self.raw(array.shape, ndim * sizeof(cnp.npy_intp))
+                return self.raw(array.data, cnp.PyArray_NBYTES(array))
+        body = (<str>value).encode("utf-8", "surrogatepass") if kind is str else dumps(value)
+        self.head(STR if kind is str else PICKLED, len(body))
+        return self.raw(<char*>body, len(body))
+
+
+cdef inline const char* take(const char** at, Py_ssize_t size) noexcept:
+    at[0] += size
+    return at[0] - size
+
+
+cdef object decode(const char** at):
+    cdef char tag = take(at, 1)[0]
+    cdef long number, ndim
+    cdef double real
+    cdef cnp.npy_intp[64] shape
+    cdef cnp.ndarray array
+    memcpy(&number, take(at, sizeof(long)), sizeof(long))
+    if tag == NONE:
+        return None
+    if tag == BOOL:
+        return number != 0
+    if tag == INT:
+        return number
+    if tag == FLOAT:
+        memcpy(&real, take(at, sizeof(double)), sizeof(double))
+        return real
+    if tag == STR:
+        return PyUnicode_DecodeUTF8(take(at, number), number, "surrogatepass")
+    if tag == PICKLED:
+        return pickle.loads(take(at, number)[:number])
+    if tag == DICT:
+        result = {}
+        for _ in range(number):
+            key = decode(at)
+            result[key] = decode(at)
+        return result
+    if tag == TUPLE or tag == LIST:
+        items = [decode(at) for _ in range(number)]
+        return tuple(items) if tag == TUPLE else items
+    memcpy(&ndim, take(at, sizeof(long)), sizeof(long))
+    memcpy(shape, take(at, ndim * sizeof(cnp.npy_intp)), ndim * sizeof(cnp.npy_intp))
+    array = cnp.PyArray_EMPTY(ndim, shape, number, 0)
+    memcpy(array.data, take(at, cnp.PyArray_NBYTES(array)), cnp.PyArray_NBYTES(array))
+    return array if tag == ARRAY else PyArray_ToScalar(array.data, array)
+
+
+cdef list decode_all(const char* at, Py_ssize_t size):
+    cdef const char* end = at + size
+    cdef list values = []
+    while at < end:
+        values.append(decode(&at))
+    return values
+
+
+def batch_infos(list notes, add_info):
+    """Gymnasium's batched info, from (position, infos) pairs in order. `add_info` is its own `_add_info`.
+
+    That is slow, so it sees only the first value of each key, which fixes the dtype, and nested dicts.
+    """
+    cdef dict batch = {}, masks = {}
+    for position, infos in notes:
+        for info in infos:
+            for key, value in info.items():
+                if key in masks and not isinstance(value, dict):
+                    batch[key][position] = value
+                    masks[key][position] = True
+                else:
+                    add_info(batch, {key: value}, position)
+                    masks[key] = batch[f"_{key}"]
+    return batch

@@ -1,0 +1,207 @@
+"""Atari games with native preprocessing."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from asyncrl.core.checks import unknown, whole
+from asyncrl.sampler._catari import Frames
+from asyncrl.sampler.factories import EnvLike, find_spec
+from asyncrl.sampler.host import Factory
+from asyncrl.sampler.vector import VectorEnv, make_vec
+
+GAME_OPTIONS = (
+    "mode",
+    "difficulty",
+    "full_action_space",
+    "max_num_frames_per_episode",
+    "repeat_action_probability",
+    "render_mode",
+)
+
+
+def is_atari(spec: EnvSpec | None) -> bool:
+    return spec is not None and spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def area_weights(start: int, end: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of `size` outputs: its first input, and the share that it takes from each input from there on."""
+    edges = np.linspace(start, end, size + 1)
+    taps = min(int(np.ceil((end - start) / size)) + 1, end - start)
+    first = np.minimum(edges[:-1].astype(np.int64), end - taps)
+    inputs = first[:, None] + np.arange(taps)
+    overlap = np.minimum(edges[1:, None], inputs + 1) - np.maximum(edges[:-1, None], inputs)
+    return first, (overlap.clip(0) * size / (end - start)).astype(np.float32)
+
+
+def _emulator() -> Any:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return ale_py.ALEInterface()
+
+
+def _load(ale: Any, game: str) -> None:
+    from ale_py import roms
+
+    ale.loadROM(str(roms.get_rom_path(game)))
+
+
+@cache
+def _survey(game: str, full_action_space: bool) -> tuple[list[Any], tuple[int, int]]:
+    """Loading a ROM takes 0.2 s and seeding loads it again, so an env leaves it until its first reset."""
+    ale = _emulator()
+    _load(ale, game)
+    return ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet(), ale.getScreenDims()
+
+
+class Atari(gym.Env[np.ndarray, int]):
+    """For the same seed it plays the same game as gymnasium's AtariPreprocessing. It reuses its observation array."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+
+    def __init__(
+        self,
+        game: Mapping[str, Any],
+        size: tuple[int, int],
+        crop: tuple[int, int, int, int] | None,
+        stack: int,
+        frame_skip: int,
+        noop_max: int,
+        fire_on_reset: bool,
+        life_loss: bool,
+    ) -> None:
+        self._actions, (height, width) = _survey(game["game"], game.get("full_action_space", False))
+        top, bottom, left, right = crop or (0, height, 0, width)
+        if not (0 <= top <= bottom - size[0] <= height - size[0] and 0 <= left <= right - size[1] <= width - size[1]):
+            raise ValueError(f"size {size} must fit in crop {crop}, and that in the {height}×{width} screen")
+        self._tables = area_weights(top, bottom, size[0]), area_weights(left, right, size[1])
+        self._game, self._stack, self._skip, self._noop_max = game, stack, frame_skip, noop_max
+        self._fire = [action for action in self._actions if fire_on_reset and action.name == "FIRE"]
+        self._life_loss, self.game_goes_on = life_loss, False
+        self.observation_space = gym.spaces.Box(0, 255, (stack, *size), np.uint8)
+        self.action_space: gym.Space = gym.spaces.Discrete(len(self._actions))
+        self.render_mode = game.get("render_mode")
+        self.ale = _emulator()
+        self._frames: Any = None
+
+    def _power_on(self, seed: int | None) -> None:
+        numpy_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
+        self.np_random = np.random.default_rng(int(numpy_seed))
+        self._np_random_seed = -1 if seed is None else seed
+        self.ale.setInt("random_seed", int(emulator_seed.view(np.int32)))
+        self.ale.setFloat("repeat_action_probability", self._game["repeat_action_probability"])
+        self.ale.setInt("max_num_frames_per_episode", self._game.get("max_num_frames_per_episode") or 0)
+        _load(self.ale, self._game["game"])
+        for name, choose in (("mode", self.ale.setMode), ("difficulty", self.ale.setDifficulty)):
+            if self._game.get(name) is not None:
+                choose(self._game[name])
+        self._frames = Frames(self.ale, *self._tables, self._stack)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        ale = self.ale
+        if seed is not None or self._frames is None:
+            self._power_on(seed)
+        if seed is not None or not self.game_goes_on:
+            ale.reset_game()
+            self._score = 0.0
+            for _ in range(self.np_random.integers(1, self._noop_max + 1) if self._noop_max else 0):
+                ale.act(self._actions[0])
+                if ale.game_over():
+                    ale.reset_game()
+        self._owed = sum(ale.act(fire) for fire in self._fire * self._skip)  # paid with the next step
+        self._lives, self.game_goes_on = ale.lives(), False
+        self._frames.restart()
+        return self._frames.obs, self._info()
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if action < 0:
+            raise IndexError(f"action {action} is not in {self.action_space}")
+        reward = self._frames.step(self._actions[action], self._skip) + self._owed
+        self._owed, self._score = 0, self._score + reward
+        terminated, truncated, lives = self.ale.game_over(False), self.ale.game_truncated(), self.ale.lives()
+        self.game_goes_on = self._life_loss and 0 < lives < self._lives and not (terminated or truncated)
+        self._lives = lives
+        return self._frames.obs, reward, terminated or self.game_goes_on, truncated, self._info()
+
+    def _info(self) -> dict[str, Any]:
+        return {"lives": self._lives, "score": self._score, "game_over": self.ale.game_over()}
+
+    def render(self) -> Any:
+        return self.ale.getScreenRGB() if self.render_mode else None
+
+
+def atari_factory(
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    size: int | tuple[int, int] = 84,
+    crop: tuple[int, int, int, int] | None = None,
+    stack: int = 4,
+    frame_skip: int = 4,
+    noop_max: int = 30,
+    sticky: float | None = None,
+    fire_on_reset: bool = False,
+    life_loss: bool = False,
+) -> Factory:
+    spec = find_spec(env)
+    if spec is None or not is_atari(spec):
+        raise ValueError(f"{env!r} is not an Atari id, such as 'ALE/Pong-v5'")
+    for name in env_kwargs or {}:
+        if name not in GAME_OPTIONS:
+            raise ValueError(unknown("Atari env argument", name, GAME_OPTIONS))
+    game = {**spec.kwargs, **(env_kwargs or {}), **({} if sticky is None else {"repeat_action_probability": sticky})}
+    if not 0 <= game["repeat_action_probability"] <= 1:
+        raise ValueError(f"sticky must be from 0 to 1, got {game['repeat_action_probability']}")
+    height, width = (whole("size", side) for side in np.broadcast_to(size, 2))
+    counts = whole("stack", stack), whole("frame_skip", frame_skip), whole("noop_max", noop_max, 0)
+    return partial(Atari, game, (height, width), crop, *counts, fire_on_reset, life_loss)
+
+
+def make_atari(
+    env: str,
+    *,
+    size: int | tuple[int, int] = 84,
+    crop: tuple[int, int, int, int] | None = None,
+    stack: int = 4,
+    frame_skip: int = 4,
+    noop_max: int = 30,
+    sticky: float | None = None,
+    fire_on_reset: bool = False,
+    life_loss: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> VectorEnv:
+    """`make_vec` for an Atari id, with uint8 observations of shape [stack, height, width]. Rewards are unclipped.
+
+    Args:
+        env: any ale-py id, such as "ALE/Pong-v5".
+        size: a side, or (height, width).
+        crop: (top, bottom, left, right) in screen pixels, taken before the resize.
+        stack: frames in an observation, the oldest first.
+        frame_skip: emulator frames in a step. The last two are max-pooled.
+        noop_max: a game starts with 1 to this many idle frames.
+        sticky: the chance that a frame repeats the previous action; by default the id's own.
+        fire_on_reset: presses FIRE at the start of each episode.
+        life_loss: a lost life terminates the episode, and the next reset carries on with the same game.
+            `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
+        env_kwargs: mode, difficulty, full_action_space, max_num_frames_per_episode or render_mode.
+        options: num_envs, workers and the other options of `make_vec`.
+    """
+    factory = atari_factory(
+        env,
+        env_kwargs,
+        size=size,
+        crop=crop,
+        stack=stack,
+        frame_skip=frame_skip,
+        noop_max=noop_max,
+        sticky=sticky,
+        fire_on_reset=fire_on_reset,
+        life_loss=life_loss,
+    )
+    return make_vec(factory, **options)

@@ -1,0 +1,141 @@
+"""torch modules and optimizers on top of the core's shared arrays."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.core import optim
+from asyncrl.core.arrays import SharedArrays
+from asyncrl.core.checks import Mismatch, same_keys
+from asyncrl.core.store import Store
+
+__all__ = ["SharedAdam", "SharedRMSProp", "publish", "pull", "state_arrays"]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
+
+
+def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
+    """A module's parameters and buffers, from any device, as arrays: `Store(state_arrays(module))`."""
+    return {name: _bits(tensor).cpu().numpy() for name, tensor in module.state_dict().items()}
+
+
+def publish(store: Store, module: nn.Module) -> int:
+    """Publishes a module's parameters and buffers as one version, and returns its number."""
+    return store.publish(state_arrays(module))
+
+
+def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, timeout: float | None = None) -> int:
+    """Loads the newest version into a module on any device, and returns its number. It waits as `Store.pull` does."""
+    state = {name: _bits(tensor) for name, tensor in module.state_dict().items()}
+    if all(tensor.is_cpu for tensor in state.values()):
+        out = {name: tensor.numpy() for name, tensor in state.items()}
+        return store.pull(out=out, newer_than=newer_than, timeout=timeout)[0]
+    version, arrays = store.pull(newer_than=newer_than, timeout=timeout)
+    same_keys(state, arrays)
+    for name, tensor in state.items():
+        if tensor.shape != arrays[name].shape:
+            raise Mismatch(f"{name!r} is {tuple(tensor.shape)} in the module and {arrays[name].shape} in the Store")
+    for name, tensor in state.items():
+        tensor.copy_(torch.from_numpy(arrays[name]))
+    return version
+
+
+class _SharedOptimizer(torch.optim.Optimizer):
+    """The optimizer owns the shared weights, and the module in each process is a private copy of them.
+
+    `step` applies this process's gradients to the shared weights and refreshes the copy; `pull` only refreshes it.
+    Make the optimizer before the workers, and hand it to them together with its module. Only `lr` may change later.
+    """
+
+    _core: Any
+    _options: tuple[str, ...]
+
+    def __init__(self, params: Iterable[Any], max_norm: float | None, **defaults: Any) -> None:
+        self.max_norm = max_norm
+        self.shared: list[optim.SharedOptimizer] = []  # one for each parameter group
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        params = param_group["params"]
+        if not all(param.is_cpu and param.dtype == torch.float32 for param in params):
+            self.param_groups.pop()
+            raise TypeError("shared optimizers need float32 parameters on the CPU")
+        arrays = SharedArrays({str(index): param.detach().numpy() for index, param in enumerate(params)})
+        self.shared.append(self._core(arrays, **{name: param_group[name] for name in self._options}))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """A gradient that is not finite raises FloatingPointError, and no weight of its group changes."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group, shared in zip(self.param_groups, self.shared, strict=True):
+            grads = {
+                str(index): param.grad.detach().to_dense().numpy()
+                for index, param in enumerate(group["params"])
+                if param.grad is not None
+            }
+            shared.step(grads, lr=float(group["lr"]), max_norm=self.max_norm)
+        self.pull()
+        return loss
+
+    @torch.no_grad()
+    def pull(self) -> None:
+        """Copies the shared weights into this process's parameters."""
+        for group, shared in zip(self.param_groups, self.shared, strict=True):
+            for param, array in zip(group["params"], shared.params.values(), strict=True):
+                param.copy_(torch.from_numpy(array))
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [{name: torch.from_numpy(x) for name, x in shared.state_dict().items()} for shared in self.shared]
+        return {**super().state_dict(), "shared": states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also makes this process's parameters the shared weights, so load the module's state first."""
+        super().load_state_dict(state_dict)
+        for group, shared, state in zip(self.param_groups, self.shared, state_dict["shared"], strict=True):
+            shared.load_state_dict({name: tensor.numpy() for name, tensor in state.items()})
+            for name, param in zip(shared.params, group["params"], strict=True):
+                shared.params[name] = param.detach().numpy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "shared": self.shared, "max_norm": self.max_norm}
+
+
+class SharedRMSProp(_SharedOptimizer):
+    """`asyncrl.SharedRMSProp` for a module's parameters. `max_norm` clips each group's gradient."""
+
+    _core, _options = optim.SharedRMSProp, ("lr", "alpha", "eps", "bias_correction")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        *,
+        lr: float = 7e-4,
+        alpha: float = 0.99,
+        eps: float = 1e-10,
+        bias_correction: bool = True,
+        max_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, max_norm, lr=lr, alpha=alpha, eps=eps, bias_correction=bias_correction)
+
+
+class SharedAdam(_SharedOptimizer):
+    """`asyncrl.SharedAdam` for a module's parameters. `max_norm` clips each group's gradient."""
+
+    _core, _options = optim.SharedAdam, ("lr", "betas", "eps")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        *,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        max_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, max_norm, lr=lr, betas=betas, eps=eps)

@@ -1,0 +1,1 @@
+"""Who runs where: Hogwild, the trainer, replay, many ranks; run folders and checkpoints."""

@@ -1,0 +1,76 @@
+"""The run folder: settings, metrics, and the latest and best checkpoints."""
+
+import fcntl
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asyncrl.train import checkpoint
+from asyncrl.train.checkpoint import Checkpoint, write_atomically
+from asyncrl.train.config import to_toml
+from asyncrl.train.metrics import read_metrics
+
+FILES = LATEST, BEST, SETTINGS, METRICS = "latest.pt", "best.pt", "settings.toml", "metrics.jsonl"
+_held: set[Path] = set()  # a POSIX lock does not keep out its own process
+
+
+def holds_run(path: Path) -> bool:
+    return any((path / name).exists() for name in FILES)
+
+
+class RunFolder:
+    """Takes the folder for this process alone. Nothing of the run is written until `begin`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._key, self._made = path, path.resolve(), not path.exists()
+        self._board: Any = None
+        if self._key in _held:
+            raise FileExistsError(f"another run is writing to {path}")
+        path.mkdir(parents=True, exist_ok=True)
+        # lockf, not flock: workers do not inherit it, so it goes the moment that this process does.
+        self._lock = (path / ".lock").open("w")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            self._lock.close()
+            raise FileExistsError(f"another run is writing to {path}") from None
+        _held.add(self._key)
+
+    def begin(self, state: Checkpoint) -> None:
+        """The checkpoint comes first, so that a folder that holds a run can always be resumed."""
+        checkpoint.save(self.path / LATEST, state)
+        write_atomically(self.path / SETTINGS, to_toml(state["settings"]).encode())
+        steps, metrics = state["monitor"]["steps"], self.path / METRICS
+        kept = [row for row in read_metrics(metrics) if row["steps"] <= steps] if metrics.exists() else []
+        write_atomically(metrics, "".join(json.dumps(row) + "\n" for row in kept).encode())
+        if state["settings"]["tensorboard"]:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(row) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, f"could not write {self.path / METRICS}: {error.strerror}") from None
+        for name, value in row.items() if self._board else ():
+            if value is not None:
+                self._board.add_scalar(name, value, row["steps"])
+
+    def save(self, latest: Checkpoint, best: Checkpoint | None) -> None:
+        if best:
+            checkpoint.save(self.path / BEST, best)
+        checkpoint.save(self.path / LATEST, latest)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._made and not holds_run(self.path):
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
+        self._lock.close()
+        _held.discard(self._key)

@@ -1,0 +1,63 @@
+"""Several runs on this machine: the ranks of one agent, or independent seeds."""
+
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import asyncrl.train.run  # noqa: F401 (imported once here, and not again in every child)
+from asyncrl.core.child import Worker
+from asyncrl.core.group import Group
+from asyncrl.train.guest import Signals
+from asyncrl.train.settings import checked
+
+Train = Callable[[dict[str, Any], bool], Any]  # (the options of `run`, whether to show progress) -> a result
+EXPECTED = (ValueError, OSError, FloatingPointError, asyncrl.WorkerError)
+
+
+def _child(train: Train, options: list[dict[str, Any]], variables: dict[str, str], worker: Worker) -> None:
+    rank, count = worker.rank, len(options)
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(count))
+    try:
+        worker.send(train(options[rank], rank == 0))
+    except EXPECTED as error:
+        worker.send(error)  # as it is, so that it gets the message and exit status of a lone run
+
+
+def _run_all(train: Train, options: list[dict[str, Any]], variables: dict[str, str]) -> list[Any]:
+    with Signals() as signals:
+        group = Group(partial(_child, train, options, variables), len(options), seed=None, start="auto")
+        try:
+            while group.channels:
+                group.poll(0.1)
+                for inbox in group.inbox:
+                    if inbox and isinstance(inbox[0], EXPECTED):
+                        raise inbox[0]
+            return [inbox[0] for inbox in group.inbox]
+        finally:
+            signals.hold()
+            group.close(patient=True)  # each child saves its checkpoint on SIGTERM
+
+
+def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:
+    """Does what torchrun would, on a free port. Returns rank 0's result."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+    return _run_all(train, [options] * count, {"GLOO_SOCKET_IFNAME": "lo", **variables})[0]
+
+
+def side_by_side(train: Train, options: dict[str, Any], seeds: Any) -> list[Any]:
+    """One run for each seed, in the folder seed-N, each with its share of the cores and a GPU in turn."""
+    seeds = [checked({"seed": seed})["seed"] for seed in (seeds if isinstance(seeds, list | tuple) else [seeds])]
+    if len(set(seeds)) < len(seeds):
+        raise ValueError(f"the seeds must differ, got {seeds}")
+
+    def own(seed: int) -> dict[str, Any]:
+        folders = {name: path / f"seed-{seed}" for name in ("out", "resume") if isinstance(path := options[name], Path)}
+        return {**options, **folders, "seed": seed}
+
+    return _run_all(train, [own(seed) for seed in seeds], {"WORLD_SIZE": "1"})
