@@ -18,7 +18,7 @@ typedef struct {
 
 /* TILE_ROWS rows by `wide` vectors of c += a·b, held in registers. */
 static inline __attribute__((always_inline)) void tile(const int wide, int m, int depth, Matrix a, const float *b,
-                                                        ptrdiff_t stride, Matrix c, int n) {
+                                                        ptrdiff_t stride, Matrix c, int n, int packed) {
     vec sum[TILE_ROWS][2] = {{{0}}};
     const float *row[TILE_ROWS];
     for (int i = 0; i < TILE_ROWS; i++) row[i] = a.data + a.rows[i < m ? i : 0];
@@ -28,7 +28,6 @@ static inline __attribute__((always_inline)) void tile(const int wide, int m, in
         for (int i = 0; i < TILE_ROWS; i++)
             for (int v = 0; v < wide; v++) sum[i][v] += row[i][column] * *(const vec *)(b + v * LANES);
     }
-    int packed = n >= wide * LANES && c.columns[wide * LANES - 1] - c.columns[0] == wide * LANES - 1;
 #pragma GCC unroll 6
     for (int i = 0; i < TILE_ROWS; i++) {
         if (i >= m) break;
@@ -45,7 +44,7 @@ static inline __attribute__((always_inline)) void tile(const int wide, int m, in
     }
 }
 
-/* c[m, n] += a[m, depth] · b[depth, n]. The rows of b are contiguous, and the columns of c increase. */
+/* c[m, n] += a[m, depth] · b[depth, n]. The rows of b are contiguous. */
 VECTORISED static void multiply(int m, int n, int depth, Matrix a, const float *b, Matrix c) {
     float edge[BLOCK_DEPTH * LANES]; /* b's last columns, padded to a whole vector */
     int whole = n - n % LANES;
@@ -55,14 +54,21 @@ VECTORISED static void multiply(int m, int n, int depth, Matrix a, const float *
         for (int s = 0; whole < n && s < steps; s++)
             for (int j = 0; j < LANES; j++) edge[s * LANES + j] = whole + j < n ? panel[s * n + whole + j] : 0;
         for (int block = 0; block < m; block += BLOCK_ROWS)
-            for (int j = 0; j < n; j += j + 2 * LANES <= n ? 2 * LANES : LANES)
+            for (int j = 0, wide; j < n; j += wide * LANES) {
+                wide = j + 2 * LANES <= n ? 2 : 1;
+                int packed = j < whole; /* these columns of c are whole vectors in memory */
+                for (int next = 1; packed && next < wide * LANES; next++)
+                    packed = c.columns[j + next] == c.columns[j] + next;
                 for (int i = block; i < m && i < block + BLOCK_ROWS; i += TILE_ROWS) {
                     Matrix from = {a.data, a.rows + i, a.columns + k}, to = {c.data, c.rows + i, c.columns + j};
-                    if (j + 2 * LANES <= n)
-                        tile(2, m - i, steps, from, panel + j, n, to, n - j);
+                    if (wide == 2)
+                        tile(2, m - i, steps, from, panel + j, n, to, n - j, packed);
+                    else if (j < whole)
+                        tile(1, m - i, steps, from, panel + j, n, to, n - j, packed);
                     else
-                        tile(1, m - i, steps, from, j < whole ? panel + j : edge, j < whole ? n : LANES, to, n - j);
+                        tile(1, m - i, steps, from, edge, LANES, to, n - j, 0);
                 }
+            }
     }
 }
 

@@ -12,6 +12,8 @@ from libc.string cimport memcmp, memcpy
 from asyncrl.core._csync cimport claim
 from asyncrl.core.native cimport *
 
+from operator import pow as pow_int
+
 import numpy as np
 
 cnp.import_array()
@@ -29,7 +31,7 @@ cdef enum:
 
 # A priority is stored in units of 2^-20, up to 2^14. With at most 2^28 rows, the total fits in 63 bits.
 cdef double UNIT = 2.0 ** 20, LARGEST = 2.0 ** 34
-MAX_ROWS = 2 ** 28
+MAX_ROWS = 1 << 28
 
 cdef struct Stream:
     int64_t claimed  # rows written or being written; the newest is the present observation
@@ -50,7 +52,7 @@ def level_sizes(rows):
     sizes = [rows]
     while sizes[-1] > 1 or len(sizes) == 1:
         sizes.append(-(-sizes[-1] // FAN))
-    return [FAN ** level for level in reversed(range(len(sizes)))]
+    return [pow_int(FAN, level) for level in reversed(range(len(sizes)))]
 
 
 cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
 from asyncrl.core.checks import Mismatch
 
@@ -53,11 +54,18 @@ def nest(tree: Tree, leaves: Sequence[Any]) -> Any:
     return tuple(nest(part, leaves) for part in tree)
 
 
+def _in_order_of(space: Any, tree: Tree) -> Tree:
+    if isinstance(tree, dict):
+        return {key: _in_order_of(part, tree[key]) for key, part in space.spaces.items()}
+    return tuple(map(_in_order_of, space.spaces, tree)) if isinstance(tree, tuple) else tree
+
+
 class Layout:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.obs, self.obs_tree = flatten(observation_space, "observation_space")
-        self.actions, self.action_tree = flatten(action_space, "action_space")
+        self.actions, tree = flatten(action_space, "action_space")
+        self.action_tree = _in_order_of(batch_space(action_space), tree)  # the order that gymnasium hands an env
 
     def split_actions(self, actions: Any) -> list[Any]:
         values = []

@@ -1,0 +1,73 @@
+import ale_py
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+from asyncrl import collect, make_atari
+
+gym.register_envs(ale_py)
+
+
+@pytest.mark.parametrize(
+    ("game", "size", "stack"),
+    [("ALE/Pong-v5", 84, 4), ("BreakoutNoFrameskip-v4", 40, 2), ("ALE/Seaquest-v5", 84, 4), ("ALE/Enduro-v5", 63, 1)],
+)
+def test_frames_are_within_one_grey_level_of_gymnasiums(game, size, stack):
+    theirs = FrameStackObservation(AtariPreprocessing(gym.make(game, frameskip=1), screen_size=size), stack)
+    with make_atari(game, size=size, stack=stack) as ours:
+        assert ours.single_observation_space == theirs.observation_space
+        got, expected = ours.reset(seed=3)[0], theirs.reset(seed=3)[0]
+        for action in np.random.default_rng(0).integers(theirs.action_space.n, size=400):
+            assert np.abs(got[0].astype(int) - expected).max() <= 1
+            got, *outcome, _ = ours.step([action])
+            expected, *their_outcome, _ = theirs.step(action)
+            assert np.ravel(outcome).tolist() == their_outcome
+            if their_outcome[1]:
+                got, expected = ours.step([0])[0], theirs.reset()[0]
+
+
+def test_crop_and_a_frame_skip_of_one():
+    options = {"crop": (34, 194, 8, 152), "size": (50, 36), "frame_skip": 1, "env_kwargs": {"render_mode": "rgb_array"}}
+    with make_atari("ALE/Pong-v5", workers=0, **options) as envs:
+        envs.reset(seed=0)
+        for _ in range(80):
+            obs = envs.step([2])[0]
+        screen = envs.get_attr("ale")[0].getScreenGrayscale()[34:194, 8:152]
+        assert np.abs(obs[0, -1] - cv2.resize(screen, (36, 50), interpolation=cv2.INTER_AREA).astype(int)).max() <= 1
+        assert envs.render()[0].shape == (210, 160, 3)
+
+
+def test_a_lost_life_cuts_the_return_but_the_score_is_the_whole_games():
+    def first_game(**options):
+        with make_atari("ALE/SpaceInvaders-v5", **options) as envs:
+            endings = total = 0
+            for rollout in collect(envs, lambda obs: ([1], {}), length=1, seed=0):
+                endings, total = endings + rollout.terminated.sum(), total + rollout.rewards.sum()
+                if rollout.episodes:
+                    assert rollout.episodes[0]["return"] == total > 30
+                    return endings, rollout.episodes
+
+    (lives, cut), (one, whole) = first_game(life_loss=True), first_game()
+    assert (lives, one, cut) == (3, 1, whole)
+
+
+@pytest.mark.parametrize("fire", [False, True])
+def test_fire_on_reset_serves_the_ball_and_the_frame_limit_truncates(fire):
+    options = {"fire_on_reset": fire, "sticky": 0, "env_kwargs": {"max_num_frames_per_episode": 400}}
+    with make_atari("ALE/Breakout-v5", noop_max=0, **options) as envs:
+        envs.reset(seed=0)
+        _, _, terminated, truncated, info = [envs.step([3]) for _ in range(100 - fire)][-1]
+        assert (info["lives"][0], terminated[0], truncated[0]) == (5 - fire, False, True)
+
+
+def test_bad_options_are_named():
+    for env, options, cause in (
+        ("CartPole-v1", {}, "not an Atari id"),
+        ("ALE/Pong-v5", {"sticky": 2}, "sticky"),
+        ("ALE/Pong-v5", {"env_kwargs": {"dificulty": 1}}, "'difficulty'"),
+        ("ALE/Pong-v5", {"crop": (0, 300, 0, 160)}, "must fit"),
+    ):
+        with pytest.raises((ValueError, RuntimeError), match=cause):
+            make_atari(env, **options)
