@@ -153,3 +153,10 @@ def test_spaces_survive_being_stored():
     rest = spaces.Discrete(3, start=2), spaces.MultiBinary(4), spaces.MultiDiscrete([[2, 3]]), spaces.Box(0, 9, (), int)
     space = spaces.Dict([("b", box), ("a", spaces.Tuple(rest))])
     assert rebuild(describe(space)) == space
+
+
+@pytest.mark.parametrize("image", [(20, 20, 1), (40, 40, 4), (9, 31, 2), (84, 84, 4)])
+def test_every_pixel_reaches_the_output(image):
+    x = torch.randn(8, math.prod(image), requires_grad=True)
+    Stack(image, [8], TANH, convs=Settings().convs)(x).sum().backward()
+    assert x.grad.abs().sum(0).all()

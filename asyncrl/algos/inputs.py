@@ -65,7 +65,7 @@ class Numbers(nn.Module):
 
     def adapt(self, mean: np.ndarray, variance: np.ndarray) -> None:
         # A pixel that has hardly changed yet must not be amplified without bound when it does.
-        floor = variance.mean() if self.image else 0.0
+        floor = 0.1 * variance.mean() if self.image else 0.0
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(1 / np.sqrt(variance + floor + 1e-8)))
 

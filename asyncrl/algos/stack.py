@@ -56,6 +56,16 @@ def native_layers(geometry: tuple[Geometry, ...]) -> list[_cnet.Layer]:
     return [layer.native(chunk) for layer in geometry]
 
 
+def fitted(side: int, convs: Sequence[Sequence[int]]) -> list[int]:
+    """The side before each convolution and after the last, enlarged just enough that none leaves a remainder."""
+    for _, kernel, stride in convs:
+        side = -(-(side - kernel) // stride) + 1
+    sides = [side]
+    for _, kernel, stride in reversed(convs):
+        sides.insert(0, (sides[0] - 1) * stride + kernel)
+    return sides
+
+
 class _Native(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layers: list[_cnet.Layer], x: Tensor, *params: Tensor) -> Tensor:
@@ -74,7 +84,8 @@ class Stack(nn.Module):
     """Maps [N, inputs] to [N, outputs].
 
     `image` is (rows, columns, channels), and `convs` holds (channels, kernel, stride); those that the image is too
-    small for are left out. With `head_gain`, the last of `widths` is linear. Weights are stored [inputs, outputs],
+    small for are left out. The image gets the border of zeros that they need to cover it, since a remainder would
+    be a strip that the network never sees. With `head_gain`, the last of `widths` is linear. Weights are stored [inputs, outputs],
     as the kernel reads them, so that acting always sees the live ones with no repacking.
     """
 
@@ -91,11 +102,17 @@ class Stack(nn.Module):
         super().__init__()
         self.native = False  # training turns it on; a policy handed to the user is plain torch
         layers: list[Geometry] = []
-        for width, kernel, stride in convs:
-            if kernel > min(image[:2]):
-                break
-            layers.append(Geometry(*image, channels_first and not layers, kernel, stride, width, activation))
-            image = (image[0] - kernel) // stride + 1, (image[1] - kernel) // stride + 1, width
+        convs = list(convs)
+        while convs and fitted(min(image[:2]), convs)[-1] < 2:
+            convs.pop()
+        rows, columns = (fitted(side, convs) for side in image[:2])
+        extra = [((sides[0] - side) // 2, (sides[0] - side + 1) // 2) for sides, side in ((rows, image[0]), (columns, image[1]))]
+        self.shape = (image[2], *image[:2]) if channels_first else image
+        self.padding = [(0, 0), *extra] if channels_first else [*extra, (0, 0)]
+        for index, (width, kernel, stride) in enumerate(convs):
+            first = channels_first and not layers
+            layers.append(Geometry(rows[index], columns[index], image[2], first, kernel, stride, width, activation))
+            image = rows[index + 1], columns[index + 1], width
         for width in widths:
             layers.append(Geometry(1, 1, math.prod(image), False, 1, 1, width, activation))
             image = 1, 1, width
@@ -110,6 +127,9 @@ class Stack(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         params: list[Any] = list(self._parameters.values())
+        if any(map(any, self.padding)):
+            sides = [side for pair in reversed(self.padding) for side in pair]
+            x = functional.pad(x.reshape(-1, *self.shape), sides).flatten(1)
         if self.native:
             return _Native.apply(native_layers(self.geometry), x, *params)
         for layer, weight, bias in zip(self.geometry, params[::2], params[1::2], strict=True):
@@ -119,4 +139,14 @@ class Stack(nn.Module):
     def on_arrays(self) -> Any:
         """The forward pass as a function of a float32 array. It follows in-place changes to the weights."""
         layers, params = native_layers(self.geometry), [param.detach().numpy() for param in self.parameters()]
-        return lambda x: _cnet.forward(layers, params, x)[-1]
+        if not any(map(any, self.padding)):
+            return lambda x: _cnet.forward(layers, params, x)[-1]
+        padded = [side + sum(pair) for side, pair in zip(self.shape, self.padding, strict=True)]
+        inside = ..., *(slice(start, start + side) for side, (start, _) in zip(self.shape, self.padding, strict=True))
+
+        def forward(x: np.ndarray) -> np.ndarray:
+            images = np.zeros((len(x), *padded), np.float32)
+            images[inside] = x.reshape(-1, *self.shape)
+            return _cnet.forward(layers, params, images)[-1]
+
+        return forward

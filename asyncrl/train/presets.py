@@ -16,14 +16,14 @@ VECTOR: dict[str, Values] = {
     "a3c": {"lr": 3e-3},
     "impala": {"num_envs": 32, "lr": 3e-3},
     "ppo": {"num_envs": 32, "rollout": 32, "optimizer": "adam", "lr": 2e-3, "lam": 0.95, "normalize_advantages": True},
-    "q": {"rollout": 5, "activation": "relu", "max_norm": 10.0, "epsilon": (0.01, 0.02)},
-    "dqn": {"rollout": 16, "optimizer": "adam", "epsilon": (0.01,), "epsilon_steps": 20_000},
+    "q": {"rollout": 5, "activation": "relu", "max_norm": 10.0, "epsilon": (0.01, 0.02), "lr": 3e-4, "target_steps": 400},
+    "dqn": {"rollout": 16, "optimizer": "adam", "lr": 1e-3, "epsilon": (0.01,), "epsilon_steps": 20_000, "n_step": 8, "replay_ratio": 4.0, "replay_size": 30_000},
 }
 CONTINUOUS: dict[str, Values] = {
     **VECTOR,
     "a3c": {"lr": 1e-3, "gamma": 0.95, "lam": 0.95},
     "impala": {"num_envs": 32, "lr": 1e-3, "gamma": 0.95, "lam": 0.95},
-    "ppo": {**VECTOR["ppo"], "lr": 1e-3, "gamma": 0.97},
+    "ppo": {**VECTOR["ppo"], "gamma": 0.95, "lam": 0.9},
 }
 IMAGE: dict[str, Values] = {
     "all": {"hidden": (), "normalize_obs": True, "num_envs": 8, "lam": 0.95, "entropy_weight": 0.01},

@@ -125,7 +125,7 @@ class Settings:
     # The network
     hidden: tuple[int, ...] = setting((64, 64), several(width))
     activation: str = setting("tanh", one_of("tanh", "relu"))
-    convs: tuple[tuple[int, ...], ...] = setting(((16, 4, 2), (32, 4, 2), (32, 4, 2)), several(several(width, 3, 3)))
+    convs: tuple[tuple[int, ...], ...] = setting(((16, 6, 3), (32, 4, 2)), several(several(width, 3, 3)))
     image_features: int = setting(128, width)
     lstm: int = setting(0, integer(0, 4096))
     normalize_obs: bool = setting(False, flag)

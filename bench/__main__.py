@@ -1,0 +1,29 @@
+import platform
+import sys
+import time
+from pathlib import Path
+
+from asyncrl.core.host import cpu_count
+from bench import parts, sampling, training
+
+TARGETS = {
+    "bench": [
+        *(sampling.sampling, sampling.stragglers, sampling.scaling),
+        *(parts.ring, parts.rmsprop, parts.replay, parts.store),
+        *(training.throughput, training.dqn),
+    ],
+    "bench-learn": [training.cartpole, training.value_based, training.control, training.ranks],
+    "bench-atari": [training.pong, training.games, training.pong_trainers],
+    "bench-gpu": [training.gpu],
+}
+
+target, *only = sys.argv[1:]
+benchmarks = {benchmark.__name__: benchmark for benchmark in TARGETS[target]}
+if strays := set(only) - set(benchmarks):
+    sys.exit(f"{target} has no {', '.join(strays)}; choose from {', '.join(benchmarks)}")
+models = [line.partition(": ")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
+print(f"{cpu_count()} cores of {(models or [platform.machine()])[0]}. Each figure is a median (least to most).")
+start = time.monotonic()
+for name in only or benchmarks:
+    benchmarks[name]()
+print(f"\n{target} took {time.monotonic() - start:.0f} s.")

@@ -1,0 +1,46 @@
+"""The workloads. Every contender gets the same ones."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+
+class Free(gym.Env):
+    """Costs nothing but its 4×84×84 observation, so that the transport is all there is to measure."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self) -> None:
+        self.obs = np.ones(self.observation_space.shape, np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.obs, {}
+
+    def step(self, action: int) -> Any:
+        return self.obs, 0.0, False, False, {}
+
+
+class Sleepy(gym.Wrapper):
+    """CartPole that sleeps on some of its steps."""
+
+    def __init__(self, seconds: float = 0.02, chance: float = 0.02) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self.seconds, self.chance = seconds, chance
+
+    def step(self, action: int) -> Any:
+        if self.np_random.random() < self.chance:
+            time.sleep(self.seconds)
+        return self.env.step(action)
+
+
+def make(name: str) -> gym.Env:
+    return {"free": Free, "sleepy": Sleepy}.get(name, lambda: gym.make(name))()
+
+
+def random_actions(choices: int, count: int) -> Iterator[np.ndarray]:
+    return itertools.cycle(list(np.random.default_rng(0).integers(choices, size=(997, count))))

@@ -1,0 +1,109 @@
+"""The core's parts, each against what one would write without it."""
+
+import multiprocessing
+from functools import partial
+
+import numpy as np
+
+import asyncrl
+from bench.harness import Table, rate
+
+MILLION = 1_000_000
+
+
+def records(kind: str, nbytes: int) -> float:
+    context, record = multiprocessing.get_context("fork"), {"body": np.ones(nbytes, np.uint8)}
+    channel = asyncrl.Ring({"body": ((nbytes,), "uint8")}, slots=64) if kind == "ring" else context.Queue(64)
+
+    def produce() -> None:
+        put = (channel.writer(0) if kind == "ring" else channel).put
+        while True:
+            put(record)
+
+    context.Process(target=produce, daemon=True).start()
+    return rate(channel.get, 1, 1)
+
+
+def ring() -> None:
+    for nbytes in (28_224, 32):
+        trials = {"Ring": partial(records, "ring", nbytes), "multiprocessing.Queue": partial(records, "queue", nbytes)}
+        Table(f"Single put and get of {nbytes:,} bytes: records/s", trials).ratio("Ring", ["multiprocessing"], 5)
+
+
+def rmsprop_updates(kind: str) -> float:
+    grad = np.random.default_rng(0).standard_normal(MILLION, np.float32)
+    if kind == "ours":
+        optimizer = asyncrl.SharedRMSProp(asyncrl.SharedArrays({"w": grad}))
+        return rate(lambda: optimizer.step({"w": grad}), 1, 1)
+    import torch
+
+    torch.set_num_threads(1)
+    rates = []
+    for pieces in (1, 16):  # smaller tensors stay in the cache between torch's passes
+        params = [torch.nn.Parameter(part.clone()) for part in torch.from_numpy(grad).chunk(pieces)]
+        for param in params:
+            param.grad = param.detach().clone()
+        rates += [rate(torch.optim.RMSprop(params, foreach=foreach).step, 1, 0.4) for foreach in (False, True)]
+    return max(rates)
+
+
+def rmsprop() -> None:
+    trials = {"SharedRMSProp": partial(rmsprop_updates, "ours"), "torch.optim.RMSprop": partial(rmsprop_updates, "torch")}
+    Table("RMSProp on 1M parameters, one thread: updates/s", trials).ratio("SharedRMSProp", ["torch"], 3)
+
+
+def prioritised_batches(kind: str) -> float:
+    """Both draw 512 of 1M rows, compute importance weights and write new priorities. Ours also copies the rows."""
+    rng = np.random.default_rng(0)
+    priorities = rng.uniform(0.1, 2, 512)
+    if kind == "ours":
+        memory = asyncrl.ReplayMemory(MILLION, obs=((4,), "float32"), streams=1000, alpha=0.6)
+        obs, zeros = np.zeros((1000, 4), np.float32), np.zeros(1000, bool)
+        for _ in range(1000):
+            memory.add(obs, zeros, zeros, obs, zeros, zeros)
+        return rate(lambda: memory.update_priorities(memory.sample(512)["index"], priorities), 1, 1)
+    depth = MILLION.bit_length()
+    tree = np.zeros(2 << depth)
+    tree[1 << depth :][:MILLION] = 1
+    for level in reversed(range(depth)):
+        tree[1 << level : 2 << level] = tree[2 << level : 4 << level].reshape(-1, 2).sum(1)
+
+    def batch() -> np.ndarray:
+        mass, nodes = rng.random(512) * tree[1], np.ones(512, np.int64)
+        for _ in range(depth):
+            nodes <<= 1
+            left = tree[nodes]
+            right = mass >= left
+            mass -= left * right
+            nodes += right
+        weights = (tree[nodes].min() / tree[nodes]) ** 0.4
+        tree[nodes] = priorities**0.6
+        for _ in range(depth):
+            sums = tree[nodes] + tree[nodes ^ 1]
+            nodes >>= 1
+            tree[nodes] = sums
+        return weights
+
+    return rate(batch, 1, 1)
+
+
+def replay() -> None:
+    trials = {"ReplayMemory": partial(prioritised_batches, "ours"), "numpy sum tree": partial(prioritised_batches, "numpy")}
+    Table("Prioritised sample and update, 512 from 1M rows: batches/s", trials).ratio("ReplayMemory", ["numpy"], 5)
+
+
+def pulls(kind: str) -> float:
+    context, weights = multiprocessing.get_context("fork"), {f"w{n}": np.ones(MILLION // 8, "f4") for n in range(8)}
+    channel = asyncrl.Store(weights) if kind == "store" else context.Queue(2)
+
+    def write() -> None:
+        while True:
+            channel.publish(weights) if kind == "store" else channel.put(weights)
+
+    context.Process(target=write, daemon=True).start()
+    return rate(partial(channel.pull, out=weights) if kind == "store" else channel.get, 1, 1)
+
+
+def store() -> None:
+    trials = {"Store.pull": partial(pulls, "store"), "a pickled dict through a queue": partial(pulls, "queue")}
+    Table("1M parameters from a busy writer: pulls/s", trials).ratio("Store.pull", ["a pickled"], 5)

@@ -1,0 +1,1 @@
+"""What asyncrl is measured against."""

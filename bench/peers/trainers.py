@@ -1,0 +1,108 @@
+"""Stable-Baselines3 and Sample Factory."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from asyncrl.core.host import cpu_count
+
+
+def _learn(model: Any, target: float | None, limit: float) -> dict[str, Any]:
+    """A rate is taken over whole rounds of collecting and training."""
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Watch(BaseCallback):
+        arrived = False
+
+        def _on_rollout_start(self) -> None:
+            rounds.append((time.perf_counter(), model.num_timesteps))
+
+        def _on_step(self) -> bool:
+            if target is None:
+                return rounds[-1][0] - rounds[0][0] < limit
+            scores = model.ep_info_buffer
+            if self.locals["dones"].any():
+                self.arrived = len(scores) == 100 and sum(score["r"] for score in scores) / 100 >= target
+            return not self.arrived and time.perf_counter() - rounds[0][0] < limit
+
+    rounds: list[tuple[float, int]] = []
+    model.learn(10**7, watch := Watch())
+    if target is None:
+        return {"value": rounds[-1][1] / (rounds[-1][0] - rounds[0][0]), "steps": rounds[-1][1]}
+    return {"value": time.perf_counter() - rounds[0][0], "steps": model.num_timesteps, "arrived": watch.arrived}
+
+
+def sb3_ppo(target: float | None, limit: float, seed: int = 1) -> dict[str, Any]:
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(1)  # its fastest for a network this small
+    return _learn(PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed, device="cpu"), target, limit)
+
+
+def sb3_dqn(name: str, limit: float) -> dict[str, Any]:
+    """asyncrl's preset for the env: the same layers, envs, batch and replay ratio. It has no duelling head."""
+    import torch
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from torch import nn
+
+    class SmallConvs(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, 128)
+            convs = nn.Conv2d(1, 16, 4, 2), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
+            self.forward = nn.Sequential(*convs, nn.Flatten(), nn.Linear(288, 128), nn.ReLU())
+
+    torch.set_num_threads(1)
+    if "Catch" in name:
+        import asyncrl.sampler.catch  # noqa: F401
+
+        envs, batch, ratio, network = 8, 64, 4, {"features_extractor_class": SmallConvs, "net_arch": []}
+    else:
+        envs, batch, ratio, network = 16, 128, 4, {"net_arch": [64, 64]}
+    options = {"batch_size": batch, "train_freq": 16, "gradient_steps": 16 * envs * ratio // batch, "n_steps": 3}
+    sizes = {"buffer_size": 100_000, "learning_starts": 1000}
+    model = DQN("MlpPolicy", make_vec_env(name, envs), policy_kwargs=network, device="cpu", **sizes, **options)
+    return _learn(model, None, limit)
+
+
+def sb3_pong(rollout: int, epochs: int, limit: float) -> dict[str, Any]:
+    import ale_py  # noqa: F401
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+
+    forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    envs = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8, **forked), 4)
+    return _learn(PPO("CnnPolicy", envs, n_steps=rollout, batch_size=256, n_epochs=epochs, device="cpu"), None, limit)
+
+
+def sample_factory_pong(rollout: int, epochs: int, limit: float, asynchronous: bool) -> dict[str, Any]:
+    import ale_py
+
+    python = Path(sys.prefix, "sample-factory", "bin", "python")
+    if not python.with_name("installed").exists():
+        raise ModuleNotFoundError("Sample Factory's own environment; `make bench-atari` installs it")
+    workers = min(cpu_count(), 4)
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"env": "atari_pong", "device": "cpu", "train_dir": folder, "train_for_seconds": int(limit) + 10}
+        options |= {"async_rl": asynchronous, "num_workers": workers, "num_envs_per_worker": 8 // workers}
+        options |= {"worker_num_splits": 1 + asynchronous, "rollout": rollout, "num_epochs": epochs}
+        options |= {"batch_size": 256, "num_batches_per_epoch": 8 * rollout // 256}
+        command = [python, "-m", "sf_examples.atari.train_atari", *(f"--{k}={v}" for k, v in options.items())]
+        roms = {"ALE_PY_ROM_DIR": str(Path(ale_py.__file__).with_name("roms"))}
+        log = subprocess.run(command, capture_output=True, text=True, env=os.environ | roms, cwd=folder).stderr
+    # Every 5 s it logs the samples that it has acted on. Start-up is left out.
+    found = re.findall(r"\[([\d\- :,]+)\]\[\d+\] Fps is.*Total num frames: [1-9].*Samples: (\d+)", log)
+    if len(found) < 3:
+        raise RuntimeError(f"Sample Factory did not train:\n{log[-2000:]}")
+    (start, first), (end, last) = ((datetime.fromisoformat(at), int(steps)) for at, steps in (found[0], found[-1]))
+    return {"value": (last - first) / (end - start).total_seconds(), "steps": last}

@@ -1,0 +1,140 @@
+"""Training: steps a second, and seconds to a score. asyncrl always runs as its command line does."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from functools import partial
+from typing import Any
+
+from asyncrl.cli import main
+from bench.harness import Table, run_trial
+from bench.peers import samplers, trainers
+
+CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
+NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
+
+
+def ours(env: str, algo: str, target: float | None, limit: float, settings: str = "", *flags: str, seed: int = 1) -> Any:
+    command = ["run", env, "--algo", algo, "--seed", str(seed), "--time-limit", str(limit), "--json", *flags]
+    command += [f"--set={pair}" for pair in (f"target_return={target}", *settings.split())]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        if status := main(command):
+            sys.exit(status)
+    row = json.loads(out.getvalue())
+    if target is None:
+        return {"value": row["steps_per_second"], "steps": row["steps"]}
+    late = {} if row["reached_target"] else {"note": f"seed {seed} stopped at a mean of {row['mean_return']:.1f}"}
+    return {"value": row["seconds"], "steps": row["steps"], "arrived": row["reached_target"], **late}
+
+
+def usual_a3c(*args: Any, **kwargs: Any) -> Any:
+    from bench.peers import a3c
+
+    return a3c.train(*args, **kwargs)
+
+
+def throughput() -> None:
+    trials = {
+        "asyncrl a3c": partial(ours, CARTPOLE, "a3c", None, 3),
+        "the usual PyTorch A3C": partial(usual_a3c, CARTPOLE, None, 3),
+        "bare env stepping": partial(samplers.bare, CARTPOLE, 32, 3),
+        "asyncrl ppo": partial(ours, CARTPOLE, "ppo", None, 3),
+        "Stable-Baselines3 PPO": partial(trainers.sb3_ppo, None, 3),
+    }
+    table = Table("Training on CartPole-v1: steps/s", trials)
+    table.ratio("asyncrl a3c", ["the usual"], 35)
+    table.ratio("asyncrl a3c", ["bare"], 0.55)
+    table.ratio("asyncrl ppo", ["Stable"])
+
+
+def dqn() -> None:
+    for env in (CARTPOLE, CATCH):
+        trials = {
+            "asyncrl dqn": partial(ours, env, "dqn", None, 4, "dueling=false double=false"),
+            "Stable-Baselines3 DQN": partial(trainers.sb3_dqn, env, 4),
+        }
+        Table(f"DQN on {env}: steps/s", trials).ratio("asyncrl dqn", ["Stable"], 2)
+
+
+def ranks() -> None:
+    env, settings = "bench/envs.py:Sleepy", "num_envs=8 rollout=8 workers=2"
+    flags = "--env-arg=seconds=0.005", "--env-arg=chance=1", "--ranks"
+    trials = {f"{n} ranks": partial(ours, env, "impala", None, 4, settings, *flags, str(n)) for n in (4, 1)}
+    Table("IMPALA on an env that sleeps 5 ms a step: steps/s", trials).ratio("4 ranks", ["1 ranks"], 3.4)
+
+
+def cartpole() -> None:
+    trials = {
+        "asyncrl a3c": partial(ours, CARTPOLE, "a3c", 475, 60),
+        "the usual PyTorch A3C": partial(usual_a3c, CARTPOLE, 475, 90),
+        "asyncrl ppo": partial(ours, CARTPOLE, "ppo", 475, 60),
+        "Stable-Baselines3 PPO": partial(trainers.sb3_ppo, 475, 120),
+        "asyncrl impala": partial(ours, CARTPOLE, "impala", 475, 60),
+    }
+    table = Table("CartPole-v1: seconds to a mean of 475", trials, 5, seeded=True)
+    table.ratio("asyncrl a3c", ["the usual"], 15, sooner=True)
+    table.ratio("asyncrl ppo", ["Stable"], 10, sooner=True)
+
+
+def value_based() -> None:
+    for env, target in ((CARTPOLE, 475), (CATCH, 0.9)):
+        trials = {algo: partial(ours, env, algo, target, 60) for algo in ("nstep-q", "one-step-q", "sarsa", "dqn")}
+        Table(f"{env}: seconds to a mean of {target}", trials, 5, seeded=True)
+
+
+def control() -> None:
+    for env, target in (("Acrobot-v1", -100), ("Pendulum-v1", -250), ("LunarLander-v3", 200)):
+        trials = {algo: partial(ours, env, algo, target, 120) for algo in ("a3c", "ppo")}
+        Table(f"{env}: seconds to a mean of {target}", trials, 3, seeded=True)
+
+
+def timed_game(env: str, target: float, limit: float, settings: str = "", seed: int = 1) -> Any:
+    """The time is also scaled to a machine whose bare emulator gives 6,000 steps/s, measured before and after."""
+    bare, out = partial(samplers.bare, PONG, 4, 4), f"runs/{env.rpartition('/')[2]}{settings and '-' + settings}/{seed}"
+    subprocess.run(["rm", "-rf", out], check=True)
+    before = run_trial(bare)["value"]
+    result = ours(env, "a3c", target, limit, settings, "--out", out, seed=seed)
+    speed = (before + run_trial(bare)["value"]) / 2
+    note = f"bare {speed:,.0f} steps/s, scaled {result['value'] * speed / 6000:.0f} s. {result.get('note', '')}"
+    return result | {"note": note.strip()}
+
+
+def pong() -> None:
+    table = Table(f"{PONG}: seconds to a mean of 18", {"a3c": partial(timed_game, PONG, 18, 1200)}, 3, seeded=True)
+    limit = 5 * table.median("a3c")
+    Table(f"The same, stopped at five times that ({limit:.0f} s)", {"usual A3C": partial(usual_a3c, PONG, 18, limit)}, 1)
+
+
+def games() -> None:
+    for env, target, settings in (("ALE/Pong-v5", 18, ""), ("ALE/Breakout-v5", 30, ""), (PONG, 18, "optimizer=rmsprop")):
+        Table(f"{env} {settings}: seconds to a mean of {target}", {"a3c": partial(timed_game, env, target, 1200, settings)}, 1)
+
+
+def pong_trainers() -> None:
+    """8 envs, the Nature network and batches of 256 for all. IMPALA makes one pass, so its peers do too."""
+    for algo, rollout, epochs in (("ppo", 128, 4), ("impala", 32, 1)):
+        settings = f"{NATURE} num_envs=8 rollout={rollout} epochs={epochs} minibatches=4 device=cpu"
+        trials = {
+            f"asyncrl {algo}": partial(ours, PONG, algo, None, 20, settings),
+            "Stable-Baselines3 PPO": partial(trainers.sb3_pong, rollout, epochs, 10),
+            "Sample Factory, synchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, False),
+            "Sample Factory, asynchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, True),
+        }
+        Table(f"Pong on the CPU, {epochs} epochs: steps/s", trials).ratio(f"asyncrl {algo}", ["Stable", "Sample"], 1.2)
+
+
+def gpu() -> None:
+    from bench import sampling
+
+    if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
+        print("Skipped: these need a CUDA GPU, and torch sees none.")
+        return
+    settings = f"{NATURE} num_envs=256 device=cuda"
+    trials = {
+        "impala on CUDA": partial(ours, PONG, "impala", None, 20, settings),
+        "the sampler alone": partial(sampling.ours, PONG, 256, 10, batch_size=128, copy=False),
+    }
+    Table("Pong, 84×84: steps/s", trials).ratio("impala on CUDA", ["the sampler"], 0.85)
+    Table("Pong: seconds to a mean of 18; the bar is 180", {"ppo on CUDA": partial(ours, PONG, "ppo", 18, 300, "device=cuda")}, 1)

@@ -1,0 +1,122 @@
+import json
+import os
+import pty
+import signal
+
+import pytest
+import torch
+from support import ROOT, TOYS, as_json, launched, wait_until
+
+import asyncrl
+from asyncrl.cli import main
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*args):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        status = main(list(map(str, args)))
+        assert {number: signal.getsignal(number) for number in handlers} == handlers
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("algo", ["a3c", "ppo", "dqn"])
+def test_atari_needs_no_import_and_standard_output_is_one_json_object(algo):
+    row = as_json("run", "ALE/Pong-v5", "--algo", algo, "--steps", 600, "--set", "num_envs=2", "--set", "replay_size=1e3", "--set", "replay_start=100")
+    assert 600 <= row["steps"] < 800
+    assert row["steps_per_second"] == pytest.approx(row["steps"] / row["seconds"])
+    assert (row["episodes"], row["mean_return"], row["reached_target"]) == (0, None, False)
+
+
+def test_a_target_needs_100_episodes_and_a_time_limit_stops_a_run(cli):
+    flags = "run", f"{TOYS}:Counter", "--env-arg", "length=300", "--target-return", 0, "--workers", 0, "--json"
+    assert not json.loads(cli(*flags, "--steps", 20_000)[1])["reached_target"]
+    assert json.loads(cli(*flags)[1])["episodes"] == 128
+    assert 0.3 <= json.loads(cli("run", "CartPole-v1", "--algo=a3c", "--steps=1e12", "--time-limit=0.5", "--json")[1])["seconds"] < 10
+
+
+def test_plain_lines_and_the_summary(cli):
+    status, out, err = cli("run", "CartPole-v1", "--set", "steps=2e3", "--seed", 7)
+    assert status == 0 and "\r" not in err and "steps/s" in err
+    assert "2,048 steps" in out and "seed 7" in out and "waiting" in out and "would" in out
+
+
+def test_a_terminal_gets_a_bar():
+    ours, theirs = pty.openpty()
+    code = f"import os, sys, termios, asyncrl.cli; os.dup2({theirs}, 2); termios.tcsetwinsize(2, (24, 100)); asyncrl.cli.main(sys.argv[1:])"
+    with launched("-c", code, "run", "CartPole-v1", "--steps", 3000, module=None, pass_fds=[theirs]):
+        pass
+    screen = os.read(ours, 65536).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert "\r100%|" in screen and "return" in screen and "steps/s" in screen and "left" in screen
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        (["CartPole-v1", "--algo", "a2c"], "Did you mean 'a3c'"),
+        (["CartPole-v1", "--set", "gama=1"], "Did you mean 'gamma'"),
+        (["CartPole-v1", "--set", "gamma=1.5"], "gamma must be a number from 0 up to 1; got 1.5"),
+        (["CartPole-v1", "--set", "lr=1e999"], "lr must be"),
+        (["CartPole-v1", "--steps", "1.5"], "steps must be a whole number"),
+        (["CartPole-v1", "--steps", "1,000"], "steps must be a whole number"),
+        (["CartPole-v1", "--workers", "100000"], "up to 1,024"),
+        (["CartPole-v1", "--device", "gpu"], "auto, cpu, cuda or cuda:N"),
+        (["CartPole-v1", "--algo", "a3c", "--device", "cuda"], "CPUs only"),
+        (["CartPole-v1", "--algo", "dqn", "--set", "lstm=8"], "lstm needs"),
+        (["CartPole-v1", "--config", "missing.toml"], "missing.toml: No such file"),
+        (["CartPole-v1", "--seeds", "1,1"], "must differ"),
+        (["no_such_module:Env-v0"], "cannot be imported"),
+        ([], "an env is needed"),
+    ],
+)
+def test_bad_usage_is_refused_before_any_process_starts(cli, monkeypatch, flags, message):
+    monkeypatch.delattr(os, "fork")
+    status, out, err = cli("run", *flags)
+    assert (status, out) == (2, "") and message in err and err.count("\n") == 1
+
+
+def test_what_cannot_be_done_here(cli):
+    assert "needs Discrete actions" in cli("run", "Pendulum-v1", "--algo", "dqn")[2]
+    assert "--shm-size" in cli("run", "CartPole-v1", "--algo", "dqn", "--set", "replay_size=1e12")[2]
+    assert "of memory" in cli("run", "asyncrl/Catch-v0", "--set", "num_envs=1e6", "--set", "rollout=1e5")[2]
+    status, _, err = cli("run", "CartPole-v1", "--device", f"cuda:{99 * torch.backends.cuda.is_built()}")
+    assert status == 2 and "was asked for" in err
+
+
+def test_a_runs_settings_repeat_it_also_when_saved_on_windows(cli, tmp_path):
+    def score(*flags):
+        row = json.loads(cli("run", *flags, "--json")[1])
+        return row["steps"], row["mean_return"]
+
+    text = 'it\'s "quoted" \\ é\n\x7f'
+    flags = f"{TOYS}:Counter", "--workers=0", "--set=steps=2_000", "--set=hidden=8,8", f"--env-arg=ending={text}"
+    first = score(*flags, "--out", tmp_path / "run")
+    settings, windows = tmp_path / "run" / "settings.toml", tmp_path / "windows.toml"
+    windows.write_text(settings.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert score("--config", settings) == score("--config", windows) == first
+    assert score("--config", windows, "--steps", 1)[0] == 1024
+    windows.write_text(settings.read_text(), encoding="utf-16")
+    assert "save it as UTF-8" in cli("run", "--config", windows)[2]
+
+
+def test_a_users_whole_job(cli, tmp_path):
+    """Train, Ctrl-C, resume, evaluate, plot and load. The simulator raises at an illegal action."""
+    run, script = tmp_path / "run", ROOT / "examples" / "inventory.py"
+    settings = "--set=mask=obs:fits", "--set=info_sum=lost_sales", "--set=info_last=stock", "--seed=1"
+    with launched("run", f"{script}:make", *settings, "--out", run) as process:
+        wait_until((run / "metrics.jsonl").exists, 60)
+        os.killpg(process.pid, signal.SIGINT)
+    trained = json.loads(cli("run", "--resume", run, "--steps", 80_000, "--json")[1])
+    scores = json.loads(cli("eval", run, "--episodes", 40, "--json")[1])
+    assert cli("plot", run, "--out", tmp_path / "plot.png")[0] == 0
+    action, _ = asyncrl.load(run).act({"stock": [20], "weekday": 5, "fits": [1, 0, 0, 0]})
+
+    assert (process.returncode, action) == (130, 0)
+    assert scores["mean_return"] > 120 and 0 < scores["info/lost_sales"] < 25 and 0 < trained["info/stock"] < 20
+    assert json.loads(cli("eval", run, "--env-arg", "demand=0", "--json")[1])["info/lost_sales"] == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

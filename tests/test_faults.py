@@ -1,0 +1,122 @@
+"""Whatever goes wrong, in either mode: one clear message, a checkpoint, and nothing left behind."""
+
+import gc
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+import torch
+from support import descendants, launched, open_resources, wait_until
+from toys import Faulty, Slow
+
+import asyncrl
+from asyncrl.core.host import alive
+
+pytestmark = pytest.mark.parametrize("algo", ["a3c", "ppo"])
+SMALL = {"num_envs": 4, "rollout": 8, "epochs": 1, "log_seconds": 0}
+
+
+def assert_finite_checkpoint(folder):
+    saved = torch.load(folder / "latest.pt", weights_only=True)
+    assert all(tensor.isfinite().all() for part in saved["agent"].values() for tensor in part.values())
+    return saved["monitor"]["steps"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "place", "cause"),
+    [
+        *(("raise", place, "raised ZeroDivisionError.*Traceback") for place in ("init", "reset", "step")),
+        *(("segfault", place, "killed by SIGSEGV") for place in ("init", "reset", "step")),
+        ("hang", "step", "has not answered.*stuck_in_the_simulator"),
+        ("nan", "step", "its observation is not finite"),
+        ("inf", "step", "its reward is not finite"),
+    ],
+)
+def test_a_failing_env_ends_the_run_or_is_replaced(tmp_path, algo, fault, place, cause):
+    def run(name, **settings):
+        env = partial(Faulty, fault, place, 100, tmp_path / f"{name}-once")
+        settings |= {**SMALL, "stall_limit": 1 if fault == "hang" else 60}
+        done = {"callback": lambda row: row["restarts"] and row["steps"] > 8000}
+        return asyncrl.run(env, algo=algo, workers=2, steps=10**8, settings=settings, out=tmp_path / name, **done)
+
+    asyncrl.SharedArrays({"x": 0})  # starts the resource tracker
+    gc.collect()
+    before = open_resources()
+    with pytest.raises(asyncrl.WorkerError, match=rf"(?s)^env \d+ \(worker \d\).*{cause}"):
+        run("fatal")
+    assert time.time() - (tmp_path / "fatal-once").stat().st_mtime < (4 if fault == "hang" else 2)
+    assert place == "init" or assert_finite_checkpoint(tmp_path / "fatal") > 0
+    assert run("restarted", max_restarts=1).metrics["restarts"] == 1
+    gc.collect()
+    assert open_resources() == before
+
+
+def test_restarts_run_out(algo):
+    with pytest.raises(asyncrl.WorkerError, match="SIGKILL"):
+        asyncrl.run(partial(Faulty, "kill"), algo=algo, workers=2, steps=10**8, settings={**SMALL, "max_restarts": 3})
+
+
+def test_a_merely_slow_env_survives(algo):
+    settings = {**SMALL, "stall_limit": 0.5}  # less than a rollout takes
+    assert asyncrl.run(partial(Slow, 0.05), algo=algo, workers=1, steps=32, settings=settings).steps == 32
+
+
+def test_a_loss_that_is_not_finite_is_named_and_never_applied(tmp_path, algo):
+    class Explodes(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, obs):
+            self.calls += self.training
+            return super().forward(obs) / (self.calls < 50)
+
+    with pytest.raises((FloatingPointError, asyncrl.WorkerError), match=f"the {algo} loss or its gradient is not finite"):
+        asyncrl.run("CartPole-v1", algo=algo, workers=2, model=lambda space: Explodes(4, 4), settings=SMALL, out=tmp_path)
+    assert assert_finite_checkpoint(tmp_path) > 0
+
+
+def kill_a_worker(pid, number):
+    os.kill([each for each in descendants(pid) if alive(each)][-1], number)
+
+
+def twice(pid, number):
+    os.killpg(pid, number)
+    time.sleep(0.03)
+    os.killpg(pid, number)
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "status", "message"),
+    [
+        (os.killpg, signal.SIGINT, 130, "asyncrl: interrupted"),
+        (twice, signal.SIGINT, 130, "asyncrl: interrupted"),
+        (os.killpg, signal.SIGTERM, 143, "asyncrl: terminated"),
+        (kill_a_worker, signal.SIGKILL, 1, "was killed by SIGKILL"),
+        (os.kill, signal.SIGKILL, -9, "steps/s"),
+        (os.killpg, signal.SIGKILL, -9, "steps/s"),
+    ],
+)
+def test_signals_in_mid_run(tmp_path, algo, send, number, status, message):
+    saving = "checkpoint_seconds=0" if status == -9 else "checkpoint_seconds=1000"  # so that a kill may hit a save
+    flags = "--algo", algo, "--workers", 2, "--steps", 10**9, "--out", tmp_path, "--set", saving, "--set", "log_seconds=0"
+    with launched("run", "CartPole-v1", *flags) as process:
+        wait_until(lambda: (path := tmp_path / "metrics.jsonl").exists() and path.read_text().count("\n") > 3, 60)
+        send(process.pid, number)
+        _, errors = process.communicate(timeout=2 if status > 0 else 3)
+    assert process.returncode == status
+    assert message in errors.splitlines()[-1] and "Traceback" not in errors
+    assert assert_finite_checkpoint(tmp_path) > 0
+
+
+@pytest.mark.parametrize("stage", ["importing", "building envs"])
+def test_ctrl_c_at_start_up(tmp_path, algo, stage):
+    env = "tests/toys.py:Faulty", "--env-arg=fault=hang", "--env-arg=place=init", f"--env-arg=once={tmp_path}/once"
+    with launched("run", *env, "--algo", algo) as process:
+        if stage == "importing":
+            wait_until(lambda: "libtorch" in open(f"/proc/{process.pid}/maps").read())  # noqa: SIM115
+        else:
+            wait_until((tmp_path / "once").exists, 60)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=3)
+    assert (process.returncode, errors) == (130, "asyncrl: interrupted\n")

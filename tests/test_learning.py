@@ -1,0 +1,162 @@
+"""Every algorithm learns. Serial runs repeat bit for bit, so these tests do not depend on timing."""
+
+import random
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
+from torch import nn
+
+import asyncrl
+
+POLICY_GRADIENT = ["a3c", "ppo", "impala"]
+ALL = [*POLICY_GRADIENT, "nstep-q", "one-step-q", "sarsa", "dqn"]
+QUICK = {"epsilon_steps": 3000, "target_steps": 200, "replay_start": 200, "replay_ratio": 4}
+
+
+def train(env, algo, steps=200_000, target=None, workers=0, model=None, **settings):
+    options = {"workers": workers, "seed": 1, "device": "cpu", "target_return": target, "model": model}
+    result = asyncrl.run(env, algo=algo, steps=steps, settings=settings, **options)
+    assert target is None or result.reached_target, result
+    return result
+
+
+@pytest.mark.parametrize("algo", ALL)
+def test_cartpole(algo):
+    train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 200)
+
+
+@pytest.mark.parametrize(("algo", "workers"), [("a3c", 2), ("a3c", 16), ("ppo", 2), ("impala", 3), ("nstep-q", 2)])
+def test_cartpole_on_several_processes(algo, workers):
+    train("CartPole-v1", algo, 3_000_000, 300, workers)
+
+
+@pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "one-step-q", "dqn"])
+def test_catch(algo):
+    train("asyncrl/Catch-v0", algo, 300_000, 0.9)
+
+
+def learnt_values(env, algo, obs, **settings):
+    small = {"gamma": 0.9, "lr": 3e-3, "lr_decay": True, "num_envs": 8, "rollout": 7, "epochs": 1, "batch_size": 32}
+    return train(env, algo, 20_000, **QUICK, **small, **settings).policy.value(np.array(obs, np.float32)[:, None])
+
+
+@pytest.mark.parametrize("algo", ALL)
+@pytest.mark.parametrize("reuse", [False, True])
+def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
+    assert learnt_values(partial(Endless, reuse), algo, [-0.5, 0.5]) == pytest.approx([10, 10], abs=0.3)
+
+
+@pytest.mark.parametrize(("algo", "lstm"), [*((algo, 0) for algo in ALL), ("a3c", 8)])
+def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
+    values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
+    assert values[0] == pytest.approx(9, abs=0.2)
+    assert lstm or values[1] == pytest.approx(10, abs=0.2)
+
+
+@pytest.mark.parametrize("algo", ["a3c", "ppo", "sarsa", "dqn"])
+def test_a_termination_does_not_bootstrap(algo):
+    assert learnt_values(partial(Endless, terminates=True), algo, [0, 0.8]) == pytest.approx([4.095, 1], abs=0.2)
+
+
+@pytest.mark.parametrize("algo", POLICY_GRADIENT)
+@pytest.mark.parametrize(("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])])
+def test_every_kind_of_observation_and_action(algo, cue, answer):
+    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97).policy
+    env = Quiz(cue, answer)
+    for seed in range(6):
+        assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
+
+
+@pytest.mark.parametrize("algo", POLICY_GRADIENT)
+def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
+    remembering = train(Recall, algo, target=0.9, lstm=16, workers=1)
+    assert train(Recall, algo, 2 * remembering.steps).mean_return < 0.4
+    env = Recall()
+    for seed in range(4):
+        obs, state = env.reset(seed=seed)[0], None
+        for _ in range(5):
+            action, state = remembering.policy.act(obs, state)
+            obs, reward, *_ = env.step(action)
+        assert reward == 1
+
+
+@pytest.mark.parametrize(
+    ("algo", "mask"),
+    [("a3c", "obs:legal"), ("ppo", "info:legal"), ("impala", "method:action_masks"), ("sarsa", "info:legal"), ("dqn", "obs:legal")],
+)
+def test_masks_hold_in_training_and_in_the_policy(algo, mask):
+    policy = train(Auction, algo, target=0.95, mask=mask, **QUICK).policy  # an illegal action would raise
+    obs = {"noise": np.zeros((50, 1)), "legal": np.tile([1, 1, 0, 0], (50, 1))}
+    given = {} if mask.startswith("obs") else {"mask": obs["legal"]}
+    assert policy.act(obs, deterministic=False, **given)[0].max() == 1
+    assert policy.act(obs, mask=np.tile([True, False, False, False], (50, 1)))[0].max() == 0
+    with pytest.raises(ValueError, match="all false"):
+        policy.act(obs, mask=np.zeros((50, 4)))
+    if given:
+        with pytest.raises(ValueError, match="pass mask="):
+            policy.act(obs)
+    else:
+        assert policy.inputs[0](torch.tensor([[1, 0, 1, 0]])).tolist() == [[1, 0, 1, 0]]
+
+
+def test_an_all_false_or_missing_mask_is_an_error():
+    with pytest.raises(asyncrl.WorkerError, match=r"env 0.*all false"):
+        train(partial(Auction, none_legal=True), "ppo", mask="obs:legal")
+    with pytest.raises(asyncrl.WorkerError, match="Did you mean 'legal'"):
+        train(Auction, "ppo", mask="obs:legl")
+
+
+class Encoder(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(int(space["more"]["cue"].n), 8).requires_grad_(False), nn.BatchNorm1d(8)
+
+    def forward(self, obs):
+        return self.norm(self.table(obs["more"]["cue"]))
+
+
+@pytest.mark.parametrize(("algo", "lstm"), [("a3c", 0), ("ppo", 4), ("dqn", 0)])
+def test_the_users_own_encoder_with_buffers_and_frozen_weights(algo, lstm):
+    policy = train(partial(Quiz, "dict"), algo, target=0.95, workers=2, model=Encoder, lstm=lstm, lr=0.01, **QUICK).policy
+    assert policy.encoder.norm.num_batches_tracked > 0
+    assert [policy.act(CUES["dict"][1](cue))[0] for cue in range(3)] == [-1, 0, 1]
+
+
+@pytest.mark.parametrize("algo", ALL)
+def test_a_serial_run_repeats_bit_for_bit_and_leaves_the_host_alone(algo):
+    def host():
+        states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        return states, torch.get_num_threads(), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+
+    before = host()
+    runs = [asyncrl.run("CartPole-v1", algo=algo, steps=3000, workers=0, seed=seed, device="cpu") for seed in (1, 1, 2)]
+    assert host() == before
+    torch.testing.assert_close(runs[0].policy.state_dict(), runs[1].policy.state_dict(), rtol=0, atol=0)
+    assert runs[0].mean_return == runs[1].mean_return != runs[2].mean_return
+
+
+def test_ppos_lag_is_bounded_and_reported():
+    metrics = train("CartPole-v1", "ppo", 10_000, workers=2, epochs=3, minibatches=2).metrics
+    assert 0 < metrics["lag"] <= metrics["max_lag"] < 2 * 3 * 2
+
+
+@pytest.mark.parametrize("ratio", [0.5, 20])
+def test_the_replay_ratio_holds_whichever_side_is_slower(ratio):
+    result = train("CartPole-v1", "dqn", 6000, workers=1, replay_ratio=ratio, priority_alpha=0.6, target_device="cpu")
+    assert result.metrics["replay_ratio"] == pytest.approx(ratio, rel=0.06)
+
+
+def test_the_papers_preset():
+    result = train("PongNoFrameskip-v4", "a3c", 200, preset="paper")
+    wanted = {"frame_size": 84, "rollout": 5, "sum_losses": True, "eps": 0.1, "lr": 7e-4, "max_norm": 40}
+    assert {name: result.settings[name] for name in wanted} == wanted
+    assert result.metrics["lr"] == 0
+
+
+def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    train(lambda: Quiz(), "a3c", target=0.95, workers=1)
