@@ -48,12 +48,15 @@ def rmsprop_updates(kind: str) -> float:
 
 
 def rmsprop() -> None:
-    trials = {"SharedRMSProp": partial(rmsprop_updates, "ours"), "torch.optim.RMSprop": partial(rmsprop_updates, "torch")}
+    trials = {
+        "SharedRMSProp": partial(rmsprop_updates, "ours"),
+        "torch.optim.RMSprop": partial(rmsprop_updates, "torch"),
+    }
     Table("RMSProp on 1M parameters, one thread: updates/s", trials).ratio("SharedRMSProp", ["torch"], 3)
 
 
 def prioritised_batches(kind: str) -> float:
-    """Both draw 512 of 1M rows, compute importance weights and write new priorities. Ours also copies the rows."""
+    """Both draw 512 of 1M rows, copy them out with importance weights, and write new priorities."""
     rng = np.random.default_rng(0)
     priorities = rng.uniform(0.1, 2, 512)
     if kind == "ours":
@@ -68,7 +71,9 @@ def prioritised_batches(kind: str) -> float:
     for level in reversed(range(depth)):
         tree[1 << level : 2 << level] = tree[2 << level : 4 << level].reshape(-1, 2).sum(1)
 
-    def batch() -> np.ndarray:
+    obs, columns = np.ones((MILLION + 1, 4), "f4"), [np.ones(MILLION, kind) for kind in ("i8", "f4", "f4")]
+
+    def batch() -> list[np.ndarray]:
         mass, nodes = rng.random(512) * tree[1], np.ones(512, np.int64)
         for _ in range(depth):
             nodes <<= 1
@@ -77,18 +82,21 @@ def prioritised_batches(kind: str) -> float:
             mass -= left * right
             nodes += right
         weights = (tree[nodes].min() / tree[nodes]) ** 0.4
-        tree[nodes] = priorities**0.6
+        tree[nodes], rows = priorities**0.6, nodes - (1 << depth)
         for _ in range(depth):
             sums = tree[nodes] + tree[nodes ^ 1]
             nodes >>= 1
             tree[nodes] = sums
-        return weights
+        return [weights, obs.take(rows + 1, 0), *(column.take(rows, 0) for column in (obs, *columns))]
 
     return rate(batch, 1, 1)
 
 
 def replay() -> None:
-    trials = {"ReplayMemory": partial(prioritised_batches, "ours"), "numpy sum tree": partial(prioritised_batches, "numpy")}
+    trials = {
+        "ReplayMemory": partial(prioritised_batches, "ours"),
+        "numpy sum tree": partial(prioritised_batches, "numpy"),
+    }
     Table("Prioritised sample and update, 512 from 1M rows: batches/s", trials).ratio("ReplayMemory", ["numpy"], 5)
 
 

@@ -124,7 +124,10 @@ def cost(name: str, count: int, figure: str) -> float:
 
 def scaling() -> None:
     counts = sorted({0, 1, 2, cpu_count() // 2, cpu_count(), 2 * cpu_count()})
-    Table("CartPole-v1, 64 envs, by workers: steps/s", {f"{n}": partial(ours, "CartPole-v1", 64, 1, workers=n) for n in counts})
+    Table(
+        "CartPole-v1, 64 envs, by workers: steps/s",
+        {f"{n}": partial(ours, "CartPole-v1", 64, 1, workers=n) for n in counts},
+    )
     for name, figure, title in (
         ("CartPole-v1", "s", "seconds to start and take 200 steps"),
         ("CartPole-v1", "MB", "PSS in MB"),

@@ -16,7 +16,9 @@ CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
 NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
 
 
-def ours(env: str, algo: str, target: float | None, limit: float, settings: str = "", *flags: str, seed: int = 1) -> Any:
+def ours(
+    env: str, algo: str, target: float | None, limit: float, settings: str = "", *flags: str, seed: int = 1
+) -> Any:
     command = ["run", env, "--algo", algo, "--seed", str(seed), "--time-limit", str(limit), "--json", *flags]
     command += [f"--set={pair}" for pair in (f"target_return={target}", *settings.split())]
     with contextlib.redirect_stdout(io.StringIO()) as out:
@@ -104,12 +106,22 @@ def timed_game(env: str, target: float, limit: float, settings: str = "", seed: 
 def pong() -> None:
     table = Table(f"{PONG}: seconds to a mean of 18", {"a3c": partial(timed_game, PONG, 18, 1200)}, 3, seeded=True)
     limit = 5 * table.median("a3c")
-    Table(f"The same, stopped at five times that ({limit:.0f} s)", {"usual A3C": partial(usual_a3c, PONG, 18, limit)}, 1)
+    Table(
+        f"The same, stopped at five times that ({limit:.0f} s)", {"usual A3C": partial(usual_a3c, PONG, 18, limit)}, 1
+    )
 
 
 def games() -> None:
-    for env, target, settings in (("ALE/Pong-v5", 18, ""), ("ALE/Breakout-v5", 30, ""), (PONG, 18, "optimizer=rmsprop")):
-        Table(f"{env} {settings}: seconds to a mean of {target}", {"a3c": partial(timed_game, env, target, 1200, settings)}, 1)
+    for env, target, settings in (
+        ("ALE/Pong-v5", 18, ""),
+        ("ALE/Breakout-v5", 30, ""),
+        (PONG, 18, "optimizer=rmsprop"),
+    ):
+        Table(
+            f"{env} {settings}: seconds to a mean of {target}",
+            {"a3c": partial(timed_game, env, target, 1200, settings)},
+            1,
+        )
 
 
 def pong_trainers() -> None:
@@ -137,4 +149,8 @@ def gpu() -> None:
         "the sampler alone": partial(sampling.ours, PONG, 256, 10, batch_size=128, copy=False),
     }
     Table("Pong, 84×84: steps/s", trials).ratio("impala on CUDA", ["the sampler"], 0.85)
-    Table("Pong: seconds to a mean of 18; the bar is 180", {"ppo on CUDA": partial(ours, PONG, "ppo", 18, 300, "device=cuda")}, 1)
+    Table(
+        "Pong: seconds to a mean of 18; the bar is 180",
+        {"ppo on CUDA": partial(ours, PONG, "ppo", 18, 300, "device=cuda")},
+        1,
+    )

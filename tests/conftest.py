@@ -5,7 +5,14 @@ from hypothesis import HealthCheck, Phase, settings
 from support import descendants, has_gpu, named_segments
 
 # No shrinking: examples start processes, so it would take minutes.
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
 settings.load_profile("seeded")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import signal
+import termios
 
 import pytest
 import torch
@@ -24,7 +25,20 @@ def cli(capsys):
 
 @pytest.mark.parametrize("algo", ["a3c", "ppo", "dqn"])
 def test_atari_needs_no_import_and_standard_output_is_one_json_object(algo):
-    row = as_json("run", "ALE/Pong-v5", "--algo", algo, "--steps", 600, "--set", "num_envs=2", "--set", "replay_size=1e3", "--set", "replay_start=100")
+    row = as_json(
+        "run",
+        "ALE/Pong-v5",
+        "--algo",
+        algo,
+        "--steps",
+        600,
+        "--set",
+        "num_envs=2",
+        "--set",
+        "replay_size=1e3",
+        "--set",
+        "replay_start=100",
+    )
     assert 600 <= row["steps"] < 800
     assert row["steps_per_second"] == pytest.approx(row["steps"] / row["seconds"])
     assert (row["episodes"], row["mean_return"], row["reached_target"]) == (0, None, False)
@@ -34,7 +48,13 @@ def test_a_target_needs_100_episodes_and_a_time_limit_stops_a_run(cli):
     flags = "run", f"{TOYS}:Counter", "--env-arg", "length=300", "--target-return", 0, "--workers", 0, "--json"
     assert not json.loads(cli(*flags, "--steps", 20_000)[1])["reached_target"]
     assert json.loads(cli(*flags)[1])["episodes"] == 128
-    assert 0.3 <= json.loads(cli("run", "CartPole-v1", "--algo=a3c", "--steps=1e12", "--time-limit=0.5", "--json")[1])["seconds"] < 10
+    assert (
+        0.3
+        <= json.loads(cli("run", "CartPole-v1", "--algo=a3c", "--steps=1e12", "--time-limit=0.5", "--json")[1])[
+            "seconds"
+        ]
+        < 10
+    )
 
 
 def test_plain_lines_and_the_summary(cli):
@@ -45,7 +65,8 @@ def test_plain_lines_and_the_summary(cli):
 
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
-    code = f"import os, sys, termios, asyncrl.cli; os.dup2({theirs}, 2); termios.tcsetwinsize(2, (24, 100)); asyncrl.cli.main(sys.argv[1:])"
+    termios.tcsetwinsize(theirs, (24, 100))
+    code = f"import os, asyncrl.cli; os.dup2({theirs}, 2); asyncrl.cli.main()"
     with launched("-c", code, "run", "CartPole-v1", "--steps", 3000, module=None, pass_fds=[theirs]):
         pass
     screen = os.read(ours, 65536).decode()

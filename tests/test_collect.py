@@ -11,7 +11,9 @@ from asyncrl import SharedArrays, collect, make_vec
 
 
 @given(
-    episodes=st.lists(st.tuples(st.integers(1, 6), st.sampled_from(["terminated", "truncated", "both"])), min_size=1, max_size=7),
+    episodes=st.lists(
+        st.tuples(st.integers(1, 6), st.sampled_from(["terminated", "truncated", "both"])), min_size=1, max_size=7
+    ),
     workers=st.integers(0, 3),
     length=st.integers(1, 9),
     mode=st.sampled_from(["NextStep", "SameStep", "Disabled"]),

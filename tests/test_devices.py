@@ -74,7 +74,9 @@ def test_each_observation_crosses_once_and_reaches_the_learner_whole(late, monke
 def test_the_devices_optimizer_equals_the_native_one(request, optimizer):
     def weights():  # one rollout, so that both act with the same weights
         settings = {"optimizer": optimizer, "normalize_obs": False, "eps": 1e-5}
-        return asyncrl.run("CartPole-v1", steps=1, workers=0, seed=1, device="cpu", settings=settings).policy.state_dict()
+        return asyncrl.run(
+            "CartPole-v1", steps=1, workers=0, seed=1, device="cpu", settings=settings
+        ).policy.state_dict()
 
     native = weights()
     request.getfixturevalue("late")
@@ -114,7 +116,9 @@ def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
-@pytest.mark.parametrize(("env", "algo", "target", "settings"), [*CASES, ("asyncrl/Catch-v0", "ppo", 0.8, {"bf16": True})])
+@pytest.mark.parametrize(
+    ("env", "algo", "target", "settings"), [*CASES, ("asyncrl/Catch-v0", "ppo", 0.8, {"bf16": True})]
+)
 def test_learning_on_cuda(env, algo, target, settings):
     assert asyncrl.run(env, algo=algo, target_return=target, device="cuda", seed=1, settings=settings).reached_target
 

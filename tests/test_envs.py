@@ -63,7 +63,9 @@ def test_what_does_not_fit_is_refused_by_name(kwargs, cause):
         step_once(partial(Returns, **kwargs), num_envs=2, workers=2)
 
 
-@pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), spaces.OneOf([spaces.Discrete(2)])])
+@pytest.mark.parametrize(
+    "space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), spaces.OneOf([spaces.Discrete(2)])]
+)
 def test_spaces_of_variable_size_are_refused_by_name(space):
     with pytest.raises(ValueError, match=rf"observation_space\['x'\] is a {type(space).__name__}"):
         make_vec(partial(Returns, space=spaces.Dict(x=space)))

@@ -71,8 +71,12 @@ def test_a_loss_that_is_not_finite_is_named_and_never_applied(tmp_path, algo):
             self.calls += self.training
             return super().forward(obs) / (self.calls < 50)
 
-    with pytest.raises((FloatingPointError, asyncrl.WorkerError), match=f"the {algo} loss or its gradient is not finite"):
-        asyncrl.run("CartPole-v1", algo=algo, workers=2, model=lambda space: Explodes(4, 4), settings=SMALL, out=tmp_path)
+    with pytest.raises(
+        (FloatingPointError, asyncrl.WorkerError), match=f"the {algo} loss or its gradient is not finite"
+    ):
+        asyncrl.run(
+            "CartPole-v1", algo=algo, workers=2, model=lambda space: Explodes(4, 4), settings=SMALL, out=tmp_path
+        )
     assert assert_finite_checkpoint(tmp_path) > 0
 
 
@@ -99,7 +103,20 @@ def twice(pid, number):
 )
 def test_signals_in_mid_run(tmp_path, algo, send, number, status, message):
     saving = "checkpoint_seconds=0" if status == -9 else "checkpoint_seconds=1000"  # so that a kill may hit a save
-    flags = "--algo", algo, "--workers", 2, "--steps", 10**9, "--out", tmp_path, "--set", saving, "--set", "log_seconds=0"
+    flags = (
+        "--algo",
+        algo,
+        "--workers",
+        2,
+        "--steps",
+        10**9,
+        "--out",
+        tmp_path,
+        "--set",
+        saving,
+        "--set",
+        "log_seconds=0",
+    )
     with launched("run", "CartPole-v1", *flags) as process:
         wait_until(lambda: (path := tmp_path / "metrics.jsonl").exists() and path.read_text().count("\n") > 3, 60)
         send(process.pid, number)

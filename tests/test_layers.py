@@ -30,7 +30,9 @@ def imports(path):
 @pytest.mark.parametrize("layer", ALLOWED)
 def test_imports_point_down(layer):
     package = ROOT / "asyncrl"
-    files = [path for path in (*package.glob(f"{layer}/*"), *package.glob(f"{layer}.*")) if path.suffix in (".py", ".pyx")]
+    files = [
+        path for path in (*package.glob(f"{layer}/*"), *package.glob(f"{layer}.*")) if path.suffix in (".py", ".pyx")
+    ]
     assert files
     for path in files:
         for name in imports(path):

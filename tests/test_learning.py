@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
 from torch import nn
+from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
 
 import asyncrl
 
@@ -63,7 +63,9 @@ def test_a_termination_does_not_bootstrap(algo):
 
 
 @pytest.mark.parametrize("algo", POLICY_GRADIENT)
-@pytest.mark.parametrize(("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])])
+@pytest.mark.parametrize(
+    ("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])]
+)
 def test_every_kind_of_observation_and_action(algo, cue, answer):
     policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97).policy
     env = Quiz(cue, answer)
@@ -86,7 +88,13 @@ def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
 
 @pytest.mark.parametrize(
     ("algo", "mask"),
-    [("a3c", "obs:legal"), ("ppo", "info:legal"), ("impala", "method:action_masks"), ("sarsa", "info:legal"), ("dqn", "obs:legal")],
+    [
+        ("a3c", "obs:legal"),
+        ("ppo", "info:legal"),
+        ("impala", "method:action_masks"),
+        ("sarsa", "info:legal"),
+        ("dqn", "obs:legal"),
+    ],
 )
 def test_masks_hold_in_training_and_in_the_policy(algo, mask):
     policy = train(Auction, algo, target=0.95, mask=mask, **QUICK).policy  # an illegal action would raise
@@ -121,7 +129,9 @@ class Encoder(nn.Module):
 
 @pytest.mark.parametrize(("algo", "lstm"), [("a3c", 0), ("ppo", 4), ("dqn", 0)])
 def test_the_users_own_encoder_with_buffers_and_frozen_weights(algo, lstm):
-    policy = train(partial(Quiz, "dict"), algo, target=0.95, workers=2, model=Encoder, lstm=lstm, lr=0.01, **QUICK).policy
+    policy = train(
+        partial(Quiz, "dict"), algo, target=0.95, workers=2, model=Encoder, lstm=lstm, lr=0.01, **QUICK
+    ).policy
     assert policy.encoder.norm.num_batches_tracked > 0
     assert [policy.act(CUES["dict"][1](cue))[0] for cue in range(3)] == [-1, 0, 1]
 

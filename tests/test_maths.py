@@ -22,7 +22,9 @@ from asyncrl.train.spaces import describe, rebuild
 unit = st.floats(0, 1)
 
 
-@given(length=st.integers(1, 8), lam=unit, rho_clip=st.floats(0.5, 3), c_clip=st.floats(0.5, 3), seed=st.integers(0, 99))
+@given(
+    length=st.integers(1, 8), lam=unit, rho_clip=st.floats(0.5, 3), c_clip=st.floats(0.5, 3), seed=st.integers(0, 99)
+)
 def test_vtrace_equals_the_literal_formula(length, lam, rho_clip, c_clip, seed):
     rng = np.random.default_rng(seed)
     rewards, values, log_ratios, finals = rng.normal(size=(4, length, 3))
@@ -41,7 +43,9 @@ def test_vtrace_equals_the_literal_formula(length, lam, rho_clip, c_clip, seed):
             terms = [0.9 ** (t - s) * c[s:t, b].prod() * deltas[t, b] for t in range(s, end + 1)]
             assert targets[s, b] == pytest.approx(values[s, b] + sum(terms))
             ahead = following[s, b] if s == end else lam * targets[s + 1, b] + (1 - lam) * values[s + 1, b]
-            assert advantages[s, b] == pytest.approx(rho[s, b] * (rewards[s, b] + discounts[s, b] * ahead - values[s, b]))
+            assert advantages[s, b] == pytest.approx(
+                rho[s, b] * (rewards[s, b] + discounts[s, b] * ahead - values[s, b])
+            )
 
 
 def test_on_policy_vtrace_is_the_n_step_return_and_shapes_are_checked():

@@ -44,7 +44,9 @@ def test_one_update_equals_a_single_ranks_on_the_joined_batch():
         team.join(torch.device("cpu"), 30)
         steps = Steps([obs], None, rewards > 9, None, choices)
         before = agent.params["weights"].copy()
-        Learner(agent, s, Device(), team, 0, 0).update(Batch(steps, rewards - 4, rewards, rewards * 0 + 0.9, rewards[0]))
+        Learner(agent, s, Device(), team, 0, 0).update(
+            Batch(steps, rewards - 4, rewards, rewards * 0 + 0.9, rewards[0])
+        )
         return torch.tensor(agent.params["weights"] - before)
 
     first, second = on_two_ranks(lambda rank: update(slice(2 * rank, 2 * rank + 2)))
@@ -57,7 +59,9 @@ def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     def train(rank):
         settings = {"num_envs": 4, "rollout": 8, "replay_start": 50, "log_seconds": 0, "normalize_obs": True}
         stop = {"callback": lambda row: rank == 1 and row["steps"] >= 640}
-        result = asyncrl.run(lambda: Slow(0.002 * rank), algo=algo, device="cpu", settings=settings, out=tmp_path, **stop)
+        result = asyncrl.run(
+            lambda: Slow(0.002 * rank), algo=algo, device="cpu", settings=settings, out=tmp_path, **stop
+        )
         return result.steps, result.policy.state_dict()
 
     first, second = on_two_ranks(train)
@@ -67,7 +71,17 @@ def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
 
 def test_two_launchers_as_two_nodes_solve_cartpole():
     launcher = "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    job = "-m", "asyncrl", "run", "CartPole-v1", "--algo=impala", "--target-return=475", "--seed=1", "--device=cpu", "--json"
+    job = (
+        "-m",
+        "asyncrl",
+        "run",
+        "CartPole-v1",
+        "--algo=impala",
+        "--target-return=475",
+        "--seed=1",
+        "--device=cpu",
+        "--json",
+    )
     with (
         launched(*launcher, "--node-rank=0", *job, module="torch.distributed.run") as first,
         launched(*launcher, "--node-rank=1", *job, module="torch.distributed.run") as second,
@@ -102,5 +116,7 @@ def test_seeds_side_by_side(tmp_path):
     row = as_json("run", "CartPole-v1", "--seeds=1,2", "--steps=3000", "--workers=0", "--device=cpu", "--out", tmp_path)
     alone = [asyncrl.run("CartPole-v1", seed=seed, steps=3000, workers=0, device="cpu").mean_return for seed in (1, 2)]
     assert [run["mean_return"] for run in row["runs"]] == alone
-    assert (row["mean_return"], row["mean_return_std"]) == pytest.approx((sum(alone) / 2, abs(alone[0] - alone[1]) / 2**0.5))
+    assert (row["mean_return"], row["mean_return_std"]) == pytest.approx(
+        (sum(alone) / 2, abs(alone[0] - alone[1]) / 2**0.5)
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["seed-1", "seed-2"]

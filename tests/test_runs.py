@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -53,7 +54,9 @@ def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
     with (tmp_path / "metrics.jsonl").open("a") as file:  # as a kill leaves it
         file.write('{"steps": 999999}\n{"steps": 10')
     rows = []
-    second = asyncrl.run(resume=tmp_path, steps=10**6, workers=0, settings={"lr": 0}, callback=lambda row: not rows.append(row))
+    second = asyncrl.run(
+        resume=tmp_path, steps=10**6, workers=0, settings={"lr": 0}, callback=lambda row: not rows.append(row)
+    )
     after = latest(tmp_path)["agent"]
     assert first.steps < second.steps <= first.steps + 1024
     assert second.seconds > first.seconds and second.episodes >= first.episodes
@@ -79,7 +82,9 @@ def test_a_folder_is_never_overwritten_or_shared(folder, tmp_path):
     assert (folder / "latest.pt").read_bytes() == before
 
     def intrude(row):
-        done = subprocess.run([sys.executable, "-m", "asyncrl", "run", "--resume", folder], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "asyncrl", "run", "--resume", folder], capture_output=True, text=True
+        )
         assert "another run is writing" in done.stderr
         with pytest.raises(FileExistsError, match="another run is writing"):
             asyncrl.run(resume=folder)
@@ -126,7 +131,9 @@ def test_a_full_disk_names_the_file_and_leaves_a_whole_checkpoint(folder, file):
 def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume(tmp_path):
     options = {"algo": "a3c", "workers": 0, "seed": 1, "settings": {"log_seconds": 0}}
     good = asyncrl.run(f"{TOYS}:Quiz", steps=5000, out=tmp_path, **options)
-    assert asyncrl.run(resume=tmp_path, steps=20_000, env_kwargs={"cue": "offset"}, settings={"lr": 0}).mean_return < 0.5
+    assert (
+        asyncrl.run(resume=tmp_path, steps=20_000, env_kwargs={"cue": "offset"}, settings={"lr": 0}).mean_return < 0.5
+    )
     best = torch.load(tmp_path / "best.pt", weights_only=True)
     assert best["monitor"]["steps"] <= good.steps
     assert asyncrl.evaluate(tmp_path)["mean_return"] == 1
@@ -141,7 +148,8 @@ def test_a_loaded_policy_is_a_plain_module_that_needs_no_simulator(tmp_path):
     result = asyncrl.run(partial(Quiz, "offset", "box"), steps=3000, workers=0, out=tmp_path)
     obs = 5000 + 0.01 * np.eye(3)
     expected = result.policy.act(obs)[0]
-    assert json.loads(python(f"import asyncrl; print(asyncrl.load('{tmp_path}', checkpoint='latest').act({obs.tolist()})[0].tolist())")) == expected.tolist()
+    loading = f"import asyncrl; policy = asyncrl.load('{tmp_path}', checkpoint='latest')"
+    assert json.loads(python(f"{loading}; print(policy.act({obs.tolist()})[0].tolist())")) == expected.tolist()
     exported = torch.export.export(result.policy, (torch.tensor(obs),)).module()
     torch.testing.assert_close(exported(torch.tensor(obs)), torch.tensor(expected))
     with pytest.raises(ValueError, match="env="):
@@ -161,12 +169,21 @@ def test_a_run_with_the_users_model_asks_for_it_again(tmp_path):
 
 
 def test_evaluation_is_seeded_and_each_env_has_a_fixed_quota(folder, tmp_path):
-    scores = [asyncrl.evaluate(folder, episodes=3, seed=s, workers=w, deterministic=False) for s, w in ((1, 0), (1, 0), (2, 2))]
+    def shaky():
+        return gym.wrappers.StickyAction(gym.make("CartPole-v1"), 0.7)
+
+    scores = [
+        asyncrl.evaluate(folder, episodes=3, seed=s, workers=w, deterministic=False, env=shaky)
+        for s, w in ((1, 0), (1, 0), (2, 2))
+    ]
     assert scores[0] == scores[1] != scores[2]
     assert asyncrl.evaluate(folder, episodes=3, env_kwargs={"max_episode_steps": 7})["returns"] == [7] * 3
     asyncrl.run(Counter, steps=1, workers=0, out=tmp_path / "counter")
     lengths = iter([1, 50])
-    assert asyncrl.evaluate(tmp_path / "counter", env=lambda: Counter(next(lengths)), episodes=2, workers=0)["mean_length"] == 25.5
+    assert (
+        asyncrl.evaluate(tmp_path / "counter", env=lambda: Counter(next(lengths)), episodes=2, workers=0)["mean_length"]
+        == 25.5
+    )
 
 
 @pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
@@ -194,5 +211,13 @@ def test_seeds_form_a_band_and_names_stay_text(tmp_path):
 @pytest.mark.parametrize("algo", ["a3c", "ppo"])
 def test_an_evaluation_process_scores_the_newest_weights(algo):
     settings = {"eval_episodes": 6, "log_seconds": 0.1}
-    result = asyncrl.run(Quiz, algo=algo, workers=1, steps=10**9, time_limit=60, settings=settings, callback=lambda row: row.get("eval_return") == 1)
+    result = asyncrl.run(
+        Quiz,
+        algo=algo,
+        workers=1,
+        steps=10**9,
+        time_limit=60,
+        settings=settings,
+        callback=lambda row: row.get("eval_return") == 1,
+    )
     assert result.metrics["eval_return"] == 1

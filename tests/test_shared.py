@@ -58,7 +58,9 @@ def test_arrays_keep_their_values_and_types_and_outlive_close():
         arrays["b"] += 1
         with pytest.raises(KeyError, match="'e'"):
             arrays["e"]
-    assert [(x.shape, x.dtype, x.flags.aligned) for x in kept.values()] == [(x.shape, x.dtype, True) for x in given.values()]
+    assert [(x.shape, x.dtype, x.flags.aligned) for x in kept.values()] == [
+        (x.shape, x.dtype, True) for x in given.values()
+    ]
     assert kept["b"].tolist() == [[2, 1], [1, 2]]
     with pytest.raises(ValueError, match="object"):
         SharedArrays({"x": [None]})

@@ -19,15 +19,19 @@ from asyncrl import make_vec
 DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 leaves = st.one_of(
-    st.builds(lambda shape, kind: spaces.Box(0, 1 if kind == "bool" else 100, shape, kind), shapes, st.sampled_from(DTYPES)),
+    st.builds(
+        lambda shape, kind: spaces.Box(0, 1 if kind == "bool" else 100, shape, kind), shapes, st.sampled_from(DTYPES)
+    ),
     st.builds(spaces.Discrete, st.integers(1, 9), start=st.integers(-5, 5), dtype=st.sampled_from(["i2", "i8"])),
     st.builds(lambda shape: spaces.MultiDiscrete(np.full(shape, 4), start=np.full(shape, -1)), shapes.filter(len)),
     st.builds(spaces.MultiBinary, shapes.filter(len)),
 )
 any_space = st.recursive(
     leaves,
-    lambda parts: st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple)
-    | st.dictionaries(st.sampled_from("cab"), parts, min_size=1).map(lambda found: spaces.Dict(list(found.items()))),
+    lambda parts: (
+        st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple)
+        | st.dictionaries(st.sampled_from("cab"), parts, min_size=1).map(lambda found: spaces.Dict(list(found.items())))
+    ),
     max_leaves=5,
 )
 Point = collections.namedtuple("Point", "x y")

@@ -80,7 +80,10 @@ CUES = {
     "offset": (spaces.Box(-np.inf, np.inf, (3,), np.float64), lambda cue: 5000 + 0.01 * np.eye(3)[cue]),
     "discrete": (spaces.Discrete(3, start=5), lambda cue: cue + 5),
     "tuple": (spaces.Tuple((spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3]))), lambda cue: ([0, 1], [1, cue])),
-    "channels-last": (spaces.Box(0, 255, (12, 14, 3), np.uint8), lambda cue: np.tile(np.eye(3)[cue] * 255, (12, 14, 1))),
+    "channels-last": (
+        spaces.Box(0, 255, (12, 14, 3), np.uint8),
+        lambda cue: np.tile(np.eye(3)[cue] * 255, (12, 14, 1)),
+    ),
     "dict": (
         spaces.Dict(image=spaces.Box(0, 255, (1, 12, 12), np.uint8), more=spaces.Dict(cue=spaces.Discrete(3))),
         lambda cue: {"more": {"cue": cue}, "image": np.zeros((1, 12, 12), np.uint8)},

@@ -23,15 +23,14 @@ def actor_critic_loss(
     normalize_advantages: bool,
 ) -> Tensor:
     """A3C (Mnih et al. 2016); with `off_policy`, IMPALA, which corrects for the lag of the acting policy."""
-    log_probs, entropies, values = batch.steps.evaluate(policy)
+    log_probs, values, penalty = batch.steps.evaluate(policy, entropy_weight)
     log_ratios = log_probs.detach() - batch.log_probs if off_policy else None
     targets, advantages = vtrace(
         batch.rewards, batch.discounts, values, batch.bootstrap, log_ratios=log_ratios, lam=lam
     )
     if normalize_advantages:
         advantages = standardised(advantages)
-    loss = value_weight * (values - targets).square() - log_probs * advantages
-    return (loss - entropy_weight * entropies if entropy_weight else loss).mean()
+    return (value_weight * (values - targets).square() - log_probs * advantages).mean() + penalty
 
 
 @torch.no_grad()
@@ -41,7 +40,7 @@ def ppo_targets(policy: Policy, batch: Batch, *, lam: float, normalize_advantage
     The data comes from older weights. V-trace corrects for that, and clipping is about the present weights, so lag
     does not use up the trust region (the decoupled objective of Hilton et al. 2021).
     """
-    log_probs, _, values = batch.steps.evaluate(policy)
+    log_probs, values, _ = batch.steps.evaluate(policy)
     targets, advantages = vtrace(
         batch.rewards, batch.discounts, values, batch.bootstrap, log_ratios=log_probs - batch.log_probs, lam=lam
     )
@@ -60,8 +59,7 @@ def ppo_loss(
     entropy_weight: float,
 ) -> Tensor:
     """The clipped objective of Schulman et al. 2017."""
-    log_probs, entropies, values = steps.evaluate(policy)
+    log_probs, values, penalty = steps.evaluate(policy, entropy_weight)
     ratios = (log_probs - anchor).exp()
     gain = torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
-    loss = value_weight * (values - targets).square() - gain
-    return (loss - entropy_weight * entropies if entropy_weight else loss).mean()
+    return (value_weight * (values - targets).square() - gain).mean() + penalty

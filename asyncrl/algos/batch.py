@@ -22,12 +22,13 @@ class Steps(NamedTuple):
     def outputs(self, policy: Policy, features: Tensor) -> Tensor:
         return policy.outputs(features, None if self.mask is None else self.mask.flatten(0, 1))
 
-    def evaluate(self, policy: Policy) -> tuple[Tensor, Tensor, Tensor]:
-        """The choices' log-probabilities, the entropies and the values, each [T, B]."""
+    def evaluate(self, policy: Policy, entropy_weight: float = 0.0) -> tuple[Tensor, Tensor, Any]:
+        """The choices' log-probabilities and the values, [T, B], and the loss that keeps the policy exploring."""
         features, shape = self.features(policy), self.first.shape
         outputs = self.outputs(policy, features)
         log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, self.choices.flatten(0, 1))
-        return log_probs.view(shape), entropies.view(shape), policy.state_values(features).view(shape)
+        penalty = policy.distribution.penalty(outputs) - (entropy_weight and entropy_weight * entropies.mean())
+        return log_probs.view(shape), policy.state_values(features).view(shape), penalty
 
     def select(self, index: Tensor) -> "Steps":
         obs, mask, first, state, choices = self

@@ -13,6 +13,7 @@ from asyncrl.algos import _cnet
 from asyncrl.algos.inputs import Space
 
 ILLEGAL = -1e9  # a logit, or a Q-value, that is never chosen; -inf would make the entropy NaN
+BOUND_WEIGHT = 0.01
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -41,6 +42,9 @@ class Categorical(nn.Module):
         log_probs = self._split(logits).log_softmax(-1)
         return log_probs.gather(-1, choices[..., None]).sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
 
+    def penalty(self, logits: Tensor) -> float:
+        return 0.0
+
     def best_action(self, logits: Tensor) -> Tensor:
         return (self._split(logits).argmax(-1) + self.starts).view(-1, *self.shape)
 
@@ -67,7 +71,7 @@ class Gaussian(nn.Module):
         low, high = (np.broadcast_to(space[side], self.shape).astype(float).ravel() for side in ("low", "high"))
         bounded = (np.abs(low) < 1e6) & (np.abs(high) < 1e6)  # some envs write "no bound" as the largest float
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        self._bounds = np.stack([(end + start) / 2, (end - start) / 2, low, high])
+        self._bounds = np.stack([(end + start) / 2, (end - start) / 2, low, high, BOUND_WEIGHT * bounded])
         self.register_buffer("bounds", torch.tensor(self._bounds).float(), persistent=False)
         self.log_std = nn.Parameter(torch.zeros(self.size))
 
@@ -76,8 +80,12 @@ class Gaussian(nn.Module):
         spread = (log_std + HALF_LOG_TAU).sum(1)
         return -0.5 * ((choices - mean) * (-log_std).exp()).square().sum(1) - spread, spread + 0.5 * self.size
 
+    def penalty(self, outputs: Tensor) -> Tensor:
+        """A mean far beyond a bound has every sample clipped alike, so no gradient would ever bring it back."""
+        return (self.bounds[4] * (outputs[:, : self.size].abs() - 1).relu().square()).sum(1).mean()
+
     def best_action(self, outputs: Tensor) -> Tensor:
-        centre, reach, low, high = self.bounds
+        centre, reach, low, high, _ = self.bounds
         return (centre + reach * outputs[:, : self.size]).clamp(low, high).view(-1, *self.shape)
 
     def sample(self, outputs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +94,7 @@ class Gaussian(nn.Module):
         return mean + np.exp(log_std) * noise, -(0.5 * noise * noise + log_std + HALF_LOG_TAU).sum(1)
 
     def action(self, choices: np.ndarray) -> np.ndarray:
-        centre, reach, low, high = self._bounds
+        centre, reach, low, high, _ = self._bounds
         return np.minimum(np.maximum(centre + reach * choices, low), high).astype(self.dtype).reshape(-1, *self.shape)
 
 

@@ -44,19 +44,20 @@ class Policy(nn.Module):
         self.paths, spaces = zip(*leaves(observation_space), strict=True)
         masks = [f"obs:{'.'.join(map(str, path))}" == mask for path in self.paths]
         self.mask_leaf = masks.index(True) if any(masks) else None
-        self.inputs: Any = nn.ModuleList(
+        inputs: Any = nn.ModuleList(
             OneHot(space) if "Discrete" in space["kind"] else Numbers(space, normalize_obs and not is_mask)
             for space, is_mask in zip(spaces, masks, strict=True)
         )
+        self.inputs: Any = inputs
         self.eyes: Any = nn.ModuleList(
             Stack(part.image[0], [image_features], RELU, convs=convs, channels_first=part.image[1])
             if part.image and encoder is None
             else nn.Identity()
-            for part in self.inputs
+            for part in inputs
         )
         with torch.no_grad():
             self.eval()
-            size = self.encode([torch.zeros(2, *part.shape) for part in self.inputs]).shape[1]
+            size = self.encode([torch.zeros(2, *part.shape) for part in inputs]).shape[1]
         self.memory = nn.LSTMCell(size, lstm) if lstm else None
         self.state_size = 2 * lstm
         self.distribution = distribution_for(action_space)

@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
     activation: int
 
     def native(self, chunk: int) -> _cnet.Layer:
-        index = np.arange(self.rows * self.columns * self.channels)
+        index: np.ndarray = np.arange(self.rows * self.columns * self.channels)
         if self.channels_first:
             index = index.reshape(self.channels, self.rows, self.columns).transpose(1, 2, 0)
         else:
@@ -84,9 +84,9 @@ class Stack(nn.Module):
     """Maps [N, inputs] to [N, outputs].
 
     `image` is (rows, columns, channels), and `convs` holds (channels, kernel, stride); those that the image is too
-    small for are left out. The image gets the border of zeros that they need to cover it, since a remainder would
-    be a strip that the network never sees. With `head_gain`, the last of `widths` is linear. Weights are stored [inputs, outputs],
-    as the kernel reads them, so that acting always sees the live ones with no repacking.
+    small for are left out. It gets the border of zeros that they need to cover it, since a remainder would be a strip
+    that the network never sees. With `head_gain`, the last of `widths` is linear. Weights are stored [inputs,
+    outputs], as the kernel reads them, so that acting always sees the live ones with no repacking.
     """
 
     def __init__(
@@ -106,7 +106,10 @@ class Stack(nn.Module):
         while convs and fitted(min(image[:2]), convs)[-1] < 2:
             convs.pop()
         rows, columns = (fitted(side, convs) for side in image[:2])
-        extra = [((sides[0] - side) // 2, (sides[0] - side + 1) // 2) for sides, side in ((rows, image[0]), (columns, image[1]))]
+        extra = [
+            ((sides[0] - side) // 2, (sides[0] - side + 1) // 2)
+            for sides, side in ((rows, image[0]), (columns, image[1]))
+        ]
         self.shape = (image[2], *image[:2]) if channels_first else image
         self.padding = [(0, 0), *extra] if channels_first else [*extra, (0, 0)]
         for index, (width, kernel, stride) in enumerate(convs):
@@ -142,7 +145,10 @@ class Stack(nn.Module):
         if not any(map(any, self.padding)):
             return lambda x: _cnet.forward(layers, params, x)[-1]
         padded = [side + sum(pair) for side, pair in zip(self.shape, self.padding, strict=True)]
-        inside = ..., *(slice(start, start + side) for side, (start, _) in zip(self.shape, self.padding, strict=True))
+        inside: Any = (
+            ...,
+            *(slice(start, start + side) for side, (start, _) in zip(self.shape, self.padding, strict=True)),
+        )
 
         def forward(x: np.ndarray) -> np.ndarray:
             images = np.zeros((len(x), *padded), np.float32)

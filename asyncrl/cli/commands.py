@@ -80,15 +80,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         {"run": run, "eval": evaluate, "plot": plot}[flags.command](flags)
-        signal.signal(signal.SIGTERM, previous)
         return 0
     except (KeyboardInterrupt, SystemExit) as stop:
-        for number in (signal.SIGINT, signal.SIGTERM):  # the process is on its way out
-            signal.signal(number, signal.SIG_IGN)
+        previous = signal.SIG_IGN  # the process is on its way out
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         message, status = ("interrupted", 130) if isinstance(stop, KeyboardInterrupt) else ("terminated", 143)
     except (ValueError, FileExistsError) as error:
         message, status = f"error: {error}", 2
     except (WorkerError, OSError, FloatingPointError, MemoryError) as error:
         message, status = f"error: {error}", 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     print(f"asyncrl: {message}", file=sys.stderr)
     return status

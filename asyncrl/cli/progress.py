@@ -56,7 +56,7 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     target = settings["target_return"]
     verdict = "" if target is None else f"; target {target:g} {'reached' if row['reached_target'] else 'not reached'}"
     lines = [
-        f"{row['steps']:,} steps in {row['seconds']:,.1f} s ({row['steps_per_second']:,.0f} steps/s), seed {row['seed']}",
+        "{steps:,} steps in {seconds:,.1f} s ({steps_per_second:,.0f} steps/s), seed {seed}".format_map(row),
         f"mean return {score(row['mean_return'])} over the last {min(row['episodes'], 100)} of "
         f"{row['episodes']:,} episodes{verdict}",
     ]

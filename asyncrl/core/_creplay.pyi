@@ -7,7 +7,9 @@ MAX_ROWS: int
 def level_sizes(rows: int) -> list[int]: ...
 
 class Rows:
-    def __init__(self, arrays: dict[Any, ndarray], depth: int, stack: int, horizon: int, gamma: float, alpha: float): ...
+    def __init__(
+        self, arrays: dict[Any, ndarray], depth: int, stack: int, horizon: int, gamma: float, alpha: float
+    ): ...
     def add(
         self,
         ids: ndarray,

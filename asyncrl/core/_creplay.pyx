@@ -5,6 +5,7 @@ last observation of a sequence and the older frames of its first one take rows o
 and then checks that the writer has not come round, as in a seqlock.
 """
 
+cimport cython
 cimport numpy as cnp
 from libc.math cimport pow
 from libc.string cimport memcmp, memcpy
@@ -28,6 +29,7 @@ cdef extern from "asyncrl/core/tree.h" nogil:
 cdef enum:
     FRAME_ONLY, GOES_ON, TERMINATES  # what a row is
     MAX_DEPTH = 10
+    AHEAD = 8  # samples between a prefetch and its use
 
 # A priority is stored in units of 2^-20, up to 2^14. With at most 2^28 rows, the total fits in 63 bits.
 cdef double UNIT = 2.0 ** 20, LARGEST = 2.0 ** 34
@@ -59,6 +61,7 @@ cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:
     return array.data + row * array.strides[0]
 
 
+@cython.final
 cdef class Rows:
     cdef dict arrays
     cdef cnp.ndarray frames, actions
@@ -168,27 +171,28 @@ cdef class Rows:
         cdef float* discount = <float*>at(batch["discount"], 0)
         cdef float* weight = <float*>at(batch["weight"], 0)
         cdef int64_t* name = <int64_t*>at(batch["index"], 0)
-        cdef int64_t place, index, position, priority, rows = self.count * self.length
+        cdef int64_t place, row, first, index, position, priority, rows = self.count * self.length
         for i in range(count):
             mass[i] = <int64_t>((<double*>uniform.data)[i] * total)
         tree_find(self.levels, self.depth, mass, found, count)
         for i in range(count):
             found[i] = min(found[i], rows - 1)
-            __builtin_prefetch(self.steps + found[i])
-            __builtin_prefetch(at(self.frames, found[i]))
-            __builtin_prefetch(at(self.actions, found[i]))
         for i in range(count):
-            place, index = places[i], found[i] // self.length
+            if i + AHEAD < count:
+                __builtin_prefetch(self.steps + found[i + AHEAD])
+                __builtin_prefetch(at(self.frames, found[i + AHEAD]))
+                __builtin_prefetch(at(self.actions, found[i + AHEAD]))
+            place, row, index = places[i], found[i], found[i] // self.length
+            first = index * self.length
             position = load_acquire(&self.streams[index].claimed) - 1
-            position -= (position + self.length - found[i] % self.length) % self.length
-            priority = load_acquire(self.levels[0] + found[i])
+            position -= (position + self.length - (row - first)) % self.length
+            priority = load_acquire(self.levels[0] + row)
             if priority and 0 <= position < load_acquire(&self.streams[index].shown):
-                memcpy(at(action, place), at(self.actions, found[i]), self.action_bytes)
-                self.copy_obs(index, position, at(obs, place))
-                self.copy_obs(index, self.look_ahead(index, position, reward + place, discount + place),
-                              at(next_obs, place))
+                memcpy(at(action, place), at(self.actions, row), self.action_bytes)
+                self.copy_obs(first, row, at(obs, place))
+                self.copy_obs(first, self.look_ahead(first, row, reward + place, discount + place), at(next_obs, place))
                 read_fence()
-                if self.is_whole(index, position) and self.steps[found[i]].kind != FRAME_ONLY:
+                if self.steps[row].kind != FRAME_ONLY and self.is_whole(index, position):
                     weight[place], name[place] = priority, position * self.count + index
                     continue
             places[missed] = place
@@ -198,25 +202,25 @@ cdef class Rows:
     cdef inline bint is_whole(self, int64_t index, int64_t position) noexcept:
         return position - self.stack + 1 >= load_acquire(&self.streams[index].claimed) - self.length
 
-    cdef int64_t look_ahead(self, int64_t index, int64_t position, float* reward, float* discount) noexcept:
-        """Sums up to `horizon` rewards, and returns the position of the observation after them."""
+    cdef inline int64_t look_ahead(self, int64_t first, int64_t row, float* reward, float* discount) noexcept:
+        """Sums up to `horizon` rewards, and returns the row after them. `first` is the stream's first row."""
         cdef double total = 0, weight = 1
         cdef Step step
         for _ in range(self.horizon):
-            step = self.steps[self.row(index, position)]
+            step = self.steps[row]
             if step.kind == FRAME_ONLY:
                 break
             total += weight * step.reward
             weight *= self.gamma if step.kind == GOES_ON else 0
-            position += 1
+            row = first if row + 1 == first + self.length else row + 1
         reward[0], discount[0] = total, weight
-        return position
+        return row
 
-    cdef void copy_obs(self, int64_t index, int64_t position, char* to) noexcept:
+    cdef inline void copy_obs(self, int64_t first, int64_t row, char* to) noexcept:
         cdef int64_t k
-        for k in range(self.stack):
-            memcpy(to + k * self.frame_bytes,
-                   at(self.frames, self.row(index, position + self.length - self.stack + 1 + k)), self.frame_bytes)
+        for k in reversed(range(self.stack)):
+            memcpy(to + k * self.frame_bytes, at(self.frames, row), self.frame_bytes)
+            row = row + self.length - 1 if row == first else row - 1
 
     def update(self, cnp.ndarray names, cnp.ndarray priorities):
         cdef int64_t i, index, position, row, old, new

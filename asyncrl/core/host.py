@@ -36,11 +36,14 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
     return min(quotas)
 
 
+def free_memory() -> int:
+    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+
+
 def free_shared_memory() -> int:
     """Bytes. /dev/shm is often declared larger than the memory behind it."""
     disk = os.statvfs("/dev/shm")
-    memory = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    return min(disk.f_bavail * disk.f_frsize, memory) if disk.f_blocks else memory
+    return min(disk.f_bavail * disk.f_frsize, free_memory()) if disk.f_blocks else free_memory()
 
 
 def _stat(pid: int) -> list[bytes]:

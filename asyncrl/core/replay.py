@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes
 from asyncrl.core.checks import WorkerError, conform, same_keys, whole
 from asyncrl.core.host import alive
-from asyncrl.core.segment import Field, Shared, parse_field, require_memory
+from asyncrl.core.segment import Field, Shared, parse_field, require_shared_memory
 from asyncrl.core.workers import raise_failures
 
 SIZE, LAST_WRITER = 4, 5  # words of a stream, as in _creplay.pyx
@@ -84,7 +84,7 @@ class ReplayMemory(Shared):
         self._returns, self._rng, self._rng_owner = (n_step, gamma, alpha), np.random.default_rng(seed), os.getpid()
         self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
         what, remedy = "the replay memory", "Lower replay_size (its capacity)"
-        require_memory(what, self.nbytes, remedy)
+        require_shared_memory(what, self.nbytes, remedy)
         if self._rows > MAX_ROWS:
             raise ValueError(f"the capacity must be at most {MAX_ROWS:,}; got {capacity:,}")
         self._create(what, remedy)

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from asyncrl.core.checks import whole
-from asyncrl.core.host import free_shared_memory, readable_size
+from asyncrl.core.host import free_memory, free_shared_memory, readable_size
 
 Field = tuple[tuple[int, ...], Any]  # a shape and a dtype
 CACHE_LINE = 64
@@ -33,6 +33,11 @@ def parse_field(name: str, field: Any) -> Field:
 
 
 def require_memory(what: str, nbytes: int, remedy: str) -> None:
+    if nbytes > (free := free_memory()):
+        raise OSError(f"{what} needs {readable_size(nbytes)} of memory and {readable_size(free)} is free. {remedy}.")
+
+
+def require_shared_memory(what: str, nbytes: int, remedy: str) -> None:
     if nbytes > (free := free_shared_memory()):
         raise OSError(
             f"{what} needs {readable_size(nbytes)} of shared memory and {readable_size(free)} is free. "
@@ -60,16 +65,19 @@ class Segment:
         self._release = weakref.finalize(self, os.close, fd)
         self.bytes = np.zeros(0, np.uint8)
 
+    def _require(self, nbytes: int) -> None:
+        require_shared_memory(self._what, nbytes, self._remedy)
+
     def grow(self, nbytes: int) -> np.ndarray:
         """Maps at least `nbytes`. Any process may call it at any time: a segment never shrinks."""
         if nbytes > len(self.bytes):
             if nbytes > (size := os.fstat(self._fd).st_size):
-                require_memory(self._what, nbytes - size, self._remedy)
+                self._require(nbytes - size)
                 try:
                     os.posix_fallocate(self._fd, 0, nbytes)
                 except OSError as error:
                     if error.errno == errno.ENOSPC:  # someone else took the room meanwhile
-                        require_memory(self._what, nbytes, self._remedy)
+                        self._require(nbytes)
                     raise
             self.bytes = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
         return self.bytes
@@ -106,6 +114,9 @@ class PrivateSegment(Segment):
 
     def __init__(self, what: str, remedy: str = "Ask for less") -> None:
         self._adopt(os.memfd_create("asyncrl"), what, remedy)
+
+    def _require(self, nbytes: int) -> None:
+        require_memory(self._what, nbytes, self._remedy)
 
 
 class Shared:

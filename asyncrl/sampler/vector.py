@@ -1,7 +1,6 @@
 """`make_vec`: the pool as a gymnasium VectorEnv, in lockstep or with `send` and `recv`."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
@@ -206,8 +205,8 @@ class VectorEnv(gym.vector.VectorEnv):
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    np_random = property(operator.methodcaller("call", "np_random"))  # type: ignore[assignment]
-    np_random_seed = property(operator.methodcaller("call", "np_random_seed"))  # type: ignore[assignment]
+    np_random = property(lambda self: self.call("np_random"))
+    np_random_seed = property(lambda self: self.call("np_random_seed"))
 
     def close_extras(self, patient: bool = True, **kwargs: Any) -> None:
         self.closed = True

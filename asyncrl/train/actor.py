@@ -10,7 +10,7 @@ import torch
 from asyncrl.algos.distributions import ILLEGAL, epsilon_greedy
 from asyncrl.algos.policy import Policy
 
-# (observation leaves, state, t, columns) -> (unmasked outputs, next state)
+# (observation leaves and perhaps a mask, state, t, columns) -> (unmasked outputs, next state)
 Forward = Callable[[list[np.ndarray], Any, int, Any], tuple[np.ndarray, Any]]
 
 
@@ -21,7 +21,7 @@ def cpu_forward(policy: Policy) -> Forward:
     @torch.no_grad()
     def forward(obs: list[np.ndarray], state: Any, t: int, columns: Any) -> tuple[np.ndarray, Any]:
         state = state if state is None else torch.from_numpy(state)
-        features, state = policy.features([torch.from_numpy(x) for x in obs], state)
+        features, state = policy.features([torch.from_numpy(x) for x in obs[: len(policy.inputs)]], state)
         return policy.outputs(features, None).numpy(), state if state is None else state.numpy()
 
     return forward

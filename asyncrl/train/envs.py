@@ -27,8 +27,8 @@ class Masked(gym.Wrapper):
     def __init__(self, env: gym.Env, source: str) -> None:
         super().__init__(env)
         self.kind, _, self.name = source.partition(":")
-        self.counts = describe(env.action_space).get("counts")
-        if self.counts is None:
+        self.counts = describe(env.action_space).get("counts", [])
+        if not self.counts:
             raise Mismatch(f"its actions are {env.action_space}, which cannot be masked")
         if self.kind == "obs":
             paths = {".".join(map(str, leaf.path)): leaf.path for leaf in flatten(env.observation_space, "")[0]}

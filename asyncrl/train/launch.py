@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import asyncrl.train.run  # noqa: F401 (imported once here, and not again in every child)
+from asyncrl.core.checks import WorkerError
 from asyncrl.core.child import Worker
 from asyncrl.core.group import Group
 from asyncrl.train.guest import Signals
 from asyncrl.train.settings import checked
+from asyncrl.train.team import LostRank
 
 Train = Callable[[dict[str, Any], bool], Any]  # (the options of `run`, whether to show progress) -> a result
-EXPECTED = (ValueError, OSError, FloatingPointError, asyncrl.WorkerError)
+EXPECTED = (ValueError, OSError, FloatingPointError, WorkerError)
 
 
 def _child(train: Train, options: list[dict[str, Any]], variables: dict[str, str], worker: Worker) -> None:
@@ -32,9 +34,10 @@ def _run_all(train: Train, options: list[dict[str, Any]], variables: dict[str, s
         try:
             while group.channels:
                 group.poll(0.1)
-                for inbox in group.inbox:
-                    if inbox and isinstance(inbox[0], EXPECTED):
-                        raise inbox[0]
+                errors = [inbox[0] for inbox in group.inbox if inbox and isinstance(inbox[0], EXPECTED)]
+                for error in sorted(errors, key=lambda error: isinstance(error, LostRank)):
+                    if not (isinstance(error, LostRank) and group.channels):
+                        raise error
             return [inbox[0] for inbox in group.inbox]
         finally:
             signals.hold()

@@ -138,6 +138,8 @@ class Learner:
         rest = self.gradient(*args)
         self.team.average(self.replica.grads)
         lr = s.lr * max(1 - agent.steps / s.steps, 0) if s.lr_decay else s.lr
+        if s.lr_halving_steps:
+            lr /= 1 + agent.steps / s.lr_halving_steps
         if self.staged:
             self.staged.step(lr)
             self.version += 1

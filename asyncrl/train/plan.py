@@ -1,16 +1,19 @@
 """Before training: from the user's arguments to resolved settings and an agent, fresh or restored."""
 
 import importlib.util
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from asyncrl.algos.inputs import Space
+from asyncrl.algos.inputs import Space, leaves
 from asyncrl.core.child import seed_globals
 from asyncrl.core.host import bind
+from asyncrl.core.segment import require_memory
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.train.agent import Agent, Model, build_policy
 from asyncrl.train.checkpoint import Checkpoint
@@ -24,7 +27,18 @@ from asyncrl.train.spaces import outline
 from asyncrl.train.team import Team
 
 # What the shape and meaning of the weights depend on.
-NETWORK = ("hidden", "activation", "convs", "image_features", "lstm", "normalize_obs", "mask", "dueling", "frame_size", "frame_stack")
+NETWORK = (
+    "hidden",
+    "activation",
+    "convs",
+    "image_features",
+    "lstm",
+    "normalize_obs",
+    "mask",
+    "dueling",
+    "frame_size",
+    "frame_stack",
+)
 
 
 def refuse_conflicts(s: Settings, team: Team) -> None:
@@ -77,7 +91,11 @@ def plan(
 ) -> tuple[Job, tuple[Space, Space]]:
     if resumed:
         kwargs = {**resumed["settings"]["env_kwargs"], **given.get("env_kwargs", {})}
-        given = {**resumed["settings"], **inherit(given, resumed, (*NETWORK, "algo", "optimizer")), "env_kwargs": kwargs}
+        given = {
+            **resumed["settings"],
+            **inherit(given, resumed, (*NETWORK, "algo", "optimizer")),
+            "env_kwargs": kwargs,
+        }
     elif initial:
         given = inherit(given, initial, NETWORK)
     env = env or given.get("env")
@@ -96,6 +114,8 @@ def plan(
     spaces = spaces or probe(env, s, restarts.forgive)
     if s.algo in VALUE_BASED and spaces[1]["kind"] != "Discrete":
         raise ValueError(f"{s.algo} needs Discrete actions, and this env's are {spaces[1]['kind']}; use ppo or a3c")
+    step_bytes = 64 + sum(math.prod(leaf["shape"]) * np.dtype(leaf["dtype"]).itemsize for _, leaf in leaves(spaces[0]))
+    require_memory("a rollout", s.rollout * s.num_envs * step_bytes, "Lower rollout or num_envs")
     if saved := resumed or initial:
         require_same_spaces(spaces, saved)
         require_model(saved, model)

@@ -28,14 +28,17 @@ def experiments(paths: Sequence[Path]) -> dict[str, list[Rows]]:
     labelled = {}
     for files in groups.values():
         names = [str(file.parent) for file in files]
-        label = names[0] if len(names) == 1 else f"{os.path.commonprefix(names)}* ({len(names)} seeds)"
+        stem = os.path.commonprefix(names)  # noqa: RUF071 (a label, not a path)
+        label = stem if len(names) == 1 else f"{stem}* ({len(names)} seeds)"
         labelled[label if label not in labelled else ", ".join(names)] = [read_metrics(file) for file in files]
     return labelled
 
 
 def band(runs: list[Rows], x: str, y: str) -> tuple[np.ndarray, np.ndarray] | None:
     """A common axis, and each run's values on it. A run that stopped early keeps its last value."""
-    curves = [np.array(points) for rows in runs if (points := [(r[x], r[y]) for r in rows if r.get(y) is not None])]
+    curves: list[np.ndarray] = [
+        np.array(points) for rows in runs if (points := [(r[x], r[y]) for r in rows if r.get(y) is not None])
+    ]
     if not curves:
         return None
     axis = np.unique(np.concatenate([curve[:, 0] for curve in curves]))

@@ -13,16 +13,33 @@ Values = dict[str, Any]
 # In each preset, "all" applies first, then "q" for the value-based algorithms, then the algorithm's own.
 VECTOR: dict[str, Values] = {
     "all": {"normalize_obs": True, "normalize_returns": True},
-    "a3c": {"lr": 3e-3},
+    "a3c": {"num_envs": 32, "lr": 3e-3},
     "impala": {"num_envs": 32, "lr": 3e-3},
-    "ppo": {"num_envs": 32, "rollout": 32, "optimizer": "adam", "lr": 2e-3, "lam": 0.95, "normalize_advantages": True},
+    "ppo": {
+        "num_envs": 32,
+        "rollout": 32,
+        "optimizer": "adam",
+        "lr": 2e-3,
+        "lam": 0.95,
+        "normalize_advantages": True,
+    },
     "q": {"rollout": 5, "activation": "relu", "max_norm": 10.0, "epsilon": (0.01, 0.02), "lr": 3e-4, "target_steps": 400},
-    "dqn": {"rollout": 16, "optimizer": "adam", "lr": 1e-3, "epsilon": (0.01,), "epsilon_steps": 20_000, "n_step": 8, "replay_ratio": 4.0, "replay_size": 30_000},
+    "dqn": {
+        "rollout": 16,
+        "optimizer": "adam",
+        "lr": 1e-3,
+        "epsilon": (0.01,),
+        "epsilon_steps": 20_000,
+        "n_step": 8,
+        "replay_ratio": 4.0,
+        "replay_size": 30_000,
+    },
 }
+SHORT_HORIZON: Values = {"num_envs": 32, "rollout": 8, "activation": "relu", "lr": 1e-3, "gamma": 0.95, "lam": 0.9}
 CONTINUOUS: dict[str, Values] = {
     **VECTOR,
-    "a3c": {"lr": 1e-3, "gamma": 0.95, "lam": 0.95},
-    "impala": {"num_envs": 32, "lr": 1e-3, "gamma": 0.95, "lam": 0.95},
+    "a3c": SHORT_HORIZON,
+    "impala": SHORT_HORIZON,
     "ppo": {**VECTOR["ppo"], "gamma": 0.95, "lam": 0.9},
 }
 IMAGE: dict[str, Values] = {
@@ -35,7 +52,8 @@ IMAGE: dict[str, Values] = {
 GAMES: Values = {"steps": 10_000_000, "frame_size": 40, "clip_rewards": True, "life_loss": True, "fire_on_reset": True}
 ATARI: dict[str, Values] = {
     **IMAGE,
-    "all": {**IMAGE["all"], **GAMES},
+    "all": {**IMAGE["all"], **GAMES, "optimizer": "adam", "gamma": 0.97, "lam": 0.85, "entropy_weight": 0.003},
+    "a3c": {"lr": 1.5e-3, "lr_halving_steps": 400_000},
     "q": {**IMAGE["q"], "lr": 3e-4, "epsilon_steps": 250_000, "target_steps": 8_000},
     "dqn": {**IMAGE["dqn"], "lr": 3e-4, "epsilon_steps": 100_000, "replay_size": 1_000_000, "replay_start": 10_000},
 }

@@ -26,7 +26,7 @@ class Recorder:
         self.write_back: Callable[[], None] = lambda: None
         self.monitor = Monitor(job.settings.target_return, resumed["monitor"] if resumed else None)
         # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
-        self.best: tuple[int, float] = tuple(resumed["best"]) if resumed else (-1, 0.0)  # type: ignore[assignment]
+        self.best: tuple[int, float] = tuple(resumed["best"]) if resumed else (-1, 0.0)
         self._unsaved_best: Checkpoint | None = None
         self._logged_steps, self._logged_at, self._saved_at = self.monitor.steps, -math.inf, time.monotonic()
         self._opening = self.checkpoint() if folder else None

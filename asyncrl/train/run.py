@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +82,8 @@ def run(
         init: a run folder or checkpoint whose weights a new run starts from.
         callback: gets each row of metrics, and stops the run by returning True.
     """
-    named = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
-    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs}  # type: ignore[dict-item]
+    named: dict[str, Any] = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
+    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs}
     given = checked({**(settings or {}), **{name: value for name, value in named.items() if value is not None}})
     team = Team()
     with Signals() as signals, borrowed(), ExitStack() as cleanup:
@@ -92,7 +92,11 @@ def run(
         restarts = Restarts(0, resumed["restarts"] if resumed else 0)
         job, spaces = plan(env, given, model, resumed, initial, team, restarts)
         cleanup.callback(job.agent.close)
-        header = {"settings": stored_settings(job.settings), "spaces": spaces, "own_model": model is not None}
+        header: Checkpoint = {
+            "settings": stored_settings(job.settings),
+            "spaces": spaces,
+            "own_model": model is not None,
+        }
         recorder = Recorder(job, header, resumed, folder, restarts)
         try:
             with ExitStack() as processes:
@@ -110,12 +114,10 @@ def run(
             callback(last)
         row = recorder.row()
         return Result(
-            *(row[name] for name in ("steps", "seconds", "steps_per_second", "episodes")),  # type: ignore[arg-type]
-            mean_return=row["mean_return"],
-            reached_target=row["reached_target"],
+            **{each.name: row[each.name] for each in fields(Result) if each.name in row},
             metrics=row,
             time_shares=recorder.monitor.time_shares(),
-            settings=header["settings"],  # type: ignore[arg-type]
+            settings=header["settings"],
             policy=job.agent.current_policy(),
         )
 
@@ -159,7 +161,7 @@ def _train(
         monitor.add(report)
         stop = monitor.reached_target or time.monotonic() - monitor.began >= (s.time_limit or np.inf)
         if row := recorder.log():
-            stop |= bool(callback and callback(row) in (True,))
+            stop |= bool(callback and callback(row))
             if evaluator:
                 recorder.write_back()
                 monitor.gauges |= evaluator.exchange()

@@ -135,6 +135,7 @@ class Settings:
     optimizer: str = setting("rmsprop", one_of("rmsprop", "adam"))
     lr: float = setting(1e-3, real(0, 10))
     lr_decay: bool = setting(False, flag)
+    lr_halving_steps: int = setting(0, integer(0))
     eps: float = setting(1e-10, real(1e-30))
     bias_correction: bool = setting(True, flag)
     max_norm: float = setting(0.5, positive)

@@ -49,4 +49,4 @@ def outline(space: Space) -> Any:
     """What a network depends on: everything but the bounds of a Box."""
     if "parts" in space:
         return [(key, outline(part)) for key, part in space["parts"].items()]
-    return space["kind"], *space.get("counts", space["shape"])
+    return space["kind"], *(space["counts"] if "counts" in space else space["shape"])

@@ -35,7 +35,9 @@ class StagedForward:
         device = self.device
         with device.acting():
             if not self.filling:
-                self.filling = [torch.from_numpy(x).new_empty(*self.shape, *x.shape[1:], device=device.place) for x in obs]
+                self.filling = [
+                    torch.from_numpy(x).new_empty(*self.shape, *x.shape[1:], device=device.place) for x in obs
+                ]
             leaves = [device.upload(x, kept[t, columns]) for x, kept in zip(obs, self.filling, strict=True)]
             outputs, state = self.infer(leaves, state if state is None else device.upload(state))
             # The download waits behind the uploads, so the ring's rows are free before the envs get their actions.

@@ -12,6 +12,10 @@ from asyncrl.core.checks import WorkerError
 from asyncrl.core.host import cpu_count
 
 
+class LostRank(WorkerError):
+    """Another rank has gone. Its own error says why."""
+
+
 class Team:
     """Read from torchrun's variables. With one rank, every call hands back what it was given."""
 
@@ -41,7 +45,7 @@ class Team:
         try:
             collective(*args)
         except RuntimeError as error:
-            raise WorkerError(f"rank {self.rank} lost touch with another rank: {error}") from None
+            raise LostRank(f"rank {self.rank} lost touch with another rank: {error}") from None
 
     def average(self, tensor: Tensor) -> None:
         if self.size > 1:
