@@ -50,5 +50,8 @@ $(VENV)/with-%: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/peers: $(VENV)/with-dev
 	-$(MAKE) $(VENV)/with-bench
 	-$(PIP) --no-deps pufferlib-core
-	-bash bench/peers/install-sample-factory $(PYTHON) $(VENV)/sample-factory
 	touch $@
+
+bench-atari: $(VENV)/sample-factory
+$(VENV)/sample-factory:
+	-bash bench/peers/install-sample-factory $(PYTHON) $@

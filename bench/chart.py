@@ -21,7 +21,6 @@ def draw(tables: Sequence[Table], path: Path) -> None:
         panel.set_xticks([])
         panel.margins(x=0.13, y=0.02)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         chart.savefig(path, metadata={"Date": None})
     print(f"\nThe chart is in {path}.")

@@ -84,7 +84,7 @@ def pong() -> Table:
 
 
 def sampling() -> None:
-    draw([cartpole(), free(), pong()], Path("build/bench.svg"))
+    draw([cartpole(), free(), pong()], Path("docs/bench.svg"))
 
 
 def stragglers() -> None:

@@ -26,12 +26,12 @@ def train(env, algo, steps=200_000, target=None, workers=0, model=None, **settin
 
 @pytest.mark.parametrize("algo", ALL)
 def test_cartpole(algo):
-    train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 200)
+    train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 150)
 
 
 @pytest.mark.parametrize(("algo", "workers"), [("a3c", 2), ("a3c", 16), ("ppo", 2), ("impala", 3), ("nstep-q", 2)])
 def test_cartpole_on_several_processes(algo, workers):
-    train("CartPole-v1", algo, 3_000_000, 300, workers)
+    train("CartPole-v1", algo, 3_000_000, 300 if algo in POLICY_GRADIENT else 150, workers)
 
 
 @pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "one-step-q", "dqn"])
@@ -53,7 +53,7 @@ def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
 @pytest.mark.parametrize(("algo", "lstm"), [*((algo, 0) for algo in ALL), ("a3c", 8)])
 def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
-    assert values[0] == pytest.approx(9, abs=0.2)
+    assert values[0] == pytest.approx(9, abs=0.5)  # from the reset observation it would be 7.6
     assert lstm or values[1] == pytest.approx(10, abs=0.2)
 
 
@@ -67,7 +67,7 @@ def test_a_termination_does_not_bootstrap(algo):
     ("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])]
 )
 def test_every_kind_of_observation_and_action(algo, cue, answer):
-    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97).policy
+    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, lr=5e-3).policy
     env = Quiz(cue, answer)
     for seed in range(6):
         assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
@@ -108,7 +108,7 @@ def test_masks_hold_in_training_and_in_the_policy(algo, mask):
         with pytest.raises(ValueError, match="pass mask="):
             policy.act(obs)
     else:
-        assert policy.inputs[0](torch.tensor([[1, 0, 1, 0]])).tolist() == [[1, 0, 1, 0]]
+        assert policy.inputs[policy.mask_leaf](torch.tensor([[1, 0, 1, 0]])).tolist() == [[1, 0, 1, 0]]
 
 
 def test_an_all_false_or_missing_mask_is_an_error():

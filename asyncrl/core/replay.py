@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -145,7 +146,7 @@ class ReplayMemory(Shared):
         """
         rows, size = self._open()[0], whole("size", size)
         if self._rng_owner != os.getpid():
-            self._rng, self._rng_owner = np.random.default_rng(np.random.randint(2**62)), os.getpid()
+            self._rng, self._rng_owner = np.random.default_rng(random.getrandbits(64)), os.getpid()
         kinds = {"obs": self._obs.record, "action": self._action.record, "next_obs": self._obs.record, "index": INT}
         batch = {name: np.empty(size, kinds.get(name, FLOAT)) for name in (*kinds, "reward", "discount", "weight")}
         wanted, started = np.arange(size), time.monotonic()
@@ -168,7 +169,7 @@ class ReplayMemory(Shared):
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
         """Sets the priorities of sampled transitions. Those that have been overwritten since are passed over."""
-        names = conform("index", index, (np.size(index),), INT)
+        names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         if len(names) and not (names.min() >= 0 and 0 <= values.min() <= values.max() < math.inf):
             raise ValueError("priorities must be finite and at least 0, and index must come from sample()")

@@ -23,7 +23,14 @@ VECTOR: dict[str, Values] = {
         "lam": 0.95,
         "normalize_advantages": True,
     },
-    "q": {"rollout": 5, "activation": "relu", "max_norm": 10.0, "epsilon": (0.01, 0.02), "lr": 3e-4, "target_steps": 400},
+    "q": {
+        "rollout": 5,
+        "activation": "relu",
+        "max_norm": 10.0,
+        "epsilon": (0.01, 0.02),
+        "lr": 3e-4,
+        "target_steps": 400,
+    },
     "dqn": {
         "rollout": 16,
         "optimizer": "adam",
