@@ -366,6 +366,17 @@ cdef class Dispatcher:
             self.board.action_types[env * len(self.board.actions) + leaf] = cnp.PyArray_TYPE(array)
         return 0
 
+    def are_free(self, cnp.ndarray ids, cnp.ndarray pending):
+        """Whether `ids` are envs, each named once and none of them pending."""
+        cdef cnp.ndarray taken = cnp.PyArray_Copy(pending)
+        cdef int64_t i, env
+        for i in range(ids.shape[0]):
+            env = (<int64_t*>ids.data)[i]
+            if not 0 <= env < self.board.envs or taken.data[env]:
+                return False
+            taken.data[env] = True
+        return True
+
     def mail(self, int64_t worker):
         """Tells an idle worker to read its channel."""
         self.board.entry(worker, self.submitted[worker])[0] = MAIL

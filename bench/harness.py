@@ -1,36 +1,72 @@
-"""Runs contenders in turn, each trial in a fresh process, and prints medians, ranges and ratios."""
+"""Runs contenders in turn, each in a process of its own, and prints medians, ranges and ratios."""
 
 import importlib
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
-# A trial returns its figure, or a dict with "value" and anything else worth printing.
+# A trial returns its figure, or a dict with "value" and anything else worth printing. Or it returns a Meter, and
+# then it is set up once and measured in many short turns.
 Trial = partial[Any]
+Meter = Callable[[], float]
+TURN_SECONDS, TURNS = 0.25, 21
 
 
-def rate(step: Callable[[], object], count: int, seconds: float = 1.5) -> float:
-    """`count` times the calls in a second, after a fifth as long to warm up."""
-    for duration in (seconds / 5, seconds):
-        calls, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < duration:
-            step()
-            calls += 1
-    return calls * count / elapsed
+def meter(step: Callable[[], object], count: int = 1) -> Meter:
+    """Measures `count` times the calls in a second, after a short warm-up."""
+
+    def measure() -> float:
+        for duration in (TURN_SECONDS / 5, TURN_SECONDS):
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < duration:
+                step()
+                calls += 1
+        return calls * count / elapsed
+
+    return measure
 
 
-def run_trial(trial: Trial, **more: Any) -> dict[str, Any]:
-    order = json.dumps([trial.func.__module__, trial.func.__name__, trial.args, trial.keywords | more])
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "bench.harness", order], capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"the trial {order} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1]) | {"launch_to_exit": time.perf_counter() - start}
+class Contender:
+    """A trial in a process group of its own, which is stopped between turns so that it cannot even spin."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.process: Any = None
+
+    def turn(self, **more: Any) -> dict[str, Any]:
+        trial, start = self.trial, time.perf_counter()
+        order = json.dumps([trial.func.__module__, trial.func.__name__, trial.args, trial.keywords | more])
+        if self.process:
+            os.killpg(self.process.pid, signal.SIGCONT)
+            print(file=self.process.stdin, flush=True)
+        else:
+            self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors, "text": True}
+            self.process = subprocess.Popen([sys.executable, "-m", __name__, order], start_new_session=True, **pipes)
+        if not (line := next((line for line in self.process.stdout if line.startswith('{"')), None)):
+            self.errors.seek(0)
+            raise SystemExit(f"the trial {order} failed:\n{self.errors.read()[-3000:]}")
+        if "turn" in (result := json.loads(line)):
+            os.killpg(self.process.pid, signal.SIGSTOP)
+            return result
+        self.process.wait()
+        self.close()
+        return result | {"launch_to_exit": time.perf_counter() - start}
+
+    def close(self) -> None:
+        if self.process:
+            with self.process, self.errors, suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process = None
 
 
 def figure(value: float) -> str:
@@ -46,13 +82,16 @@ def spread(values: Iterable[float]) -> str:
 class Table:
     """The contenders take turns in every round, because a machine's speed drifts. `seeded` passes the round on."""
 
-    def __init__(self, title: str, trials: Mapping[str, Trial], rounds: int = 3, *, seeded: bool = False) -> None:
+    def __init__(self, title: str, trials: Mapping[str, Trial], rounds: int = TURNS, *, seeded: bool = False) -> None:
         self.title = title
         self.rows: dict[str, list[dict[str, Any]]] = {name: [] for name in trials}
         print(f"\n## {title}", flush=True)
-        for seed in range(1, rounds + 1):
-            for name, trial in trials.items():
-                self.rows[name].append(run_trial(trial, **({"seed": seed} if seeded else {})))
+        with ExitStack() as cleanup:
+            contenders = {name: cleanup.enter_context(closing(Contender(trial))) for name, trial in trials.items()}
+            for seed in range(1, rounds + 1):
+                for name, rows in self.rows.items():
+                    if not (rows and "missing" in rows[0]):
+                        rows.append(contenders[name].turn(**({"seed": seed} if seeded else {})))
         for name, rows in list(self.rows.items()):
             if "missing" in rows[0]:
                 print(f"{name:44} missing: {self.rows.pop(name)[0]['missing']}")
@@ -87,4 +126,7 @@ if __name__ == "__main__":
         result = getattr(importlib.import_module(module), function)(*args, **kwargs)
     except ModuleNotFoundError as error:
         result = {"missing": str(error)}
+    while callable(result):
+        print("\n" + json.dumps({"value": result(), "turn": True}), flush=True)
+        input()
     print("\n" + json.dumps(result if isinstance(result, dict) else {"value": result}), flush=True)

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 import asyncrl
-from bench.harness import Table, rate
+from bench.harness import Meter, Table, meter
 
 MILLION = 1_000_000
 
 
-def records(kind: str, nbytes: int) -> float:
+def records(kind: str, nbytes: int) -> Meter:
     context, record = multiprocessing.get_context("fork"), {"body": np.ones(nbytes, np.uint8)}
     channel = asyncrl.Ring({"body": ((nbytes,), "uint8")}, slots=64) if kind == "ring" else context.Queue(64)
 
@@ -21,30 +21,30 @@ def records(kind: str, nbytes: int) -> float:
             put(record)
 
     context.Process(target=produce, daemon=True).start()
-    return rate(channel.get, 1, 1)
+    return meter(channel.get)
 
 
 def ring() -> None:
     for nbytes in (28_224, 32):
         trials = {"Ring": partial(records, "ring", nbytes), "multiprocessing.Queue": partial(records, "queue", nbytes)}
-        Table(f"Single put and get of {nbytes:,} bytes: records/s", trials).ratio("Ring", ["multiprocessing"], 5)
+        Table(f"Single put and get of {nbytes:,} bytes: records/s", trials, 9).ratio("Ring", ["multiprocessing"], 5)
 
 
-def rmsprop_updates(kind: str) -> float:
+def rmsprop_updates(kind: str) -> Meter:
     grad = np.random.default_rng(0).standard_normal(MILLION, np.float32)
     if kind == "ours":
         optimizer = asyncrl.SharedRMSProp(asyncrl.SharedArrays({"w": grad}))
-        return rate(lambda: optimizer.step({"w": grad}), 1, 1)
+        return meter(lambda: optimizer.step({"w": grad}))
     import torch
 
     torch.set_num_threads(1)
-    rates = []
+    meters = []
     for pieces in (1, 16):  # smaller tensors stay in the cache between torch's passes
         params = [torch.nn.Parameter(part.clone()) for part in torch.from_numpy(grad).chunk(pieces)]
         for param in params:
             param.grad = param.detach().clone()
-        rates += [rate(torch.optim.RMSprop(params, foreach=foreach).step, 1, 0.4) for foreach in (False, True)]
-    return max(rates)
+        meters += [meter(torch.optim.RMSprop(params, foreach=foreach).step) for foreach in (False, True)]
+    return max(meters, key=lambda measure: sum(measure() for _ in range(4)))
 
 
 def rmsprop() -> None:
@@ -55,7 +55,7 @@ def rmsprop() -> None:
     Table("RMSProp on 1M parameters, one thread: updates/s", trials).ratio("SharedRMSProp", ["torch"], 3)
 
 
-def prioritised_batches(kind: str) -> float:
+def prioritised_batches(kind: str) -> Meter:
     """Both draw 512 of 1M rows, copy them out with importance weights, and write new priorities."""
     rng = np.random.default_rng(0)
     priorities = rng.uniform(0.1, 2, 512)
@@ -64,7 +64,7 @@ def prioritised_batches(kind: str) -> float:
         obs, zeros = np.zeros((1000, 4), np.float32), np.zeros(1000, bool)
         for _ in range(1000):
             memory.add(obs, zeros, zeros, obs, zeros, zeros)
-        return rate(lambda: memory.update_priorities(memory.sample(512)["index"], priorities), 1, 1)
+        return meter(lambda: memory.update_priorities(memory.sample(512)["index"], priorities))
     depth = MILLION.bit_length()
     tree = np.zeros(2 << depth)
     tree[1 << depth :][:MILLION] = 1
@@ -89,7 +89,7 @@ def prioritised_batches(kind: str) -> float:
             tree[nodes] = sums
         return [weights, obs.take(rows + 1, 0), *(column.take(rows, 0) for column in (obs, *columns))]
 
-    return rate(batch, 1, 1)
+    return meter(batch)
 
 
 def replay() -> None:
@@ -100,7 +100,7 @@ def replay() -> None:
     Table("Prioritised sample and update, 512 from 1M rows: batches/s", trials).ratio("ReplayMemory", ["numpy"], 5)
 
 
-def pulls(kind: str) -> float:
+def pulls(kind: str) -> Meter:
     context, weights = multiprocessing.get_context("fork"), {f"w{n}": np.ones(MILLION // 8, "f4") for n in range(8)}
     channel = asyncrl.Store(weights) if kind == "store" else context.Queue(2)
 
@@ -109,9 +109,9 @@ def pulls(kind: str) -> float:
             channel.publish(weights) if kind == "store" else channel.put(weights)
 
     context.Process(target=write, daemon=True).start()
-    return rate(partial(channel.pull, out=weights) if kind == "store" else channel.get, 1, 1)
+    return meter(partial(channel.pull, out=weights) if kind == "store" else channel.get)
 
 
 def store() -> None:
     trials = {"Store.pull": partial(pulls, "store"), "a pickled dict through a queue": partial(pulls, "queue")}
-    Table("1M parameters from a busy writer: pulls/s", trials).ratio("Store.pull", ["a pickled"], 5)
+    Table("1M parameters from a busy writer: pulls/s", trials, 9).ratio("Store.pull", ["a pickled"], 5)

@@ -9,24 +9,24 @@ import asyncrl
 from asyncrl.core.host import cpu_count
 from bench.chart import draw
 from bench.envs import make, random_actions
-from bench.harness import Table, rate
+from bench.harness import Meter, Table, meter
 from bench.peers import samplers as peers
 
-PONG, PONG_SECONDS = "PongNoFrameskip-v4", 2.5
+PONG = "PongNoFrameskip-v4"
 GYMNASIUM = ("SyncVectorEnv", "AsyncVectorEnv")
 
 
-def ours(name: str, count: int, seconds: float = 1.5, **options: Any) -> float:
+def ours(name: str, count: int, **options: Any) -> Meter:
     build = partial(asyncrl.make_atari, name) if name == PONG else partial(asyncrl.make_vec, partial(make, name))
-    with build(num_envs=count, **options) as envs:
-        choices = envs.single_action_space.n
-        if envs.batch_size == count:
-            envs.reset(seed=0)
-            return peers.lockstep(envs, count, choices, seconds)
-        actions = random_actions(choices, envs.batch_size)
-        envs.async_reset(seed=0)
-        envs.get_attr("render_mode")  # waits for the resets
-        return rate(lambda: envs.send(next(actions), envs.recv()[-1]), envs.batch_size, seconds)
+    envs = build(num_envs=count, **options)
+    choices = envs.single_action_space.n
+    if envs.batch_size == count:
+        envs.reset(seed=0)
+        return peers.lockstep(envs, count, choices)
+    actions = random_actions(choices, envs.batch_size)
+    envs.async_reset(seed=0)
+    envs.get_attr("render_mode")  # waits for the resets
+    return meter(lambda: envs.send(next(actions), envs.recv()[-1]), envs.batch_size)
 
 
 def python_peers(name: str) -> dict[str, Any]:
@@ -42,12 +42,12 @@ def cartpole() -> Table:
     name = "CartPole-v1"
     trials = {
         "asyncrl step": partial(ours, name, 64),
-        "asyncrl send/recv": partial(ours, name, 64, batch_size=32),
+        "asyncrl send/recv": partial(ours, name, 64, batch_size=24),
         "bare": partial(peers.bare, name, 64),
         **python_peers(name),
         "EnvPool (its own C++ CartPole)": partial(peers.envpool, name, 64, 32),
     }
-    table = Table("CartPole-v1, 64 envs: steps/s", trials, 5)
+    table = Table("CartPole-v1, 64 envs: steps/s", trials)
     for peer, bar in ((["AsyncVectorEnv"], 15), (["SyncVectorEnv"], 1.5)):
         table.ratio("asyncrl step", peer, bar)
     for way in ("asyncrl step", "asyncrl send/recv"):
@@ -59,7 +59,6 @@ def cartpole() -> Table:
 def free() -> Table:
     trials = {
         "asyncrl step": partial(ours, "free", 64, copy=False),
-        "asyncrl send/recv": partial(ours, "free", 64, copy=False, batch_size=32),
         **python_peers("free"),
     }
     table = Table("A free env, 4×84×84, 64 envs: steps/s", trials)
@@ -69,13 +68,13 @@ def free() -> Table:
 
 def pong() -> Table:
     trials = {
-        "asyncrl step": partial(ours, PONG, 16, PONG_SECONDS),
-        "asyncrl send/recv": partial(ours, PONG, 16, PONG_SECONDS, batch_size=8),
-        "bare": partial(peers.bare, PONG, 16, PONG_SECONDS),
+        "asyncrl step": partial(ours, PONG, 16),
+        "asyncrl send/recv": partial(ours, PONG, 16, batch_size=4),
+        "bare": partial(peers.bare, PONG, 16),
     }
-    for batch in (16, 8):
-        trials[f"AtariVectorEnv, batch {batch}"] = partial(peers.ale_vector, 16, batch, PONG_SECONDS)
-        trials[f"EnvPool, batch {batch}"] = partial(peers.envpool, "Pong-v5", 16, batch, PONG_SECONDS)
+    for batch in (8, 4):
+        trials[f"AtariVectorEnv, batch {batch}"] = partial(peers.ale_vector, 16, batch)
+        trials[f"EnvPool, batch {batch}"] = partial(peers.envpool, "Pong-v5", 16, batch)
     table = Table("Pong, 84×84×4, 16 envs: steps/s", trials)
     for way in ("asyncrl step", "asyncrl send/recv"):
         table.ratio(way, ["bare"], 0.8)
@@ -126,14 +125,17 @@ def scaling() -> None:
     counts = sorted({0, 1, 2, cpu_count() // 2, cpu_count(), 2 * cpu_count()})
     Table(
         "CartPole-v1, 64 envs, by workers: steps/s",
-        {f"{n}": partial(ours, "CartPole-v1", 64, 1, workers=n) for n in counts},
+        {f"{n}": partial(ours, "CartPole-v1", 64, workers=n) for n in counts},
+        9,
     )
     for name, figure, title in (
         ("CartPole-v1", "s", "seconds to start and take 200 steps"),
         ("CartPole-v1", "MB", "PSS in MB"),
         ("free", "MB", "PSS in MB"),
     ):
-        table = Table(f"{name}: {title}", {f"{count} envs": partial(cost, name, count, figure) for count in (64, 640)})
+        table = Table(
+            f"{name}: {title}", {f"{count} envs": partial(cost, name, count, figure) for count in (64, 640)}, 3
+        )
         small, large = table.median("64 envs"), table.median("640 envs")
         print(f"  ten times the envs cost {large / small:.1f}×, bar 10×: {'met' if large <= 10 * small else 'SHORT'}")
         print(f"  each further env costs {(large - small) / 576 * 1000:.3g} {'ms' if figure == 's' else 'kB'}")

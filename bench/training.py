@@ -3,13 +3,16 @@
 import contextlib
 import io
 import json
+import shutil
+import statistics
 import subprocess
 import sys
 from functools import partial
 from typing import Any
 
 from asyncrl.cli import main
-from bench.harness import Table, run_trial
+from bench import sampling
+from bench.harness import Contender, Table
 from bench.peers import samplers, trainers
 
 CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
@@ -37,18 +40,20 @@ def usual_a3c(*args: Any, **kwargs: Any) -> Any:
     return a3c.train(*args, **kwargs)
 
 
+def bare_rate(name: str, count: int) -> float:
+    measure = samplers.bare(name, count)
+    return statistics.fmean(measure() for _ in range(10))
+
+
 def throughput() -> None:
     trials = {
         "asyncrl a3c": partial(ours, CARTPOLE, "a3c", None, 3),
         "the usual PyTorch A3C": partial(usual_a3c, CARTPOLE, None, 3),
-        "bare env stepping": partial(samplers.bare, CARTPOLE, 32, 3),
-        "asyncrl ppo": partial(ours, CARTPOLE, "ppo", None, 3),
-        "Stable-Baselines3 PPO": partial(trainers.sb3_ppo, None, 3),
+        "bare env stepping": partial(bare_rate, CARTPOLE, 64),
     }
-    table = Table("Training on CartPole-v1: steps/s", trials)
+    table = Table("Training on CartPole-v1: steps/s", trials, 3)
     table.ratio("asyncrl a3c", ["the usual"], 35)
     table.ratio("asyncrl a3c", ["bare"], 0.55)
-    table.ratio("asyncrl ppo", ["Stable"])
 
 
 def dqn() -> None:
@@ -57,14 +62,14 @@ def dqn() -> None:
             "asyncrl dqn": partial(ours, env, "dqn", None, 4, "dueling=false double=false"),
             "Stable-Baselines3 DQN": partial(trainers.sb3_dqn, env, 4),
         }
-        Table(f"DQN on {env}: steps/s", trials).ratio("asyncrl dqn", ["Stable"], 2)
+        Table(f"DQN on {env}: steps/s", trials, 3).ratio("asyncrl dqn", ["Stable"], 2)
 
 
 def ranks() -> None:
     env, settings = "bench/envs.py:Sleepy", "num_envs=8 rollout=8 workers=2"
     flags = "--env-arg=seconds=0.005", "--env-arg=chance=1", "--ranks"
     trials = {f"{n} ranks": partial(ours, env, "impala", None, 4, settings, *flags, str(n)) for n in (4, 1)}
-    Table("IMPALA on an env that sleeps 5 ms a step: steps/s", trials).ratio("4 ranks", ["1 ranks"], 3.4)
+    Table("IMPALA on an env that sleeps 5 ms a step: steps/s", trials, 3).ratio("4 ranks", ["1 ranks"], 3.4)
 
 
 def cartpole() -> None:
@@ -94,11 +99,14 @@ def control() -> None:
 
 def timed_game(env: str, target: float, limit: float, settings: str = "", seed: int = 1) -> Any:
     """The time is also scaled to a machine whose bare emulator gives 6,000 steps/s, measured before and after."""
-    bare, out = partial(samplers.bare, PONG, 4, 4), f"runs/{env.rpartition('/')[2]}{settings and '-' + settings}/{seed}"
-    subprocess.run(["rm", "-rf", out], check=True)
-    before = run_trial(bare)["value"]
+    bare, out = (
+        Contender(partial(bare_rate, PONG, 4)),
+        f"runs/{env.rpartition('/')[2]}{settings and '-' + settings}/{seed}",
+    )
+    shutil.rmtree(out, ignore_errors=True)
+    before = bare.turn()["value"]
     result = ours(env, "a3c", target, limit, settings, "--out", out, seed=seed)
-    speed = (before + run_trial(bare)["value"]) / 2
+    speed = (before + bare.turn()["value"]) / 2
     note = f"bare {speed:,.0f} steps/s, scaled {result['value'] * speed / 6000:.0f} s. {result.get('note', '')}"
     return result | {"note": note.strip()}
 
@@ -134,21 +142,26 @@ def pong_trainers() -> None:
             "Sample Factory, synchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, False),
             "Sample Factory, asynchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, True),
         }
-        Table(f"Pong on the CPU, {epochs} epochs: steps/s", trials).ratio(f"asyncrl {algo}", ["Stable", "Sample"], 1.2)
+        Table(f"Pong on the CPU, {epochs} epochs: steps/s", trials, 3).ratio(
+            f"asyncrl {algo}", ["Stable", "Sample"], 1.2
+        )
+
+
+def sampler_rate(count: int) -> float:
+    measure = sampling.ours(PONG, count, batch_size=count // 2, copy=False)
+    return statistics.fmean(measure() for _ in range(30))
 
 
 def gpu() -> None:
-    from bench import sampling
-
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         print("Skipped: these need a CUDA GPU, and torch sees none.")
         return
     settings = f"{NATURE} num_envs=256 device=cuda"
     trials = {
         "impala on CUDA": partial(ours, PONG, "impala", None, 20, settings),
-        "the sampler alone": partial(sampling.ours, PONG, 256, 10, batch_size=128, copy=False),
+        "the sampler alone": partial(sampler_rate, 256),
     }
-    Table("Pong, 84×84: steps/s", trials).ratio("impala on CUDA", ["the sampler"], 0.85)
+    Table("Pong, 84×84: steps/s", trials, 3).ratio("impala on CUDA", ["the sampler"], 0.85)
     Table(
         "Pong: seconds to a mean of 18; the bar is 180",
         {"ppo on CUDA": partial(ours, PONG, "ppo", 18, 300, "device=cuda")},

@@ -10,8 +10,12 @@ enum { WIDTH = 160, CHUNK = 32 };
 VECTORISED static int to_grey(const uint8_t *screen, uint8_t *seen, uint8_t *grey, uint8_t *changed, int height,
                               const int16_t *palette) {
     for (int start = 0; start < height * WIDTH; start += CHUNK) {
-        uint8_t differs = 0;
-        for (int i = 0; i < CHUNK; i++) differs |= screen[start + i] ^ seen[start + i];
+        uint64_t ours[CHUNK / 8], theirs[CHUNK / 8], differs = 0;
+        for (int i = 0; i < CHUNK / 8; i++) {
+            memcpy(ours + i, seen + start + 8 * i, 8);
+            memcpy(theirs + i, screen + start + 8 * i, 8);
+            differs |= ours[i] ^ theirs[i];
+        }
         if (!differs) continue;
         int missing = 0;
         for (int i = start; i < start + CHUNK; i++) {

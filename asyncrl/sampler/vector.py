@@ -88,9 +88,12 @@ class VectorEnv(gym.vector.VectorEnv):
         if self.batch_size < self.num_envs:
             self._settle()
         self._pool.submit(self._all, self._rows, self._op, self._pool.layout.split_actions(actions))
-        self._waiting = self.num_envs  # in case the wait is interrupted
-        self._pool.wait(self._all)
-        self._waiting, self._scattered = 0, False
+        try:
+            self._pool.wait(self._all)
+        except KeyboardInterrupt:
+            self._started = False  # the step's results are lost
+            raise
+        self._scattered = False
         return self._results(self._rows[0], self._all)
 
     @closes_on_failure
@@ -105,11 +108,14 @@ class VectorEnv(gym.vector.VectorEnv):
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Starts a step of the envs in `env_ids` (all by default), for `recv` to collect."""
         ids = self._all if env_ids is None else np.asarray(env_ids)
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or not set(listed := ids.tolist()) <= self._known:
-            raise ValueError(f"env_ids must be a list of integers from 0 to {self.num_envs - 1}, got {env_ids!r:.80}")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise ValueError(f"env_ids must be a list of integers, got {env_ids!r:.80}")
         ids = np.ascontiguousarray(ids, np.int64)
-        if len(set(listed)) < len(ids) or self._waiting == self.num_envs or self._pending[ids].any():
-            raise ValueError(f"an env takes one action at a time, and must come back from recv() first; got {listed}")
+        if not self._pool.dispatcher.are_free(ids, self._pending):
+            raise ValueError(
+                f"env_ids must be from 0 to {self.num_envs - 1}, and each env must come back from recv() before its "
+                f"next action; got {ids}"
+            )
         self._check_running(ids)
         self._pool.submit(ids, self._rows_for(ids), self._op, self._pool.layout.split_actions(actions))
         self._pending[ids] = True
@@ -118,9 +124,9 @@ class VectorEnv(gym.vector.VectorEnv):
     @closes_on_failure
     def recv(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
         """As `step` returns, for the first `batch_size` envs that are ready, followed by their ids."""
-        if self._waiting < self.batch_size or not self._pending.any():
+        if self._waiting < self.batch_size:
             raise RuntimeError(
-                f"recv() needs {self.batch_size} envs under way and {self._pending.sum()} are: "
+                f"recv() needs {self.batch_size} envs under way and {self._waiting} are: "
                 "call async_reset() or send() first"
             )
         start, ids = self._next, self._all[: self.batch_size].copy()
@@ -135,10 +141,6 @@ class VectorEnv(gym.vector.VectorEnv):
         self._pending[ids] = False
         self._waiting -= self.batch_size
         return (*self._results(start, ids), ids)
-
-    @functools.cached_property
-    def _known(self) -> frozenset[int]:
-        return frozenset(range(self.num_envs))
 
     def _rows_for(self, ids: np.ndarray) -> np.ndarray | None:
         return self._next + ids if self.batch_size == self.num_envs else None

@@ -9,7 +9,7 @@ import gymnasium as gym
 
 from asyncrl.core.host import cpu_count
 from bench.envs import make, random_actions
-from bench.harness import rate
+from bench.harness import Meter, meter
 
 
 def _bare_envs(name: str, count: int) -> Callable[[], None]:
@@ -44,36 +44,38 @@ def _bare_emulators(name: str, count: int) -> Callable[[], None]:
     return step
 
 
-def bare(name: str, count: int, seconds: float = 1.5) -> float:
+def bare(name: str, count: int) -> Meter:
     """One process for each core, with no transport: the limit."""
     context, cores = multiprocessing.get_context("fork"), min(cpu_count(), count)
-    start, rates = context.Barrier(cores), context.SimpleQueue()
+    start, rates = context.Barrier(cores + 1), context.SimpleQueue()
 
     def work() -> None:
-        step = (_bare_emulators if "Pong" in name else _bare_envs)(name, count // cores)
+        measure = meter((_bare_emulators if "Pong" in name else _bare_envs)(name, count // cores), count // cores)
+        while True:
+            start.wait()
+            rates.put(measure())
+
+    def turn() -> float:
         start.wait()
-        rates.put(rate(step, count // cores, seconds))
+        return sum(rates.get() for _ in range(cores))
 
     for _ in range(cores):
-        context.Process(target=work).start()
-    return sum(rates.get() for _ in range(cores))
+        context.Process(target=work, daemon=True).start()
+    return turn
 
 
-def lockstep(envs: Any, count: int, choices: int = 2, seconds: float = 1.5) -> float:
+def lockstep(envs: Any, count: int, choices: int = 2) -> Meter:
     actions = random_actions(choices, count)
-    try:
-        return rate(lambda: envs.step(next(actions)), count, seconds)
-    finally:
-        envs.close()
+    return meter(lambda: envs.step(next(actions)), count)
 
 
-def gymnasium(kind: str, name: str, count: int) -> float:
+def gymnasium(kind: str, name: str, count: int) -> Meter:
     envs = getattr(gym.vector, kind)([partial(make, name)] * count, copy=False)
     envs.reset(seed=0)
     return lockstep(envs, count)
 
 
-def pufferlib(name: str, count: int, workers: int, batch: int) -> float:
+def pufferlib(name: str, count: int, workers: int, batch: int) -> Meter:
     from pufferlib import emulation, vector
 
     def creator(buf: Any = None, seed: int = 0) -> Any:
@@ -85,19 +87,19 @@ def pufferlib(name: str, count: int, workers: int, batch: int) -> float:
     return lockstep(envs, batch)
 
 
-def envpool(name: str, count: int, batch: int, seconds: float = 1.5) -> float:
+def envpool(name: str, count: int, batch: int) -> Meter:
     import envpool
 
     same = {"repeat_action_probability": 0.0, "use_fire_reset": False} if "Pong" in name else {}
     envs = envpool.make_gymnasium(name, num_envs=count, batch_size=batch, num_threads=cpu_count(), **same)
     actions = random_actions(envs.action_space.n, batch)
     envs.async_reset()
-    return rate(lambda: envs.send(next(actions), envs.recv()[-1]["env_id"]), batch, seconds)
+    return meter(lambda: envs.send(next(actions), envs.recv()[-1]["env_id"]), batch)
 
 
-def ale_vector(count: int, batch: int, seconds: float) -> float:
+def ale_vector(count: int, batch: int) -> Meter:
     from ale_py.vector_env import AtariVectorEnv
 
     envs = AtariVectorEnv("pong", count, batch_size=batch, num_threads=cpu_count(), use_fire_reset=False)
     envs.reset(seed=0)
-    return lockstep(envs, batch, 6, seconds)
+    return lockstep(envs, batch, 6)

@@ -38,7 +38,7 @@ def _learn(model: Any, target: float | None, limit: float) -> dict[str, Any]:
     return {"value": time.perf_counter() - rounds[0][0], "steps": model.num_timesteps, "arrived": watch.arrived}
 
 
-def sb3_ppo(target: float | None, limit: float, seed: int = 1) -> dict[str, Any]:
+def sb3_ppo(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
