@@ -12,10 +12,11 @@ EPISODE_METRICS: str
 
 class Op(IntEnum):
     RESET = 0
-    STEP = 1
-    STEP_AND_RESET = 2
-    ROLLOUT_RESET = 3
-    ROLLOUT_STEP = 4
+    RESET_WITH_NO_OPTIONS = 1
+    STEP = 2
+    STEP_AND_RESET = 3
+    ROLLOUT_RESET = 4
+    ROLLOUT_STEP = 5
 
 class Board:
     arrays: dict[Any, ndarray]

@@ -28,6 +28,7 @@ cdef extern from "numpy/arrayobject.h":
 
 cpdef enum Op:
     RESET
+    RESET_WITH_NO_OPTIONS  # passes options={}
     STEP  # resets instead, if the episode is over
     STEP_AND_RESET  # gymnasium's same-step mode
     ROLLOUT_RESET  # these two drop the info; an episode's end leaves a note for the collector
@@ -202,7 +203,7 @@ cdef class Stepper:
         cdef int64_t index = env - self.first
         cdef bint ticket = cell.row < 0
         self.encoder.size = 0
-        if cell.op == RESET or cell.op == ROLLOUT_RESET or not cell.running:
+        if cell.op in (RESET, RESET_WITH_NO_OPTIONS, ROLLOUT_RESET) or not cell.running:
             cell.reward = cell.terminated = cell.truncated = 0
             obs, info = self.reset(index, cell)
         else:
@@ -239,10 +240,10 @@ cdef class Stepper:
         return 0
 
     cdef tuple reset(self, int64_t index, Cell* cell):
-        arguments = self.host.reset_arguments.pop(index, None)
-        if arguments or not self.game_goes_on(index):
+        arguments = self.host.reset_arguments.pop(index, {"options": {}} if cell.op == RESET_WITH_NO_OPTIONS else {})
+        if arguments.get("seed") is not None or not self.game_goes_on(index):
             cell.score = cell.length = 0
-        result = self.envs[index].reset(**arguments) if arguments else self.envs[index].reset()
+        result = self.envs[index].reset(**arguments)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise Mismatch("its reset must return (observation, info)")
         cell.running = True

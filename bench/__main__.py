@@ -12,7 +12,7 @@ TARGETS = {
         *(parts.ring, parts.rmsprop, parts.replay, parts.store),
         *(training.throughput, training.dqn),
     ],
-    "bench-learn": [training.cartpole, training.value_based, training.control, training.ranks],
+    "bench-learn": [training.cartpole, training.q_learning, training.dqn_learning, training.control, training.ranks],
     "bench-atari": [training.pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],
 }

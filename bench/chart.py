@@ -14,7 +14,7 @@ def draw(tables: Sequence[Table], path: Path) -> None:
     panels = chart.subplots(len(tables), height_ratios=[len(table.rows) for table in tables])
     for table, panel in zip(tables, panels, strict=True):
         names = sorted(table.rows, key=table.median)
-        colours = ["#1f6feb" if "asyncrl" in name else "#d0d7de" if name == "bare" else "#8c959f" for name in names]
+        colours = ["#1f6feb" if "asyncrl" in name else "#d0d7de" if "bare" in name else "#8c959f" for name in names]
         labels = ["bare: no transport" if name == "bare" else name for name in names]
         panel.bar_label(panel.barh(labels, list(map(table.median, names)), color=colours), fmt=figure, padding=3)
         panel.set_title(table.title, loc="left", fontweight="bold", fontsize=10)

@@ -42,15 +42,16 @@ def cartpole() -> Table:
     name = "CartPole-v1"
     trials = {
         "asyncrl step": partial(ours, name, 64),
-        "asyncrl send/recv": partial(ours, name, 64, batch_size=24),
+        "asyncrl send/recv": partial(ours, name, 64, batch_size=32),
         "bare": partial(peers.bare, name, 64),
+        "bare, in lockstep": partial(peers.bare, name, 64, True),
         **python_peers(name),
         "EnvPool (its own C++ CartPole)": partial(peers.envpool, name, 64, 32),
     }
-    table = Table("CartPole-v1, 64 envs: steps/s", trials)
-    for peer, bar in ((["AsyncVectorEnv"], 15), (["SyncVectorEnv"], 1.5)):
-        table.ratio("asyncrl step", peer, bar)
+    table = Table("CartPole-v1, 64 envs: steps/s", trials, 31)
+    table.ratio("asyncrl step", ["bare, in lockstep"])
     for way in ("asyncrl step", "asyncrl send/recv"):
+        table.ratio(way, ["AsyncVectorEnv"], 15)
         table.ratio(way, ["bare"], 0.85)
         table.ratio(way, [*GYMNASIUM, "pufferlib"], 1.7)
     return table

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from asyncrl.cli import main
+from asyncrl.core.host import cpu_count
 from bench import sampling
 from bench.harness import Contender, Table
 from bench.peers import samplers, trainers
@@ -78,17 +79,20 @@ def cartpole() -> None:
         "the usual PyTorch A3C": partial(usual_a3c, CARTPOLE, 475, 90),
         "asyncrl ppo": partial(ours, CARTPOLE, "ppo", 475, 60),
         "Stable-Baselines3 PPO": partial(trainers.sb3_ppo, 475, 120),
-        "asyncrl impala": partial(ours, CARTPOLE, "impala", 475, 60),
     }
     table = Table("CartPole-v1: seconds to a mean of 475", trials, 5, seeded=True)
     table.ratio("asyncrl a3c", ["the usual"], 15, sooner=True)
     table.ratio("asyncrl ppo", ["Stable"], 10, sooner=True)
 
 
-def value_based() -> None:
+def q_learning(algos: tuple[str, ...] = ("nstep-q", "one-step-q", "sarsa")) -> None:
     for env, target in ((CARTPOLE, 475), (CATCH, 0.9)):
-        trials = {algo: partial(ours, env, algo, target, 60) for algo in ("nstep-q", "one-step-q", "sarsa", "dqn")}
+        trials = {algo: partial(ours, env, algo, target, 60) for algo in algos}
         Table(f"{env}: seconds to a mean of {target}", trials, 5, seeded=True)
+
+
+def dqn_learning() -> None:
+    q_learning(("dqn",))
 
 
 def control() -> None:
@@ -132,12 +136,18 @@ def games() -> None:
         )
 
 
+def ours_on_pong(algo: str, rollout: int, epochs: int, limit: float) -> Any:
+    """The last rollout is collected but not yet learnt from when time runs out, so it does not count."""
+    settings = f"{NATURE} num_envs=8 rollout={rollout} epochs={epochs} minibatches=4 device=cpu threads={cpu_count()}"
+    row = ours(PONG, algo, None, limit, settings)
+    return row | {"value": row["value"] * (1 - 8 * rollout / row["steps"])}
+
+
 def pong_trainers() -> None:
     """8 envs, the Nature network and batches of 256 for all. IMPALA makes one pass, so its peers do too."""
     for algo, rollout, epochs in (("ppo", 128, 4), ("impala", 32, 1)):
-        settings = f"{NATURE} num_envs=8 rollout={rollout} epochs={epochs} minibatches=4 device=cpu"
         trials = {
-            f"asyncrl {algo}": partial(ours, PONG, algo, None, 20, settings),
+            f"asyncrl {algo}": partial(ours_on_pong, algo, rollout, epochs, 10),
             "Stable-Baselines3 PPO": partial(trainers.sb3_pong, rollout, epochs, 10),
             "Sample Factory, synchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, False),
             "Sample Factory, asynchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, True),

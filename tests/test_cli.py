@@ -57,6 +57,12 @@ def test_a_target_needs_100_episodes_and_a_time_limit_stops_a_run(cli):
     )
 
 
+def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
+    noise = "print('loading'); import ctypes; ctypes.CDLL(None).puts(b'banner')"
+    (tmp_path / "noisy.py").write_text(f"{noise}\nimport gymnasium\nmake = lambda: gymnasium.make('CartPole-v1')")
+    assert as_json("run", f"{tmp_path}/noisy.py:make", "--steps", 1)["steps"] > 0
+
+
 def test_plain_lines_and_the_summary(cli):
     status, out, err = cli("run", "CartPole-v1", "--set", "steps=2e3", "--seed", 7)
     assert status == 0 and "\r" not in err and "steps/s" in err

@@ -149,6 +149,15 @@ def test_a_serial_run_repeats_bit_for_bit_and_leaves_the_host_alone(algo):
     assert runs[0].mean_return == runs[1].mean_return != runs[2].mean_return
 
 
+def test_any_seed_suits_an_env_that_seeds_numpy_with_it():
+    class Legacy(Quiz):
+        def reset(self, *, seed=None, options=None):
+            np.random.RandomState(seed)
+            return super().reset(seed=seed)
+
+    assert asyncrl.run(Legacy, steps=1, seed=2**40, workers=0).episodes > 0
+
+
 def test_ppos_lag_is_bounded_and_reported():
     metrics = train("CartPole-v1", "ppo", 10_000, workers=2, epochs=3, minibatches=2).metrics
     assert 0 < metrics["lag"] <= metrics["max_lag"] < 2 * 3 * 2

@@ -172,13 +172,16 @@ class Unpicklable(gym.Wrapper):
         return *result, {"n": 1, "nested": {"x": np.float32(2)}, "array": np.ones(50_000)}
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_stepping_needs_no_pickle_and_no_pipe(monkeypatch, mode):
     with make_vec(lambda: Unpicklable(Counter(2)), num_envs=4, workers=2, autoreset_mode=mode) as envs:
         envs.reset(seed=0)
         with monkeypatch.context() as patch:
             for name in ("pickle.dumps", "pickle.loads", "multiprocessing.connection.Connection._send"):
                 patch.setattr(name, refuse)
-            infos = [envs.step([1] * 4)[4] for _ in range(7)]
-        assert infos[-1]["nested"]["x"].tolist() == [2] * 4
-        assert infos[-1]["array"].sum() == 200_000
+            for _ in range(7):
+                *_, terminated, _, info = envs.step([1] * 4)
+                if mode == "Disabled" and terminated.any():
+                    envs.reset(options={"reset_mask": terminated})
+        assert info["nested"]["x"].tolist() == [2] * 4
+        assert info["array"].sum() == 200_000

@@ -1,12 +1,14 @@
 """Each command, and the exit status of each way to end."""
 
 import argparse
+import ctypes
 import json
+import os
 import signal
 import statistics
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -18,13 +20,27 @@ from asyncrl.train.config import read_config
 from asyncrl.train.settings import checked
 
 
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Keeps what envs print, from Python or from C, out of the summary on standard output."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(original, 1)
+        os.close(original)
+
+
 def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[dict[str, Any], Any]:
     with closing(Progress()) as progress:
         result = asyncrl.run(env, **options, callback=progress if show else None)
     return {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}, result.settings
 
 
-def run(flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> str | None:
     settings = read_config(flags.config) if flags.config else {}
     named = {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}
     settings |= checked(dict(flags.set) | named)
@@ -42,44 +58,45 @@ def run(flags: argparse.Namespace) -> None:
         row, resolved = launch.as_ranks(partial(train, flags.env), options, flags.ranks)
     else:
         row, resolved = train(flags.env, options, show=Team().rank == 0)
-    if Team().rank == 0:
-        print(json.dumps(row) if flags.json else summary(row, resolved))
+    return None if Team().rank else json.dumps(row) if flags.json else summary(row, resolved)
 
 
-def report_seeds(rows: list[dict[str, Any]], as_json: bool) -> None:
+def report_seeds(rows: list[dict[str, Any]], as_json: bool) -> str:
     means: dict[str, Any] = {}
     for name in ("steps", "seconds", "steps_per_second", "episodes", "mean_return"):
         values = [row[name] for row in rows if row[name] is not None]
         means[name] = statistics.fmean(values) if values else None
         means[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 else None
     if as_json:
-        print(json.dumps({**means, "reached_target": all(row["reached_target"] for row in rows), "runs": rows}))
-        return
-    for row in rows:
-        print(f"seed {row['seed']}: return {score(row['mean_return'])}, {row['steps']:,} steps, {row['seconds']:.1f} s")
-    print(f"mean return {score(means['mean_return'])} ± {score(means['mean_return_std'] or 0)} (standard deviation)")
+        return json.dumps({**means, "reached_target": all(row["reached_target"] for row in rows), "runs": rows})
+    lines = [f"seed {row['seed']}: return {score(row['mean_return'])} after {row['steps']:,} steps" for row in rows]
+    spread = f"{score(means['mean_return'])} ± {score(means['mean_return_std'] or 0)}"
+    return "\n".join([*lines, f"mean return {spread} (standard deviation)"])
 
 
-def evaluate(flags: argparse.Namespace) -> None:
+def evaluate(flags: argparse.Namespace) -> str:
     same = {name: getattr(flags, name) for name in ("episodes", "seed", "checkpoint", "env", "video")}
     scores = asyncrl.evaluate(flags.run, **same, deterministic=not flags.stochastic, env_kwargs=dict(flags.env_arg))
     others = "".join(f", {name} {score(value)}" for name, value in scores.items() if "/" in name)
     spread = f"{score(scores['mean_return'])} ± {score(scores['std_return'])}"
-    print(json.dumps(scores) if flags.json else f"mean return {spread} over {scores['episodes']} episodes{others}")
+    return json.dumps(scores) if flags.json else f"mean return {spread} over {scores['episodes']} episodes{others}"
 
 
-def plot(flags: argparse.Namespace) -> None:
+def plot(flags: argparse.Namespace) -> str:
     from asyncrl.train.plot import draw
 
     draw(flags.runs, flags.x, flags.y).savefig(flags.out)
-    print(flags.out)
+    return str(flags.out)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parser().parse_args(argv)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        {"run": run, "eval": evaluate, "plot": plot}[flags.command](flags)
+        with output_to_stderr():
+            report = {"run": run, "eval": evaluate, "plot": plot}[flags.command](flags)
+        if report:
+            print(report)
         return 0
     except (KeyboardInterrupt, SystemExit) as stop:
         previous = signal.SIG_IGN  # the process is on its way out

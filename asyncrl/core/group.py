@@ -16,7 +16,7 @@ from typing import Any
 
 from asyncrl.core import template
 from asyncrl.core.checks import WorkerError, unknown, whole
-from asyncrl.core.child import BUSY, CALLS, DUMP_STACK, EXIT_CODE, PID, dumps
+from asyncrl.core.child import BUSY, CALLS, DUMP_STACK, EXIT_CODE, PID
 from asyncrl.core.segment import Segment
 
 MAX_WORKERS = 1024
@@ -97,22 +97,9 @@ class Group:
         with theirs, suppress(BrokenPipeError):  # a dead template shows as a dead worker
             socket.send_fds(self.control, [order], [theirs.fileno(), self.stacks[rank].fileno()])
 
-    def send(self, rank: int, message: Any) -> None:
+    def send(self, rank: int, message: bytes) -> None:
         with suppress(ConnectionError):  # `poll` will say why
-            self.channels[rank].send_bytes(message if isinstance(message, bytes) else dumps(message))
-
-    def receive(self, rank: int) -> Any:
-        while not self.inbox[rank]:
-            self.poll(0.1)
-        return self.inbox[rank].popleft()
-
-    def join(self, timeout: float | None = None) -> list[Any]:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while self.channels:
-            self.poll(max(0, min(0.1, deadline - time.monotonic())))
-            if self.channels and time.monotonic() >= deadline:
-                raise TimeoutError(f"workers {sorted(self.channels)} are still running after {timeout} s")
-        return [self.results[rank] for rank in range(len(self.inbox))]
+            self.channels[rank].send_bytes(message)
 
     def poll(self, timeout: float = 0) -> None:
         """Takes in what the workers have sent. Raises WorkerError, once, for each one that fails."""

@@ -1,5 +1,6 @@
 """Whole versions of named arrays, from one writer to any number of readers."""
 
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,6 +16,7 @@ from asyncrl.core.workers import raise_failures
 # A version goes to a buffer that is not the newest, so a writer that dies spoils nothing. With three, a reader
 # has two whole writes in which to finish its copy.
 BUFFERS = 3
+HANDOVER_SECONDS = 1.0  # for another process to take over from a writer that has gone
 LATEST, LOCK, WRITER, HOLDS = 8, 9, 10, 11  # words after the bell; HOLDS + b is the version in buffer b
 
 
@@ -78,9 +80,11 @@ class Store(Shared):
             if not isinstance(out[name], np.ndarray) or (out[name].shape, out[name].dtype) != field:
                 raise Mismatch(f"out[{name!r}] must be an array of shape {field[0]} and dtype {field[1]}")
 
+        patience = time.monotonic() + HANDOVER_SECONDS
+
         def check_writer() -> None:
             writer = words.load(WRITER)
-            gone = writer and not alive(writer)
+            gone = writer and time.monotonic() > patience and not alive(writer)
             raise_failures()
             if gone and words.load(LATEST) <= newer_than:
                 raise WorkerError(f"the Store's writer (process {writer}) has gone; no newer version will come")

@@ -175,20 +175,23 @@ def collect(
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
     collector = Collector(envs._pool, whole("length", length), gamma, by_env=True)
-    layout, names = envs._pool.layout, []
+    layout = envs._pool.layout
+    names: list[str] | None = None  # of the extras, which every call must give
 
     def on_leaves(views: list[np.ndarray], columns: Any, first: np.ndarray, t: int) -> Any:
+        nonlocal names
         obs = nest(layout.obs_tree, [view.copy() for view in views] if envs.copy else views)
         result = act(obs, envs._all[columns].copy(), first.copy()) if stateful else act(obs)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("act must return (actions, extras), where extras is a dict, perhaps an empty one")
-        extras = {str(name): np.asarray(value) for name, value in result[1].items()}
-        names.append(list(extras))
-        same_keys(names.pop() if len(names) > 1 else names[0], names[0])
+        # Copies, since these may be views of rows that the workers are about to overwrite.
+        extras = {str(name): np.asarray(value).copy() for name, value in result[1].items()}
+        names = list(extras) if names is None else names
+        same_keys(extras, names)
         for name, value in extras.items():
             if value.shape[:1] != first.shape:
                 raise Mismatch(f"extras[{name!r}] needs a row for each of {len(first)} envs, got shape {value.shape}")
-        return [np.asarray(leaf) for leaf in layout.split_actions(result[0])], extras
+        return [np.asarray(leaf).copy() for leaf in layout.split_actions(result[0])], extras
 
     def rollouts(seed: int | None) -> Iterator[Rollout]:
         while not envs.closed:

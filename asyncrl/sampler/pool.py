@@ -130,7 +130,7 @@ class Pool:
             self._group.inbox[rank].clear()
             self._unready.remove(rank)
             self.dispatcher.clear_lane(rank)
-            self._group.send(rank, (self.layout, SPIN_SECONDS if self.workers <= cpu_count() else 0))
+            self._group.send(rank, dumps((self.layout, SPIN_SECONDS if self.workers <= cpu_count() else 0)))
 
     def submit(self, ids: np.ndarray, rows: np.ndarray | None, op: Op, actions: list[Any] | None = None) -> None:
         self.dispatcher.submit(ids, rows, op, actions)
@@ -185,7 +185,10 @@ class Pool:
             chosen = ids[(ids >= first) & (ids < end)].tolist()
             return {env - first: {"seed": seeds[env], "options": options} for env in chosen}, bool(self.workers)
 
-        self.ask("prepare_reset", arguments)
+        if options or any(seed is not None for seed in seeds):
+            self.ask("prepare_reset", arguments)
+        elif options is not None:  # all that is left of a reset_mask, which may come at every step
+            op = Op.RESET_WITH_NO_OPTIONS
         self.wait()
         self.submit(ids, rows, op)
 

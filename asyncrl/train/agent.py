@@ -18,13 +18,17 @@ from asyncrl.train.spaces import rebuild
 Model = Callable[[Any], nn.Module]
 
 
+def head_of(s: Settings) -> str:
+    return "dueling" if s.algo == "dqn" and s.dueling else "q" if s.algo in VALUE_BASED else "actor-critic"
+
+
 def build_policy(spaces: tuple[Space, Space], s: Settings, model: Model | None) -> Policy:
     encoder = model(rebuild(spaces[0])) if model else None
     if model and not isinstance(encoder, nn.Module):
         raise TypeError(f"model(observation_space) must return a torch.nn.Module, got {encoder!r:.80}")
     return Policy(
         *spaces,
-        head="dueling" if s.algo == "dqn" and s.dueling else "q" if s.algo in VALUE_BASED else "actor-critic",
+        head=head_of(s),
         hidden=s.hidden,
         activation=s.activation,
         convs=s.convs,

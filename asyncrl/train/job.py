@@ -19,8 +19,11 @@ class Job:
     stack: int  # the frames in an observation, where it is known to be a stack of them
 
     def seed(self, learner: int) -> int:
-        """The first of a learner's env seeds. It moves with the step count, so a resumed run sees new episodes."""
-        return self.settings.seed * 1_000_003 + self.agent.steps + learner * self.settings.num_envs
+        """The first of a learner's env seeds. It moves with the step count, so a resumed run sees new episodes.
+
+        It stays within 31 bits, since envs hand it to `np.random.seed` and to C libraries.
+        """
+        return (self.settings.seed * 1_000_003 + self.agent.steps) % 2**30 + learner * self.settings.num_envs
 
 
 @dataclass

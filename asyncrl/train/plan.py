@@ -15,7 +15,7 @@ from asyncrl.core.child import seed_globals
 from asyncrl.core.host import bind
 from asyncrl.core.segment import require_memory
 from asyncrl.sampler.factories import EnvLike
-from asyncrl.train.agent import Agent, Model, build_policy
+from asyncrl.train.agent import Agent, Model, build_policy, head_of
 from asyncrl.train.checkpoint import Checkpoint
 from asyncrl.train.config import is_plain
 from asyncrl.train.device import cuda_place
@@ -119,7 +119,7 @@ def plan(
     if saved := resumed or initial:
         require_same_spaces(spaces, saved)
         require_model(saved, model)
-        if (saved["settings"]["algo"] in VALUE_BASED) != (s.algo in VALUE_BASED):
+        if head_of(Settings(**saved["settings"])) != head_of(s):
             raise ValueError(f"{s.algo} cannot start from the weights of {saved['settings']['algo']}")
     seed_globals(s.seed, team.rank)
     agent = Agent(build_policy(spaces, s, model), s)

@@ -23,7 +23,8 @@ def experiments(paths: Sequence[Path]) -> dict[str, list[Rows]]:
             raise FileNotFoundError(f"{path} holds no run: it has no metrics.jsonl")
         for file in files:
             settings = read_config(file.with_name("settings.toml"))
-            key = repr({**settings, "seed": None}) if settings["env"] else str(file.parent.parent) + repr(settings)
+            env = settings["env"] or file.parent.parent  # an env made in Python has no name, so go by the folder
+            key = repr({**settings, "env": env, "seed": None})
             groups.setdefault(key, []).append(file)
     labelled = {}
     for files in groups.values():

@@ -44,23 +44,39 @@ def _bare_emulators(name: str, count: int) -> Callable[[], None]:
     return step
 
 
-def bare(name: str, count: int) -> Meter:
-    """One process for each core, with no transport: the limit."""
+def bare(name: str, count: int, together: bool = False) -> Meter:
+    """One process for each core, with no transport: the limit. `together` makes them all spin for the slowest."""
     context, cores = multiprocessing.get_context("fork"), min(cpu_count(), count)
     start, rates = context.Barrier(cores + 1), context.SimpleQueue()
 
-    def work() -> None:
-        measure = meter((_bare_emulators if "Pong" in name else _bare_envs)(name, count // cores), count // cores)
+    done = context.RawArray("q", cores)
+
+    def work(rank: int) -> None:
+        step = (_bare_emulators if "Pong" in name else _bare_envs)(name, count // cores)
+
+        def step_and_wait() -> None:
+            step()
+            done[rank] += 1
+            while min(done[:]) < done[rank]:
+                pass
+
+        measure = meter(step_and_wait if together else step, count // cores)
         while True:
+            done[rank] = 0
             start.wait()
-            rates.put(measure())
+            rate = measure()
+            done[rank] = 2**62  # so that nobody waits for this one
+            rates.put(rate)
+            start.wait()
 
     def turn() -> float:
         start.wait()
-        return sum(rates.get() for _ in range(cores))
+        total = sum(rates.get() for _ in range(cores))
+        start.wait()
+        return total
 
-    for _ in range(cores):
-        context.Process(target=work, daemon=True).start()
+    for rank in range(cores):
+        context.Process(target=work, args=(rank,), daemon=True).start()
     return turn
 
 

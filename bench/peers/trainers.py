@@ -58,8 +58,11 @@ def sb3_dqn(name: str, limit: float) -> dict[str, Any]:
     class SmallConvs(BaseFeaturesExtractor):
         def __init__(self, space: Any) -> None:
             super().__init__(space, 128)
-            convs = nn.Conv2d(1, 16, 4, 2), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
-            self.forward = nn.Sequential(*convs, nn.Flatten(), nn.Linear(288, 128), nn.ReLU())
+            convs = nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(1, 16, 6, 3), nn.ReLU(), nn.Conv2d(16, 32, 4, 2), nn.ReLU()
+            self.layers = nn.Sequential(*convs, nn.Flatten(), nn.Linear(128, 128), nn.ReLU())
+
+        def forward(self, obs: Any) -> Any:
+            return self.layers(obs)
 
     torch.set_num_threads(1)
     if "Catch" in name:
