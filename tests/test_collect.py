@@ -25,7 +25,9 @@ def test_rollouts_hold_every_transition_and_no_reset(episodes, workers, length, 
 
     lengths, endings = map(np.array, zip(*episodes, strict=True))
     ids = np.arange(len(episodes))
-    with make_vec([partial(Counter, *each) for each in episodes], workers=workers, autoreset_mode=mode, copy=False) as envs:
+    with make_vec(
+        [partial(Counter, *each) for each in episodes], workers=workers, autoreset_mode=mode, copy=False
+    ) as envs:
         envs.reset(seed=0)
         source = collect(envs, act, length=length, gamma=0.5, stateful=True)
         for index, rollout in enumerate([next(source) for _ in range(3)]):
