@@ -21,7 +21,9 @@ ALLOWED = {
 
 def imports(path):
     if path.suffix != ".py":
-        return re.findall(r"^\s*(?:from|c?import) (?!libc|cpython|cython|posix)([\w.]+)", path.read_text(), re.MULTILINE)
+        return re.findall(
+            r"^\s*(?:from|c?import) (?!libc|cpython|cython|posix)([\w.]+)", path.read_text(), re.MULTILINE
+        )
     nodes = list(ast.walk(ast.parse(path.read_text())))
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return plain + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

@@ -140,7 +140,9 @@ def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume(tmp_path):
 
 
 def test_init_takes_the_weights_and_starts_the_counts_again(folder):
-    result = asyncrl.run("CartPole-v1", algo="a3c", steps=10_000, workers=0, init=folder, settings={"lr": 0})
+    result = asyncrl.run(
+        "CartPole-v1", algo="a3c", steps=10_000, workers=0, init=folder, settings={"lr": 0, "num_envs": 4}
+    )
     assert result.steps < 11_000 and result.mean_return > 100
 
 
