@@ -145,12 +145,12 @@ def ours_on_pong(algo: str, rollout: int, epochs: int, limit: float) -> Any:
 
 def pong_trainers() -> None:
     """8 envs, the Nature network and batches of 256 for all. IMPALA makes one pass, so its peers do too."""
-    for algo, rollout, epochs in (("ppo", 128, 4), ("impala", 32, 1)):
+    for algo, rollout, epochs, steps in (("ppo", 128, 4, 4000), ("impala", 32, 1, 8000)):
         trials = {
             f"asyncrl {algo}": partial(ours_on_pong, algo, rollout, epochs, 10),
             "Stable-Baselines3 PPO": partial(trainers.sb3_pong, rollout, epochs, 10),
-            "Sample Factory, synchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, False),
-            "Sample Factory, asynchronous": partial(trainers.sample_factory_pong, rollout, epochs, 20, True),
+            "Sample Factory, synchronous": partial(trainers.sample_factory_pong, rollout, epochs, steps, False),
+            "Sample Factory, asynchronous": partial(trainers.sample_factory_pong, rollout, epochs, steps, True),
         }
         Table(f"Pong on the CPU, {epochs} epochs: steps/s", trials, 3).ratio(
             f"asyncrl {algo}", ["Stable", "Sample"], 1.2

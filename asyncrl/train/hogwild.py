@@ -31,7 +31,7 @@ def actor_learner(job: Job, worker: Worker | None, cleanup: ExitStack) -> Iterat
     cleanup.callback(pool.close)
     collector = Collector(pool, s.rollout, s.gamma)
     collector.resume(seed)
-    report, learning, pool.waited = Report(learner=rank), 0.0, 0.0
+    report, due, learning, pool.waited = Report(learner=rank), 0.0, 0.0, 0.0
     while agent.steps < s.steps:
         rollout = collector.rollout(learner.actor)
         start = time.perf_counter()
@@ -40,12 +40,12 @@ def actor_learner(job: Job, worker: Worker | None, cleanup: ExitStack) -> Iterat
             pass
         learning += time.perf_counter() - start
         report.add(rollout, agent.steps)
-        if not worker or report.ended - report.began > REPORT_SECONDS or agent.steps >= s.steps:
+        if not worker or report.ended >= due or agent.steps >= s.steps:
             report.seconds = {"env": pool.waited, "inference": learner.actor.seconds, "learning": learning}
             report.gauges = learner.gauges
             learner.write_back()
             yield report
-            report = Report(learner=rank)
+            report, due = Report(learner=rank), report.ended + REPORT_SECONDS
     if report.steps:
         yield report
 

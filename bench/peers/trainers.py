@@ -88,7 +88,7 @@ def sb3_pong(rollout: int, epochs: int, limit: float) -> dict[str, Any]:
     return _learn(PPO("CnnPolicy", envs, n_steps=rollout, batch_size=256, n_epochs=epochs, device="cpu"), None, limit)
 
 
-def sample_factory_pong(rollout: int, epochs: int, limit: float, asynchronous: bool) -> dict[str, Any]:
+def sample_factory_pong(rollout: int, epochs: int, steps: int, asynchronous: bool) -> dict[str, Any]:
     import ale_py
 
     python = Path(sys.prefix, "sample-factory", "bin", "python")
@@ -96,7 +96,12 @@ def sample_factory_pong(rollout: int, epochs: int, limit: float, asynchronous: b
         raise ModuleNotFoundError("Sample Factory's own environment; `make bench-atari` installs it")
     workers = min(cpu_count(), 4)
     with tempfile.TemporaryDirectory() as folder:
-        options = {"env": "atari_pong", "device": "cpu", "train_dir": folder, "train_for_seconds": int(limit) + 10}
+        options = {
+            "env": "atari_pong",
+            "device": "cpu",
+            "train_dir": folder,
+            "train_for_env_steps": 4 * steps,
+        }  # frames
         options |= {"async_rl": asynchronous, "num_workers": workers, "num_envs_per_worker": 8 // workers}
         options |= {"worker_num_splits": 1 + asynchronous, "rollout": rollout, "num_epochs": epochs}
         options |= {"batch_size": 256, "num_batches_per_epoch": 8 * rollout // 256}
