@@ -23,7 +23,7 @@ extensions = [
         depends=[str(header) for header in Path("asyncrl").rglob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         # Never -march=native: kernels marked VECTORISED choose their instructions when they load.
-        extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"],
+        extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math"],
     )
     for source in sorted(Path("asyncrl").rglob("*.pyx"))
 ]

@@ -1,6 +1,7 @@
 """The algorithms' arithmetic, against plain references."""
 
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -77,6 +78,29 @@ def test_the_native_network_equals_torch_forward_and_backward(image, convs, widt
     for ours, theirs in zip(*results, strict=True):
         assert (ours - theirs).norm() <= 2e-3 * theirs.norm()  # a ReLU on its corner may go either way
     assert (stack.on_arrays()(x.detach().numpy()) == results[0][0].detach().numpy()).all()
+
+
+def test_threads_share_a_batch_repeatably_and_none_is_left(monkeypatch):
+    def gradients(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        y = stack(x)
+        return [y, *torch.autograd.grad(y.square().sum(), [x, *stack.parameters()])]
+
+    def start(thread, original=threading.Thread.start):
+        started.append(thread)
+        original(thread)
+
+    started = []
+    monkeypatch.setattr(threading.Thread, "start", start)
+    torch.manual_seed(0)
+    stack, x = Stack((40, 40, 4), [128], TANH, convs=Settings().convs), torch.randn(301, 6400, requires_grad=True)
+    expected, stack.native = gradients(1), True
+    shared = gradients(3)
+    for ours, theirs in zip(shared, expected, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+    torch.testing.assert_close(gradients(3), shared, rtol=0, atol=0)
+    assert started
+    assert not any(thread.is_alive() for thread in started)
 
 
 def test_categorical_samples_follow_their_probabilities_and_the_mask():

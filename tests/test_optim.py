@@ -1,4 +1,5 @@
 import copy
+import platform
 
 import numpy as np
 import pytest
@@ -86,8 +87,9 @@ def test_a_gradient_that_is_not_finite_changes_nothing(kind, bad):
         assert not any(array.any() for array in optimizer.state_dict().values())
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="denormals are flushed only where they are slow")
 @pytest.mark.parametrize("kind", [SharedRMSProp, SharedAdam])
-def test_moments_never_turn_denormal(kind):
+def test_moments_never_turn_denormal_and_the_host_keeps_its_own(kind):
     with SharedArrays({"w": np.ones(3, "f4")}) as params, kind(params) as optimizer:
         optimizer.step({"w": [1e-3, 1e-12, 1e-22]})
         for step in range(9000):
@@ -95,6 +97,20 @@ def test_moments_never_turn_denormal(kind):
             if step % 50 == 0:
                 moments = np.abs(np.concatenate([x.ravel() for x in optimizer.state_dict().values()]))
                 assert ((moments == 0) | (moments >= np.finfo("f4").tiny)).all()
+    assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize("size", [1, 64, 100, 16_384, 40_001])
+def test_the_norm_counts_every_element(size):
+    with SharedArrays({"w": np.zeros(size, "f4")}) as params, SharedRMSProp(params) as optimizer:
+        assert optimizer.step({"w": np.full(size, 3, "f4")}) == pytest.approx(3 * size**0.5, rel=1e-12)
+
+
+def test_rmsprop_keeps_the_weights_finite_when_its_divisor_overflows():
+    with SharedArrays({"w": np.ones(9, "f4")}) as params, SharedRMSProp(params) as optimizer:
+        optimizer.load_state_dict({"updates": 0, "square/w": np.full(9, 3e38, "f4")})
+        optimizer.step({"w": np.ones(9)})
+        assert params["w"] == pytest.approx(1)
 
 
 def test_bad_arguments_are_named():

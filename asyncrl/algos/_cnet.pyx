@@ -12,25 +12,31 @@ import numpy as np
 
 cnp.import_array()
 
-cdef extern from "asyncrl/algos/net.h" nogil:
+cdef extern from "asyncrl/algos/matrix.h" nogil:
     ctypedef struct Matrix:
         float* data
-        int32_t* rows
-        int32_t* columns
+        const int32_t* rows
+        const int32_t* columns
 
     void multiply(int m, int n, int depth, Matrix a, float* b, Matrix c)
+    void transpose(float*, float*, size_t, size_t)
+
+cdef extern from "asyncrl/algos/net.h" nogil:
     void fill_rows(float*, float*, size_t, size_t)
     void activate(float*, size_t, int)
     void deactivate(float*, float*, float*, size_t, size_t, int)
     void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
     void standardise_float(float*, float*, float*, float*, size_t, size_t, float)
 
+cdef enum:
+    CHUNK_ROWS = 1536  # of a product: few enough to stay in the cache from one pass to the next
 
-cdef inline float* floats(cnp.ndarray array) noexcept:
+
+cdef inline float* floats(cnp.ndarray array) noexcept nogil:
     return <float*>array.data
 
 
-cdef inline int32_t* ints(cnp.ndarray array) noexcept:
+cdef inline int32_t* ints(cnp.ndarray array) noexcept nogil:
     return <int32_t*>array.data
 
 
@@ -39,79 +45,88 @@ cdef cnp.ndarray empty(cnp.npy_intp rows, cnp.npy_intp columns):
     return cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT32, 0)
 
 
+cdef cnp.ndarray zeros_like(cnp.ndarray array):
+    return cnp.PyArray_ZEROS(array.ndim, array.shape, cnp.NPY_FLOAT32, 0)
+
+
 cdef class Layer:
     """Output (place, j) of a sample is the sum over k of input[places[place] + patch[k]] · weight[k, j].
 
-    A dense layer has one place. The tables cover `chunk` samples, which is as many as a pass takes at once.
+    A dense layer has one place. The tables cover `chunk` samples, which is as many as a product takes at once.
     """
 
     cdef cnp.ndarray in_rows, patch, out_rows, counting
-    cdef int inputs, places, depth, width, activation, chunk
+    cdef Py_ssize_t inputs, places, depth, width, chunk
+    cdef int activation
 
-    def __init__(self, int inputs, places, patch, int width, int activation, int chunk):
+    def __init__(self, Py_ssize_t inputs, places, patch, Py_ssize_t width, int activation):
         self.inputs, self.places, self.depth = inputs, len(places), len(patch)
-        self.width, self.activation, self.chunk = width, activation, chunk
-        self.in_rows = (np.arange(chunk)[:, None] * inputs + places).astype(np.int32)
+        self.width, self.activation = width, activation
+        self.chunk = max(1, min(CHUNK_ROWS // self.places, (1 << 30) // inputs))  # offsets have 32 bits
+        self.in_rows = (np.arange(self.chunk)[:, None] * inputs + places).astype(np.int32)
         self.patch = np.asarray(patch, np.int32)
-        self.out_rows = np.arange(max(chunk * self.places, self.depth), dtype=np.int32) * np.int32(width)
+        self.out_rows = np.arange(max(self.chunk * self.places, self.depth), dtype=np.int32) * np.int32(width)
         self.counting = np.arange(width, dtype=np.int32)
 
-    cdef void forward(self, float* x, float* weight, float* bias, float* y, int samples) noexcept:
-        cdef int rows = samples * self.places
-        fill_rows(y, bias, rows, self.width)
-        multiply(rows, self.width, self.depth, Matrix(x, ints(self.in_rows), ints(self.patch)), weight,
-                 Matrix(y, ints(self.out_rows), ints(self.counting)))
-        activate(y, rows * self.width, self.activation)
+    cdef Matrix patches(self, cnp.ndarray x, Py_ssize_t sample) noexcept nogil:
+        return Matrix(floats(x) + sample * self.inputs, ints(self.in_rows), ints(self.patch))
 
-    cdef void backward(self, float* x, float* y, float* dy, float* dweight, float* dbias, float* transposed,
-                       float* dx, int samples) noexcept:
-        cdef int rows = samples * self.places
-        deactivate(dy, y, dbias, rows, self.width, self.activation)
-        multiply(self.depth, self.width, rows, Matrix(x, ints(self.patch), ints(self.in_rows)), dy,
-                 Matrix(dweight, ints(self.out_rows), ints(self.counting)))
-        if dx != NULL:
-            memset(dx, 0, samples * self.inputs * sizeof(float))
-            multiply(rows, self.depth, self.width, Matrix(dy, ints(self.out_rows), ints(self.counting)), transposed,
-                     Matrix(dx, ints(self.in_rows), ints(self.patch)))
+    cdef Matrix outputs(self, cnp.ndarray y, Py_ssize_t sample) noexcept nogil:
+        return Matrix(floats(y) + sample * self.places * self.width, ints(self.out_rows), ints(self.counting))
+
+    cdef cnp.ndarray forward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias):
+        cdef cnp.ndarray y = empty(x.shape[0], self.places * self.width)
+        cdef Py_ssize_t rows, start = 0, count = x.shape[0]
+        with nogil:
+            while start < count:
+                rows = min(self.chunk, count - start) * self.places
+                out = self.outputs(y, start)
+                fill_rows(out.data, floats(bias), rows, self.width)
+                multiply(rows, self.width, self.depth, self.patches(x, start), floats(weight), out)
+                activate(out.data, rows * self.width, self.activation)
+                start += self.chunk
+        return y
+
+    cdef tuple backward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias, cnp.ndarray y, cnp.ndarray dy,
+                        bint to_input):
+        cdef Py_ssize_t samples, rows, start = 0, count = x.shape[0]
+        cdef cnp.ndarray dx = empty(count * to_input, self.inputs), flipped = empty(self.width * to_input, self.depth)
+        cdef cnp.ndarray dweight = zeros_like(weight), dbias = zeros_like(bias)
+        with nogil:
+            if to_input:
+                transpose(floats(weight), floats(flipped), self.depth, self.width)
+            while start < count:
+                samples = min(self.chunk, count - start)
+                rows = samples * self.places
+                grad = self.outputs(dy, start)
+                seen = self.patches(x, start)
+                deactivate(grad.data, self.outputs(y, start).data, floats(dbias), rows, self.width, self.activation)
+                multiply(self.depth, self.width, rows, Matrix(seen.data, seen.columns, seen.rows), grad.data,
+                         self.outputs(dweight, 0))
+                if to_input:
+                    memset(self.patches(dx, start).data, 0, samples * self.inputs * sizeof(float))
+                    multiply(rows, self.depth, self.width, grad, floats(flipped), self.patches(dx, start))
+                start += samples
+        return dx, dweight, dbias
 
 
 def forward(list layers, list params, cnp.ndarray x):
     """Every layer's input, then the last one's output. `params` is weight, bias, weight, bias and so on."""
-    cdef Layer layer = layers[0]
-    cdef Py_ssize_t i, start = 0, count = x.shape[0], chunk = layer.chunk
     cdef list values = [x]
-    for layer in layers:
-        values.append(empty(count, layer.places * layer.width))
-    while start < count:  # a chunk goes through every layer while it is in the cache
-        for i in range(len(layers)):
-            layer = layers[i]
-            layer.forward(floats(values[i]) + start * layer.inputs, floats(params[2 * i]), floats(params[2 * i + 1]),
-                          floats(values[i + 1]) + start * layer.places * layer.width, min(chunk, count - start))
-        start += chunk
+    for i in range(len(layers)):
+        values.append((<Layer>layers[i]).forward(values[i], params[2 * i], params[2 * i + 1]))
     return values
 
 
-def backward(list layers, list params, list values, cnp.ndarray grad, bint to_input):
-    """The gradients of the input (if asked for) and of `params`, from that of the output, which it overwrites."""
-    cdef Layer layer = layers[0]
-    cdef Py_ssize_t i, start = 0, count = grad.shape[0], chunk = layer.chunk
-    cdef float* dy
-    cdef float* dx
-    cdef list grads = [np.zeros_like(param) for param in params], transposed = [], spare = []
-    for i, layer in enumerate(layers):
-        transposed.append(np.ascontiguousarray(params[2 * i].T) if i or to_input else grad)
-        spare.append(empty(chunk if i else count * to_input, layer.inputs))
-    while start < count:
-        dy = floats(grad) + start * grad.shape[1]
-        for i in reversed(range(len(layers))):
-            layer = layers[i]
-            dx = floats(spare[i]) if i else floats(spare[0]) + start * layer.inputs if to_input else NULL
-            layer.backward(floats(values[i]) + start * layer.inputs,
-                           floats(values[i + 1]) + start * layer.places * layer.width, dy, floats(grads[2 * i]),
-                           floats(grads[2 * i + 1]), floats(transposed[i]), dx, min(chunk, count - start))
-            dy = dx
-        start += chunk
-    return spare[0] if to_input else None, grads
+def backward(list layers, list params, bint to_input, list values, grad):
+    """The gradients of the input (empty unless asked for) and of `params`. It overwrites that of the output."""
+    cdef list grads = []
+    for i in reversed(range(len(layers))):
+        grad, dweight, dbias = (<Layer>layers[i]).backward(
+            values[i], params[2 * i], params[2 * i + 1], values[i + 1], grad, i or to_input
+        )
+        grads[:0] = dweight, dbias
+    return grad, grads
 
 
 def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):

@@ -1,8 +1,10 @@
 """Convolutions followed by dense layers, run either by torch or by the native kernel."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial, reduce
+from operator import iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.nn import functional
 from asyncrl.algos import _cnet
 
 LINEAR, RELU, TANH = range(3)  # as in net.h
+THREAD_WORK, THREAD_SAMPLES = 50_000_000, 16  # the least that repays a thread: multiplications, and samples
 
 
 class Geometry(NamedTuple):
@@ -27,7 +30,13 @@ class Geometry(NamedTuple):
     width: int
     activation: int
 
-    def native(self, chunk: int) -> _cnet.Layer:
+    @property
+    def multiplications(self) -> int:
+        """For one sample."""
+        places = math.prod((side - self.kernel) // self.stride + 1 for side in (self.rows, self.columns))
+        return places * self.kernel**2 * self.channels * self.width
+
+    def native(self) -> _cnet.Layer:
         index: np.ndarray = np.arange(self.rows * self.columns * self.channels)
         if self.channels_first:
             index = index.reshape(self.channels, self.rows, self.columns).transpose(1, 2, 0)
@@ -35,7 +44,7 @@ class Geometry(NamedTuple):
             index = index.reshape(self.rows, self.columns, self.channels)
         places = index[: self.rows - self.kernel + 1 : self.stride, : self.columns - self.kernel + 1 : self.stride, 0]
         patch = index[: self.kernel, : self.kernel]
-        return _cnet.Layer(index.size, places.ravel(), patch.ravel(), self.width, self.activation, chunk)
+        return _cnet.Layer(index.size, places.ravel(), patch.ravel(), self.width, self.activation)
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         if self.rows == self.columns == 1:
@@ -52,8 +61,7 @@ class Geometry(NamedTuple):
 
 @cache
 def native_layers(geometry: tuple[Geometry, ...]) -> list[_cnet.Layer]:
-    chunk = 240 if geometry[0].rows == 1 else 24  # whole tiles of 6 rows, and small enough for the cache
-    return [layer.native(chunk) for layer in geometry]
+    return [layer.native() for layer in geometry]
 
 
 def fitted(side: int, convs: Sequence[Sequence[int]]) -> list[int]:
@@ -66,18 +74,38 @@ def fitted(side: int, convs: Sequence[Sequence[int]]) -> list[int]:
     return sides
 
 
+def side_by_side(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    """`map`, with a thread for each call. None outlives it, so none is left beside the envs, or alive at a fork."""
+    first, *others = zip(*columns, strict=True)
+    if not others:
+        return [function(*first)]
+    with ThreadPoolExecutor(len(others)) as threads:
+        futures = [threads.submit(function, *args) for args in others]
+        return [function(*first), *(future.result() for future in futures)]
+
+
+def joined(parts: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+
 class _Native(torch.autograd.Function):
+    """Each thread takes a fixed share of the samples, so a result does not depend on timing."""
+
     @staticmethod
-    def forward(ctx: Any, layers: list[_cnet.Layer], x: Tensor, *params: Tensor) -> Tensor:
-        ctx.layers, ctx.params = layers, [param.detach().numpy() for param in params]
-        ctx.values = _cnet.forward(layers, ctx.params, x.detach().contiguous().numpy())
-        return torch.from_numpy(ctx.values[-1])
+    def forward(ctx: Any, layers: list[_cnet.Layer], threads: int, x: Tensor, *params: Tensor) -> Tensor:
+        ctx.network = layers, [param.detach().numpy() for param in params]
+        ctx.shares = [slice(len(x) * n // threads, len(x) * (n + 1) // threads) for n in range(threads)]
+        rows = x.detach().contiguous().numpy()
+        ctx.values = side_by_side(partial(_cnet.forward, *ctx.network), [rows[share] for share in ctx.shares])
+        return joined([values[-1] for values in ctx.values])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        own = np.array(grad.numpy(), order="C")
-        to_input, grads = _cnet.backward(ctx.layers, ctx.params, ctx.values, own, ctx.needs_input_grad[1])
-        return None, None if to_input is None else torch.from_numpy(to_input), *map(torch.from_numpy, grads)
+        rows, wanted = np.array(grad.numpy(), order="C"), ctx.needs_input_grad[2]
+        back = partial(_cnet.backward, *ctx.network, wanted)
+        to_input, grads = zip(*side_by_side(back, ctx.values, [rows[share] for share in ctx.shares]), strict=True)
+        totals = (torch.from_numpy(reduce(iadd, parts)) for parts in zip(*grads, strict=True))
+        return None, None, joined(to_input) if wanted else None, *totals
 
 
 class Stack(nn.Module):
@@ -122,6 +150,7 @@ class Stack(nn.Module):
         if head_gain is not None:
             layers[-1] = layers[-1]._replace(activation=LINEAR)
         self.geometry, self.outputs = tuple(layers), math.prod(image)
+        self.work = sum(layer.multiplications for layer in layers)
         for index, layer in enumerate(layers):
             weight = torch.empty(layer.kernel**2 * layer.channels, layer.width)
             nn.init.orthogonal_(weight, head_gain if head_gain and layer.activation == LINEAR else math.sqrt(2))
@@ -134,7 +163,8 @@ class Stack(nn.Module):
             sides = [side for pair in reversed(self.padding) for side in pair]
             x = functional.pad(x.reshape(-1, *self.shape), sides).flatten(1)
         if self.native:
-            return _Native.apply(native_layers(self.geometry), x, *params)
+            threads = min(torch.get_num_threads(), len(x) * self.work // THREAD_WORK, len(x) // THREAD_SAMPLES)
+            return _Native.apply(native_layers(self.geometry), max(threads, 1), x, *params)
         for layer, weight, bias in zip(self.geometry, params[::2], params[1::2], strict=True):
             x = layer.apply(x, weight, bias)
         return x

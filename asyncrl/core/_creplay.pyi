@@ -4,11 +4,21 @@ from numpy import ndarray
 
 MAX_ROWS: int
 
+def row_words(action_bytes: int, frame_bytes: int) -> int: ...
 def level_sizes(rows: int) -> list[int]: ...
+def weigh(weights: ndarray, beta: float) -> None: ...
 
 class Rows:
     def __init__(
-        self, arrays: dict[Any, ndarray], depth: int, stack: int, horizon: int, gamma: float, alpha: float
+        self,
+        arrays: dict[Any, ndarray],
+        action_bytes: int,
+        frame_bytes: int,
+        depth: int,
+        stack: int,
+        horizon: int,
+        gamma: float,
+        alpha: float,
     ): ...
     def add(
         self,

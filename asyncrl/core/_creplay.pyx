@@ -7,13 +7,11 @@ and then checks that the writer has not come round, as in a seqlock.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport pow
+from libc.math cimport INFINITY, powf
 from libc.string cimport memcmp, memcpy
 
 from asyncrl.core._csync cimport claim
 from asyncrl.core.native cimport *
-
-from operator import pow as pow_int
 
 import numpy as np
 
@@ -24,12 +22,11 @@ cdef extern from "asyncrl/core/tree.h" nogil:
     void tree_propagate(int64_t**, int, int64_t, int64_t)
     int64_t tree_set(int64_t**, int, int64_t, int64_t)
     void tree_find(int64_t**, int, int64_t*, int64_t*, int64_t)
-    void __builtin_prefetch(void*)
+    void touch(void*)
 
 cdef enum:
     FRAME_ONLY, GOES_ON, TERMINATES  # what a row is
     MAX_DEPTH = 10
-    AHEAD = 8  # samples between a prefetch and its use
 
 # A priority is stored in units of 2^-20, up to 2^14. With at most 2^28 rows, the total fits in 63 bits.
 cdef double UNIT = 2.0 ** 20, LARGEST = 2.0 ** 34
@@ -44,17 +41,33 @@ cdef struct Stream:
     int64_t last_writer
     int64_t padding[2]
 
+# A row is a Step, the action and the frame. They lie together so that a small row costs one cache miss.
 cdef struct Step:
     float reward
     int kind
 
 
+def row_words(action_bytes, frame_bytes):
+    return (sizeof(Step) + action_bytes + frame_bytes + 7) // 8
+
+
 def level_sizes(rows):
     """Each level has room for every child of the one above, so a search that races a writer stays in bounds."""
-    sizes = [rows]
-    while sizes[-1] > 1 or len(sizes) == 1:
-        sizes.append(-(-sizes[-1] // FAN))
-    return [pow_int(FAN, level) for level in reversed(range(len(sizes)))]
+    sizes = [FAN, 1]
+    while sizes[0] < rows:
+        sizes.insert(0, sizes[0] * FAN)
+    return sizes
+
+
+def weigh(cnp.ndarray weights, float beta):
+    """Turns float32 priorities into importance weights, the largest being 1."""
+    cdef float* weight = <float*>weights.data
+    cdef float least = INFINITY
+    cdef Py_ssize_t i
+    for i in range(weights.shape[0]):
+        least = min(least, weight[i])
+    for i in range(weights.shape[0]):
+        weight[i] = powf(least / weight[i], beta)
 
 
 cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:
@@ -64,29 +77,36 @@ cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:
 @cython.final
 cdef class Rows:
     cdef dict arrays
-    cdef cnp.ndarray frames, actions
+    cdef cnp.ndarray rows
     cdef Stream* streams
-    cdef Step* steps
     cdef int64_t* top_priority
     cdef int64_t* levels[MAX_DEPTH + 1]
     cdef int64_t count, length, frame_bytes, action_bytes
     cdef int depth, stack, horizon
     cdef double gamma, alpha
 
-    def __init__(self, dict arrays, int depth, int stack, int horizon, double gamma, double alpha):
-        self.arrays, self.frames, self.actions = arrays, arrays["frames"], arrays["actions"]
+    def __init__(self, dict arrays, int64_t action_bytes, int64_t frame_bytes, int depth, int stack, int horizon,
+                 double gamma, double alpha):
+        self.arrays, self.rows, self.action_bytes, self.frame_bytes = arrays, arrays["rows"], action_bytes, frame_bytes
         self.depth, self.stack, self.horizon, self.gamma, self.alpha = depth, stack, horizon, gamma, alpha
         self.streams = <Stream*>at(arrays["streams"], 0)
-        self.steps = <Step*>at(arrays["steps"], 0)
         self.top_priority = <int64_t*>at(arrays["top_priority"], 0)
         for level in range(depth + 1):
             self.levels[level] = <int64_t*>at(arrays["level", level], 0)
         self.count = len(arrays["streams"])
-        self.length = len(self.frames) // self.count
-        self.frame_bytes, self.action_bytes = self.frames.shape[1], self.actions.shape[1]
+        self.length = len(self.rows) // self.count
 
     cdef inline int64_t row(self, int64_t stream, int64_t position) noexcept:
         return stream * self.length + position % self.length
+
+    cdef inline Step* step(self, int64_t row) noexcept:
+        return <Step*>at(self.rows, row)
+
+    cdef inline char* action(self, int64_t row) noexcept:
+        return at(self.rows, row) + sizeof(Step)
+
+    cdef inline char* frame(self, int64_t row) noexcept:
+        return self.action(row) + self.action_bytes
 
     # The writer's side.
 
@@ -118,7 +138,7 @@ cdef class Rows:
     cdef bint continues(self, int64_t index, char* obs) noexcept:
         cdef int64_t k, oldest = self.streams[index].claimed - self.stack
         for k in range(self.stack):
-            if memcmp(at(self.frames, self.row(index, oldest + k)), obs + k * self.frame_bytes, self.frame_bytes):
+            if memcmp(self.frame(self.row(index, oldest + k)), obs + k * self.frame_bytes, self.frame_bytes):
                 return False
         return True
 
@@ -131,10 +151,10 @@ cdef class Rows:
     cdef void extend(self, int64_t index, char* action, float reward, bint terminated, char* frame) noexcept:
         cdef int64_t row = self.row(index, self.streams[index].claimed - 1)
         self.append(index, frame)
-        memcpy(at(self.actions, row), action, self.action_bytes)
-        self.steps[row].reward = reward
+        memcpy(self.action(row), action, self.action_bytes)
+        self.step(row).reward = reward
         full_fence()
-        self.steps[row].kind = TERMINATES if terminated else GOES_ON
+        self.step(row).kind = TERMINATES if terminated else GOES_ON
 
     cdef void append(self, int64_t index, char* frame) noexcept:
         cdef Stream* stream = self.streams + index
@@ -142,10 +162,10 @@ cdef class Rows:
         # The oldest frame is about to go, and with it the last transition whose stack needs it.
         if stream.claimed + self.stack > self.length:
             stream.size -= tree_set(self.levels, self.depth, self.row(index, stream.claimed + self.stack - 1), 0) != 0
-        self.steps[row].kind = FRAME_ONLY
+        self.step(row).kind = FRAME_ONLY
         store_release(&stream.claimed, stream.claimed + 1)
         full_fence()  # a reader that sees any of the new bytes also sees the claim
-        memcpy(at(self.frames, row), frame, self.frame_bytes)
+        memcpy(self.frame(row), frame, self.frame_bytes)
 
     cdef void show(self, int64_t index, int64_t end) noexcept:
         """Gives the transitions before `end`, whose n-step returns are now complete, the highest priority so far."""
@@ -154,7 +174,7 @@ cdef class Rows:
         while stream.shown < end:
             row = self.row(index, stream.shown)
             store_release(&stream.shown, stream.shown + 1)
-            if self.steps[row].kind != FRAME_ONLY:
+            if self.step(row).kind != FRAME_ONLY:
                 stream.size += tree_set(self.levels, self.depth, row, priority) == 0
 
     # The readers' side.
@@ -177,22 +197,20 @@ cdef class Rows:
         tree_find(self.levels, self.depth, mass, found, count)
         for i in range(count):
             found[i] = min(found[i], rows - 1)
+            touch(self.step(found[i]))
+            touch(self.frame(min(found[i] + self.horizon, rows - 1)))
         for i in range(count):
-            if i + AHEAD < count:
-                __builtin_prefetch(self.steps + found[i + AHEAD])
-                __builtin_prefetch(at(self.frames, found[i + AHEAD]))
-                __builtin_prefetch(at(self.actions, found[i + AHEAD]))
             place, row, index = places[i], found[i], found[i] // self.length
             first = index * self.length
             position = load_acquire(&self.streams[index].claimed) - 1
             position -= (position + self.length - (row - first)) % self.length
             priority = load_acquire(self.levels[0] + row)
             if priority and 0 <= position < load_acquire(&self.streams[index].shown):
-                memcpy(at(action, place), at(self.actions, row), self.action_bytes)
+                memcpy(at(action, place), self.action(row), self.action_bytes)
                 self.copy_obs(first, row, at(obs, place))
                 self.copy_obs(first, self.look_ahead(first, row, reward + place, discount + place), at(next_obs, place))
                 read_fence()
-                if self.steps[row].kind != FRAME_ONLY and self.is_whole(index, position):
+                if self.step(row).kind != FRAME_ONLY and self.is_whole(index, position):
                     weight[place], name[place] = priority, position * self.count + index
                     continue
             places[missed] = place
@@ -207,7 +225,7 @@ cdef class Rows:
         cdef double total = 0, weight = 1
         cdef Step step
         for _ in range(self.horizon):
-            step = self.steps[row]
+            step = self.step(row)[0]
             if step.kind == FRAME_ONLY:
                 break
             total += weight * step.reward
@@ -219,17 +237,27 @@ cdef class Rows:
     cdef inline void copy_obs(self, int64_t first, int64_t row, char* to) noexcept:
         cdef int64_t k
         for k in reversed(range(self.stack)):
-            memcpy(to + k * self.frame_bytes, at(self.frames, row), self.frame_bytes)
+            memcpy(to + k * self.frame_bytes, self.frame(row), self.frame_bytes)
             row = row + self.length - 1 if row == first else row - 1
 
     def update(self, cnp.ndarray names, cnp.ndarray priorities):
-        cdef int64_t i, index, position, row, old, new
-        for i in range(names.shape[0]):
-            position, index = (<int64_t*>names.data)[i] // self.count, (<int64_t*>names.data)[i] % self.count
-            row = self.row(index, position)
-            new = <int64_t>max(1.0, min(LARGEST, UNIT * pow((<double*>priorities.data)[i], self.alpha)))
-            old = load_acquire(self.levels[0] + row)
-            if old and self.is_whole(index, position) and compare_swap(self.levels[0] + row, old, new):
-                tree_propagate(self.levels, self.depth, row, new - old)
-                if new > self.top_priority[0]:
-                    self.top_priority[0] = new
+        cdef int64_t i, old, new, count = names.shape[0]
+        cdef int64_t* name = <int64_t*>names.data
+        cdef double* priority = <double*>priorities.data
+        cdef cnp.ndarray scratch = np.empty(count, np.int64)
+        cdef int64_t* rows = <int64_t*>scratch.data
+        for i in range(count):
+            if not (name[i] >= 0 and 0 <= priority[i] < INFINITY):
+                raise ValueError("priorities must be finite and at least 0, and index must come from sample()")
+            rows[i] = self.row(name[i] % self.count, name[i] // self.count)
+        for i in range(count):
+            touch(self.levels[0] + rows[i])
+            touch(self.levels[1] + rows[i] // FAN)
+        for i in range(count):
+            new = <int64_t>max(1.0, min(LARGEST, UNIT * powf(priority[i], self.alpha)))
+            old = load_acquire(self.levels[0] + rows[i])
+            if old and self.is_whole(name[i] % self.count, name[i] // self.count):
+                if compare_swap(self.levels[0] + rows[i], old, new):
+                    tree_propagate(self.levels, self.depth, rows[i], new - old)
+                    if new > self.top_priority[0]:
+                        self.top_priority[0] = new

@@ -1,32 +1,47 @@
-/* Each update is one pass over flat memory. Tiny values become 0, since denormals are 30 times slower. */
+/* Each update is one pass over flat memory. */
 #include <math.h>
 #include <stddef.h>
 
 #include "asyncrl/core/native.h"
 
-static inline float at_least(float x, float least) { return fabsf(x) < least ? 0.0f : x; }
-#define GRADIENT(x) at_least(x, 1e-15f) /* so that its square is normal too */
-#define MOMENT(x) at_least(x, 1e-33f)
+/* Unused moments decay into denormals, which can be 30 times slower on x86. In between these calls they count as 0. */
+#ifdef __x86_64__
+#include <xmmintrin.h>
+static inline unsigned flush_denormals(void) {
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | 0x8040);
+    return mode;
+}
+#define restore_denormals(mode) _mm_setcsr(mode)
+#else
+#define flush_denormals() 0
+#define restore_denormals(mode) (void)(mode)
+#endif
 
 VECTORISED static double sum_of_squares(const float *x, size_t n) {
     double total = 0;
-    for (size_t start = 0; start < n; start += 4096) {
-        size_t end = start + 4096 < n ? start + 4096 : n;
-        float part = 0;
-#pragma omp simd reduction(+ : part) simdlen(32)
-        for (size_t i = start; i < end; i++) part += GRADIENT(x[i]) * GRADIENT(x[i]);
-        total += part;
+    size_t i = 0;
+    while (i + 64 <= n) { /* 64 short sums at a time: none waits for another, and float is exact enough */
+        float part[64] = {0};
+        for (int row = 0; row < 256 && i + 64 <= n; row++, i += 64)
+            for (int j = 0; j < 64; j++) part[j] += x[i + j] * x[i + j];
+        for (int j = 0; j < 64; j++) total += part[j];
     }
+    for (; i < n; i++) total += x[i] * x[i];
     return total;
 }
 
+/* A root and a division would take longer than the memory does. With fast-math, gcc refines the processor's estimate
+   of 1/sqrt instead, to about 2e-7. That needs finite input: hence the cap, and the caller's check of the gradient. */
+__attribute__((optimize("fast-math")))
 VECTORISED static void rmsprop_update(float *restrict weight, float *restrict square, const float *restrict grad,
                                       size_t n, float scale, float lr, double alpha, float unbias, float eps) {
     float keep = alpha, take = 1 - alpha;
     for (size_t i = 0; i < n; i++) {
-        float d = GRADIENT(scale * grad[i]);
-        float g = square[i] = MOMENT(keep * square[i] + take * d * d);
-        weight[i] -= lr * d / sqrtf(g * unbias + eps);
+        float d = scale * grad[i];
+        float g = square[i] = keep * square[i] + take * d * d;
+        float divisor = g * unbias + eps;
+        weight[i] -= lr * d / sqrtf(divisor < 3e38f ? divisor : 3e38f);
     }
 }
 
@@ -35,9 +50,9 @@ VECTORISED static void adam_update(float *restrict weight, float *restrict mean,
                                    double beta2, float unbias, float eps) {
     float keep1 = beta1, take1 = 1 - beta1, keep2 = beta2, take2 = 1 - beta2;
     for (size_t i = 0; i < n; i++) {
-        float d = GRADIENT(scale * grad[i]);
-        float m = mean[i] = at_least(keep1 * mean[i] + take1 * d, 1e-25f);
-        float v = square[i] = MOMENT(keep2 * square[i] + take2 * d * d);
+        float d = scale * grad[i];
+        float m = mean[i] = keep1 * mean[i] + take1 * d;
+        float v = square[i] = keep2 * square[i] + take2 * d * d;
         weight[i] -= lr * m / (sqrtf(v * unbias) + eps);
     }
 }

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes
+from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes, row_words, weigh
 from asyncrl.core.checks import WorkerError, conform, same_keys, whole
 from asyncrl.core.host import alive
 from asyncrl.core.segment import Field, Shared, parse_field, require_shared_memory
@@ -41,8 +41,14 @@ class Packing:
             records[key] = conform(f"{self.name}[{key!r}]", value[key], (*rows, *shape), dtype)
         return records[:, None].view(np.uint8)
 
+    def empty(self, rows: int) -> np.ndarray:
+        if self.named:
+            return np.empty(rows, self.record)
+        shape, dtype = self.fields[self.name]
+        return np.empty((rows, *shape), dtype)
+
     def unpack(self, records: np.ndarray) -> Any:
-        return {key: np.ascontiguousarray(records[key]) for key in self.fields} if self.named else records[self.name]
+        return {key: np.ascontiguousarray(records[key]) for key in self.fields} if self.named else records
 
 
 class ReplayMemory(Shared):
@@ -83,6 +89,7 @@ class ReplayMemory(Shared):
         if capacity < (least := streams * 2 * (stack + whole("n_step", n_step))):
             raise ValueError(f"the capacity must be at least {least} for these streams, stack and n_step")
         self._returns, self._rng, self._rng_owner = (n_step, gamma, alpha), np.random.default_rng(seed), os.getpid()
+        self._sizes = self._action.record.itemsize, self._obs.record.itemsize // stack
         self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
         what, remedy = "the replay memory", "Lower replay_size (its capacity)"
         require_shared_memory(what, self.nbytes, remedy)
@@ -94,15 +101,14 @@ class ReplayMemory(Shared):
         return {
             "streams": ((self._streams, 8), INT),
             "top_priority": ((1,), INT),
-            "steps": ((self._rows,), INT),
-            "actions": ((self._rows, self._action.record.itemsize), np.uint8),
-            "frames": ((self._rows, self._obs.record.itemsize // self._stack), np.uint8),
+            "rows": ((self._rows, row_words(*self._sizes)), INT),
             **{("level", level): ((size,), INT) for level, size in enumerate(level_sizes(self._rows))},
         }
 
     def _attach(self) -> tuple[Rows, np.ndarray]:
         arrays = self._segment.arrays(self._layout())
-        return Rows(arrays, len(level_sizes(self._rows)) - 1, self._stack, *self._returns), arrays["streams"]
+        depth = len(level_sizes(self._rows)) - 1
+        return Rows(arrays, *self._sizes, depth, self._stack, *self._returns), arrays["streams"]
 
     def __len__(self) -> int:
         """The transitions that can be sampled now."""
@@ -147,16 +153,16 @@ class ReplayMemory(Shared):
         rows, size = self._open()[0], whole("size", size)
         if self._rng_owner != os.getpid():
             self._rng, self._rng_owner = np.random.default_rng(random.getrandbits(64)), os.getpid()
-        kinds = {"obs": self._obs.record, "action": self._action.record, "next_obs": self._obs.record, "index": INT}
-        batch = {name: np.empty(size, kinds.get(name, FLOAT)) for name in (*kinds, "reward", "discount", "weight")}
+        packings = {"obs": self._obs, "action": self._action, "next_obs": self._obs}
+        batch = {name: packing.empty(size) for name, packing in packings.items()}
+        batch["index"] = np.empty(size, INT)
+        batch["reward"], batch["discount"], batch["weight"] = np.empty((3, size), FLOAT)
         wanted, started = np.arange(size), time.monotonic()
         while len(wanted := rows.draw(self._rng.random(len(wanted)), wanted, batch)):
             if not len(self):
                 self._wait(started, timeout)
-        batch["weight"] = (batch["weight"].min() / batch["weight"]) ** np.float32(beta)
-        for name, packing in (("obs", self._obs), ("action", self._action), ("next_obs", self._obs)):
-            batch[name] = packing.unpack(batch[name])
-        return batch
+        weigh(batch["weight"], beta)
+        return batch | {name: packing.unpack(batch[name]) for name, packing in packings.items()}
 
     def _wait(self, started: float, timeout: float | None) -> None:
         raise_failures()
@@ -171,6 +177,4 @@ class ReplayMemory(Shared):
         """Sets the priorities of sampled transitions. Those that have been overwritten since are passed over."""
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
-        if len(names) and not (names.min() >= 0 and 0 <= values.min() <= values.max() < math.inf):
-            raise ValueError("priorities must be finite and at least 0, and index must come from sample()")
         self._open()[0].update(names, values)

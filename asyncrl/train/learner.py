@@ -29,8 +29,7 @@ class Learner:
     def __init__(self, agent: Agent, s: Settings, device: Device, team: Team, index: int, seed: int) -> None:
         self.agent, self.s, self.device, self.team, self.index = agent, s, device, team, index
         self.rng = np.random.default_rng(seed)
-        self.native = not device.staged and s.threads == 1
-        self.replica = Replica(agent.current_policy(), device.place, self.native)
+        self.replica = Replica(agent.current_policy(), device.place, native=not device.staged)
         self.policy = self.replica.policy
         self.staged = StagedOptimizer(agent, self.replica, device, s.max_norm) if device.staged else None
         self.forward: Any = (
@@ -202,7 +201,7 @@ class QLearner(Learner):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.target = Replica(self.policy, self.target_place(), self.native)
+        self.target = Replica(self.policy, self.target_place(), native=not self.device.staged)
         self.target_age = -1
         self.schedule()
 
