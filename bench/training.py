@@ -97,7 +97,7 @@ def dqn_learning() -> None:
 
 def control() -> None:
     for env, target in (("Acrobot-v1", -100), ("Pendulum-v1", -250), ("LunarLander-v3", 200)):
-        trials = {algo: partial(ours, env, algo, target, 120) for algo in ("a3c", "ppo")}
+        trials = {algo: partial(ours, env, algo, target, 180) for algo in ("a3c", "ppo")}
         Table(f"{env}: seconds to a mean of {target}", trials, 3, seeded=True)
 
 

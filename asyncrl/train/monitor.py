@@ -26,12 +26,8 @@ class Monitor:
     def __init__(self, target: float | None, state: Mapping[str, Any] | None = None) -> None:
         """`state` is what an earlier run's `state()` returned."""
         state = state or {"steps": 0, "seconds": 0.0, "episodes": 0, "recent": []}
-        self.target, self.steps, self.episodes, self.earlier = (
-            target,
-            state["steps"],
-            state["episodes"],
-            state["seconds"],
-        )
+        self.target, self.steps, self.episodes = target, state["steps"], state["episodes"]
+        self.earlier = state["seconds"]
         self.recent: deque[dict[str, float]] = deque(state["recent"], WINDOW)
         self.gauges: dict[str, float] = {}
         self.began, self.ended = math.inf, -math.inf

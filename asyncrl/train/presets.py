@@ -11,50 +11,32 @@ from asyncrl.train.settings import HOGWILD, VALUE_BASED, Settings
 Values = dict[str, Any]
 
 # In each preset, "all" applies first, then "q" for the value-based algorithms, then the algorithm's own.
+FAR_SIGHTED: Values = {"num_envs": 32, "gamma": 0.998, "normalize_advantages": True}
+EXPLORING: Values = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
+REPLAYING: Values = {"optimizer": "adam", "replay_ratio": 4.0, "epsilon": (0.01,)}
 VECTOR: dict[str, Values] = {
     "all": {"normalize_obs": True, "normalize_returns": True},
-    "a3c": {"num_envs": 32, "lr": 3e-3},
+    # With one update a rollout the critic stays noisy, so long returns lean on it least. ReLU fails where rewards
+    # are rare: the critic's early drift then looks like a reason to keep still.
+    "a3c": {**FAR_SIGHTED, "rollout": 64, "lr": 4e-3},
     "impala": {"num_envs": 32, "lr": 3e-3},
-    "ppo": {
-        "num_envs": 32,
-        "rollout": 32,
-        "optimizer": "adam",
-        "lr": 2e-3,
-        "lam": 0.95,
-        "normalize_advantages": True,
-    },
-    "q": {
-        "rollout": 5,
-        "activation": "relu",
-        "max_norm": 10.0,
-        "epsilon": (0.01, 0.02),
-        "lr": 3e-4,
-        "target_steps": 400,
-    },
-    "dqn": {
-        "rollout": 16,
-        "optimizer": "adam",
-        "lr": 1e-3,
-        "epsilon": (0.01,),
-        "epsilon_steps": 20_000,
-        "n_step": 8,
-        "replay_ratio": 4.0,
-        "replay_size": 30_000,
-    },
+    "ppo": {**FAR_SIGHTED, "rollout": 32, "optimizer": "adam", "lam": 0.95},
+    "q": {**EXPLORING, "activation": "relu", "lr": 3e-4, "target_steps": 400},
+    "dqn": {**REPLAYING, "rollout": 16, "lr": 1e-3, "epsilon_steps": 20_000, "n_step": 8, "replay_size": 30_000},
 }
 SHORT_HORIZON: Values = {"num_envs": 32, "rollout": 8, "activation": "relu", "lr": 1e-3, "gamma": 0.95, "lam": 0.9}
 CONTINUOUS: dict[str, Values] = {
     **VECTOR,
     "a3c": SHORT_HORIZON,
     "impala": SHORT_HORIZON,
-    "ppo": {**VECTOR["ppo"], "gamma": 0.95, "lam": 0.9},
+    "ppo": {**VECTOR["ppo"], "lr": 2e-3, "gamma": 0.95, "lam": 0.9},
 }
 IMAGE: dict[str, Values] = {
     "all": {"hidden": (), "normalize_obs": True, "num_envs": 8, "lam": 0.95, "entropy_weight": 0.01},
     "impala": {"num_envs": 16},
     "ppo": {"num_envs": 16, "rollout": 32, "epochs": 2, "optimizer": "adam", "normalize_advantages": True},
-    "q": {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02), "epsilon_steps": 30_000, "target_steps": 1_000},
-    "dqn": {"optimizer": "adam", "batch_size": 64, "replay_ratio": 4.0, "epsilon": (0.01,), "epsilon_steps": 10_000},
+    "q": {**EXPLORING, "epsilon_steps": 30_000, "target_steps": 1_000},
+    "dqn": {**REPLAYING, "batch_size": 64, "epsilon_steps": 10_000},
 }
 GAMES: Values = {"steps": 10_000_000, "frame_size": 40, "clip_rewards": True, "life_loss": True, "fire_on_reset": True}
 ATARI: dict[str, Values] = {

@@ -1,6 +1,5 @@
 """`asyncrl.run`: what the command line does."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -16,7 +15,7 @@ from asyncrl.sampler.factories import EnvLike
 from asyncrl.train import checkpoint
 from asyncrl.train.agent import Model
 from asyncrl.train.checkpoint import Checkpoint
-from asyncrl.train.evaluate import Evaluator, checkpoint_path
+from asyncrl.train.evaluate import Evaluator, PathLike, checkpoint_path
 from asyncrl.train.folder import LATEST, RunFolder, holds_run
 from asyncrl.train.guest import Signals, borrowed
 from asyncrl.train.hogwild import hogwild
@@ -28,7 +27,6 @@ from asyncrl.train.team import Team
 from asyncrl.train.trainer import Trainer
 
 Callback = Callable[[dict[str, Any]], object]
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
