@@ -18,7 +18,7 @@ VECTOR: dict[str, Values] = {
     "all": {"normalize_obs": True, "normalize_returns": True},
     # With one update a rollout the critic stays noisy, so long returns lean on it least. ReLU fails where rewards
     # are rare: the critic's early drift then looks like a reason to keep still.
-    "a3c": {**FAR_SIGHTED, "rollout": 64, "lr": 4e-3},
+    "a3c": {**FAR_SIGHTED, "steps": 4_000_000, "rollout": 64, "lr": 4e-3, "lr_halving_steps": 500_000},
     "impala": {"num_envs": 32, "lr": 3e-3},
     "ppo": {**FAR_SIGHTED, "rollout": 32, "optimizer": "adam", "lam": 0.95},
     "q": {**EXPLORING, "activation": "relu", "lr": 3e-4, "target_steps": 400},
