@@ -10,8 +10,10 @@ from support import ROOT, python, succeed
 from toys import Counter, Recall
 
 import asyncrl
+from asyncrl.algos.qlearning import q_values
 from asyncrl.sampler.pool import Pool
 from asyncrl.train import trainer
+from asyncrl.train.agent import Replica
 from asyncrl.train.device import Device
 
 
@@ -81,6 +83,12 @@ def test_the_devices_optimizer_equals_the_native_one(request, optimizer):
     native = weights()
     request.getfixturevalue("late")
     torch.testing.assert_close(weights(), native, atol=1e-4, rtol=0)
+
+
+def test_a_target_network_off_the_cpu_never_uses_the_native_kernel():
+    policy = asyncrl.run("asyncrl/Catch-v0", algo="dqn", steps=1, workers=0, device="cpu").policy
+    elsewhere = Replica(policy, torch.device("meta"), native=True).policy
+    assert q_values(elsewhere, [torch.zeros(5, 1, 20, 20, device="meta")], None).shape == (5, 3)
 
 
 CASES = [

@@ -58,7 +58,7 @@ def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
         resume=tmp_path, steps=10**6, workers=0, settings={"lr": 0}, callback=lambda row: not rows.append(row)
     )
     after = latest(tmp_path)["agent"]
-    assert first.steps < second.steps <= first.steps + 1024
+    assert second.steps - first.steps == second.settings["num_envs"] * second.settings["rollout"]
     assert second.seconds > first.seconds and second.episodes >= first.episodes
     assert after["optimizer"]["updates"] >= saved["agent"]["optimizer"]["updates"] > 0
     assert after["optimizer"]["square/weights"].sum() > 0.9 * saved["agent"]["optimizer"]["square/weights"].sum()

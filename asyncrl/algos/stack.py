@@ -1,10 +1,8 @@
 """Convolutions followed by dense layers, run either by torch or by the native kernel."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial, reduce
-from operator import iadd
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from asyncrl.algos import _cnet
+from asyncrl.algos.native import NativePass
 
 LINEAR, RELU, TANH = range(3)  # as in net.h
 THREAD_WORK, THREAD_SAMPLES = 50_000_000, 16  # the least that repays a thread: multiplications, and samples
@@ -74,40 +73,6 @@ def fitted(side: int, convs: Sequence[Sequence[int]]) -> list[int]:
     return sides
 
 
-def side_by_side(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-    """`map`, with a thread for each call. None outlives it, so none is left beside the envs, or alive at a fork."""
-    first, *others = zip(*columns, strict=True)
-    if not others:
-        return [function(*first)]
-    with ThreadPoolExecutor(len(others)) as threads:
-        futures = [threads.submit(function, *args) for args in others]
-        return [function(*first), *(future.result() for future in futures)]
-
-
-def joined(parts: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
-
-
-class _Native(torch.autograd.Function):
-    """Each thread takes a fixed share of the samples, so a result does not depend on timing."""
-
-    @staticmethod
-    def forward(ctx: Any, layers: list[_cnet.Layer], threads: int, x: Tensor, *params: Tensor) -> Tensor:
-        ctx.network = layers, [param.detach().numpy() for param in params]
-        ctx.shares = [slice(len(x) * n // threads, len(x) * (n + 1) // threads) for n in range(threads)]
-        rows = x.detach().contiguous().numpy()
-        ctx.values = side_by_side(partial(_cnet.forward, *ctx.network), [rows[share] for share in ctx.shares])
-        return joined([values[-1] for values in ctx.values])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, wanted = np.array(grad.numpy(), order="C"), ctx.needs_input_grad[2]
-        back = partial(_cnet.backward, *ctx.network, wanted)
-        to_input, grads = zip(*side_by_side(back, ctx.values, [rows[share] for share in ctx.shares]), strict=True)
-        totals = (torch.from_numpy(reduce(iadd, parts)) for parts in zip(*grads, strict=True))
-        return None, None, joined(to_input) if wanted else None, *totals
-
-
 class Stack(nn.Module):
     """Maps [N, inputs] to [N, outputs].
 
@@ -164,7 +129,7 @@ class Stack(nn.Module):
             x = functional.pad(x.reshape(-1, *self.shape), sides).flatten(1)
         if self.native:
             threads = min(torch.get_num_threads(), len(x) * self.work // THREAD_WORK, len(x) // THREAD_SAMPLES)
-            return _Native.apply(native_layers(self.geometry), max(threads, 1), x, *params)
+            return NativePass.apply(native_layers(self.geometry), max(threads, 1), x, *params)
         for layer, weight, bias in zip(self.geometry, params[::2], params[1::2], strict=True):
             x = layer.apply(x, weight, bias)
         return x

@@ -89,7 +89,7 @@ class ReplayMemory(Shared):
         if capacity < (least := streams * 2 * (stack + whole("n_step", n_step))):
             raise ValueError(f"the capacity must be at least {least} for these streams, stack and n_step")
         self._returns, self._rng, self._rng_owner = (n_step, gamma, alpha), np.random.default_rng(seed), os.getpid()
-        self._sizes = self._action.record.itemsize, self._obs.record.itemsize // stack
+        self._sizes: tuple[int, int] = self._action.record.itemsize, self._obs.record.itemsize // stack
         self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
         what, remedy = "the replay memory", "Lower replay_size (its capacity)"
         require_shared_memory(what, self.nbytes, remedy)
@@ -107,8 +107,8 @@ class ReplayMemory(Shared):
 
     def _attach(self) -> tuple[Rows, np.ndarray]:
         arrays = self._segment.arrays(self._layout())
-        depth = len(level_sizes(self._rows)) - 1
-        return Rows(arrays, *self._sizes, depth, self._stack, *self._returns), arrays["streams"]
+        depth, (n_step, gamma, alpha) = len(level_sizes(self._rows)) - 1, self._returns
+        return Rows(arrays, *self._sizes, depth, self._stack, n_step, gamma, alpha), arrays["streams"]
 
     def __len__(self) -> int:
         """The transitions that can be sampled now."""

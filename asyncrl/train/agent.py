@@ -64,7 +64,7 @@ class Replica:
             param.data, param.grad = weight.view_as(param), grad.view_as(param)
         for module in self.policy.modules():
             if module.__module__.startswith("asyncrl.") and hasattr(module, "native"):
-                module.native = native  # type: ignore[assignment]
+                module.native = native and device.type == "cpu"  # type: ignore[assignment]
 
     def load(self, weights: np.ndarray) -> None:
         self.weights.copy_(torch.from_numpy(weights))

@@ -1,11 +1,8 @@
-"""Loading a trained policy and scoring it, afterwards or beside a run."""
+"""Loading a trained policy, and scoring it."""
 
-import os
-import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +11,21 @@ import torch
 
 from asyncrl.algos.inputs import nested
 from asyncrl.algos.policy import Policy
-from asyncrl.core.checks import unknown, whole
-from asyncrl.core.child import Worker
-from asyncrl.core.group import Group
+from asyncrl.core.checks import whole
 from asyncrl.core.host import cpu_count
-from asyncrl.core.store import Store
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.sampler.pool import Pool
-from asyncrl.torch import pull, state_arrays
 from asyncrl.train import checkpoint as files
 from asyncrl.train.agent import Model, build_policy
 from asyncrl.train.envs import spaces_of, training_factory
+from asyncrl.train.folder import PathLike, checkpoint_path
 from asyncrl.train.guest import borrowed
-from asyncrl.train.job import Job
 from asyncrl.train.monitor import episode_means
 from asyncrl.train.plan import require_model, require_same_spaces
 from asyncrl.train.settings import Settings
 
-PathLike = str | os.PathLike[str]
 MAX_ENVS = 8  # fixed, so that a seed gives the same episodes on any machine
-
-
-def checkpoint_path(run: PathLike, checkpoint: str) -> Path:
-    if checkpoint not in ("best", "latest"):
-        raise ValueError(unknown("checkpoint", checkpoint, ("best", "latest")))
-    path = Path(run)
-    if checkpoint == "best" and not (path / "best.pt").exists():  # killed before its first periodic save
-        checkpoint = "latest"
-    return path if path.is_file() else path / f"{checkpoint}.pt"
 
 
 def _policy(saved: files.Checkpoint, model: Model | None) -> Policy:
@@ -142,34 +125,3 @@ def _film(path: Path, fps: float) -> Any:
         raise ValueError("a video needs imageio: pip install 'imageio[ffmpeg]'") from None
     pace: Any = {"fps": fps, "macro_block_size": 2} if path.suffix == ".mp4" else {"duration": 1000 / fps, "loop": 0}
     return imageio.get_writer(path, **pace)
-
-
-def _keep_scoring(job: Job, store: Store, worker: Worker) -> None:
-    os.nice(10)
-    s, policy, version = job.settings, job.agent.policy, 0
-    count = min(s.eval_episodes, MAX_ENVS)
-    with closing(Pool([job.factory] * count, 0, count, strict=True, inside=worker)) as pool:
-        while True:
-            version = pull(store, policy, newer_than=version)
-            scores = play(policy, pool, s.eval_episodes, s.seed, deterministic=True)
-            worker.send({"eval_return": scores["mean_return"]})
-            time.sleep(s.log_seconds)
-
-
-class Evaluator:
-    """A process that scores the newest weights, at low priority. The run never waits for it."""
-
-    def __init__(self, job: Job) -> None:
-        self.agent = job.agent
-        self.store = Store(state_arrays(self.agent.policy))
-        self.group = Group(partial(_keep_scoring, job, self.store), 1, seed=job.settings.seed)
-
-    def exchange(self) -> dict[str, float]:
-        """Publishes the weights, and returns the newest score, if one has come."""
-        self.store.publish(state_arrays(self.agent.current_policy()))
-        self.group.poll()
-        return self.group.inbox[0].popleft() if self.group.inbox[0] else {}
-
-    def close(self) -> None:
-        self.group.close()
-        self.store.close()

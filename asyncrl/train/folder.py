@@ -2,22 +2,34 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from asyncrl.core.checks import unknown
 from asyncrl.train import checkpoint
 from asyncrl.train.checkpoint import Checkpoint, write_atomically
 from asyncrl.train.config import to_toml
 from asyncrl.train.metrics import read_metrics
 
+PathLike = str | os.PathLike[str]
 FILES = LATEST, BEST, SETTINGS, METRICS = "latest.pt", "best.pt", "settings.toml", "metrics.jsonl"
 _held: set[Path] = set()  # a POSIX lock does not keep out its own process
 
 
 def holds_run(path: Path) -> bool:
     return any((path / name).exists() for name in FILES)
+
+
+def checkpoint_path(run: PathLike, which: str) -> Path:
+    """`run` is a run folder, or a checkpoint file."""
+    if which not in ("best", "latest"):
+        raise ValueError(unknown("checkpoint", which, ("best", "latest")))
+    path = Path(run)
+    best = which == "best" and (path / BEST).exists()  # a run killed before its first periodic save has none
+    return path if path.is_file() else path / (BEST if best else LATEST)
 
 
 class RunFolder:

@@ -15,8 +15,8 @@ from asyncrl.sampler.factories import EnvLike
 from asyncrl.train import checkpoint
 from asyncrl.train.agent import Model
 from asyncrl.train.checkpoint import Checkpoint
-from asyncrl.train.evaluate import Evaluator, PathLike, checkpoint_path
-from asyncrl.train.folder import LATEST, RunFolder, holds_run
+from asyncrl.train.evaluator import Evaluator
+from asyncrl.train.folder import LATEST, PathLike, RunFolder, checkpoint_path, holds_run
 from asyncrl.train.guest import Signals, borrowed
 from asyncrl.train.hogwild import hogwild
 from asyncrl.train.job import Job, Report, Restarts
