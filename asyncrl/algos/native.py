@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.algos import _cnet
 
 
-def side_by_side(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+def threaded_map(function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
     """`map`, with a thread for each call. None outlives it, so none is left beside the envs, or alive at a fork."""
     first, *others = zip(*columns, strict=True)
     if not others:
@@ -35,13 +35,13 @@ class NativePass(torch.autograd.Function):
         ctx.layers, ctx.params = layers, [param.detach().numpy() for param in params]
         ctx.shares = [slice(len(x) * n // threads, len(x) * (n + 1) // threads) for n in range(threads)]
         rows = x.detach().contiguous().numpy()
-        ctx.values = side_by_side(partial(_cnet.forward, layers, ctx.params), [rows[share] for share in ctx.shares])
+        ctx.values = threaded_map(partial(_cnet.forward, layers, ctx.params), [rows[share] for share in ctx.shares])
         return joined([values[-1] for values in ctx.values])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, wanted = np.array(grad.numpy(), order="C"), ctx.needs_input_grad[2]
         back = partial(_cnet.backward, ctx.layers, ctx.params, wanted)
-        to_input, grads = zip(*side_by_side(back, ctx.values, [rows[share] for share in ctx.shares]), strict=True)
+        to_input, grads = zip(*threaded_map(back, ctx.values, [rows[share] for share in ctx.shares]), strict=True)
         totals = (torch.from_numpy(reduce(iadd, parts)) for parts in zip(*grads, strict=True))
         return None, None, joined(to_input) if wanted else None, *totals

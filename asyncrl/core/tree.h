@@ -27,6 +27,7 @@ static inline int64_t pass_over(int64_t *mass, int64_t weight) {
 
 /* Finds the leaf at each `mass` from the left. All go down a level together. */
 static void tree_find(int64_t **levels, int depth, int64_t *mass, int64_t *found, int64_t count) {
+    _Static_assert(FAN == 8, "the search below halves the children three times");
     for (int64_t i = 0; i < count; i++) found[i] = 0;
     for (int level = depth - 1; level >= 0; level--) {
         const volatile int64_t *nodes = levels[level];
