@@ -13,7 +13,7 @@ TARGETS = {
         *(training.throughput, training.dqn),
     ],
     "bench-learn": [training.cartpole, training.q_learning, training.dqn_learning, training.control, training.ranks],
-    "bench-atari": [training.pong, training.games, training.pong_trainers],
+    "bench-atari": [training.pong, training.pong_adam, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],
 }
 

@@ -103,10 +103,8 @@ def control() -> None:
 
 def timed_game(env: str, target: float, limit: float, settings: str = "", seed: int = 1) -> Any:
     """The time is also scaled to a machine whose bare emulator gives 6,000 steps/s, measured before and after."""
-    bare, out = (
-        Contender(partial(bare_rate, PONG, 4)),
-        f"runs/{env.rpartition('/')[2]}{settings and '-' + settings}/{seed}",
-    )
+    bare = Contender(partial(bare_rate, PONG, 4))
+    out = f"runs/{'-'.join([env.rpartition('/')[2], *settings.split()])}/{seed}"
     shutil.rmtree(out, ignore_errors=True)
     before = bare.turn()["value"]
     result = ours(env, "a3c", target, limit, settings, "--out", out, seed=seed)
@@ -123,17 +121,14 @@ def pong() -> None:
     )
 
 
+def pong_adam() -> None:
+    trials = {"a3c": partial(timed_game, PONG, 18, 1200, "optimizer=adam lr=1.5e-3")}
+    Table(f"{PONG} with Adam: seconds to a mean of 18", trials, 3, seeded=True)
+
+
 def games() -> None:
-    for env, target, settings in (
-        ("ALE/Pong-v5", 18, ""),
-        ("ALE/Breakout-v5", 30, ""),
-        (PONG, 18, "optimizer=rmsprop"),
-    ):
-        Table(
-            f"{env} {settings}: seconds to a mean of {target}",
-            {"a3c": partial(timed_game, env, target, 1200, settings)},
-            1,
-        )
+    for env, target in (("ALE/Pong-v5", 18), ("ALE/Breakout-v5", 30)):
+        Table(f"{env}: seconds to a mean of {target}", {"a3c": partial(timed_game, env, target, 1200)}, 1)
 
 
 def ours_on_pong(algo: str, rollout: int, epochs: int, limit: float) -> Any:

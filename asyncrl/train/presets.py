@@ -1,4 +1,7 @@
-"""Settings that learn with no flags, by the kind of env. The values may change between releases."""
+"""Settings that learn with no flags, by the kind of env. The values may change between releases.
+
+In each preset, "all" applies first, then "q" for the value-based algorithms, then the algorithm's own.
+"""
 
 import math
 import secrets
@@ -10,14 +13,13 @@ from asyncrl.train.settings import HOGWILD, VALUE_BASED, Settings
 
 Values = dict[str, Any]
 
-# In each preset, "all" applies first, then "q" for the value-based algorithms, then the algorithm's own.
 FAR_SIGHTED: Values = {"num_envs": 32, "gamma": 0.998, "normalize_advantages": True}
 EXPLORING: Values = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
 REPLAYING: Values = {"optimizer": "adam", "replay_ratio": 4.0, "epsilon": (0.01,)}
 VECTOR: dict[str, Values] = {
     "all": {"normalize_obs": True, "normalize_returns": True},
-    # With one update a rollout the critic stays noisy, so long returns lean on it least. ReLU fails where rewards
-    # are rare: the critic's early drift then looks like a reason to keep still.
+    # With one update a rollout the critic stays noisy, so long returns lean on it least. ReLU would be quicker than
+    # tanh on LunarLander, but fails on Acrobot.
     "a3c": {**FAR_SIGHTED, "steps": 4_000_000, "rollout": 64, "lr": 4e-3, "lr_halving_steps": 500_000},
     "impala": {"num_envs": 32, "lr": 3e-3},
     "ppo": {**FAR_SIGHTED, "rollout": 32, "optimizer": "adam", "lam": 0.95},
@@ -42,7 +44,7 @@ GAMES: Values = {"steps": 10_000_000, "frame_size": 40, "clip_rewards": True, "l
 ATARI: dict[str, Values] = {
     **IMAGE,
     "all": {**IMAGE["all"], **GAMES, "optimizer": "adam", "gamma": 0.97, "lam": 0.85, "entropy_weight": 0.003},
-    "a3c": {"lr": 1.5e-3, "lr_halving_steps": 400_000},
+    "a3c": {"optimizer": "rmsprop", "lr": 1e-3, "lr_halving_steps": 400_000},
     "q": {**IMAGE["q"], "lr": 3e-4, "epsilon_steps": 250_000, "target_steps": 8_000},
     "dqn": {**IMAGE["dqn"], "lr": 3e-4, "epsilon_steps": 100_000, "replay_size": 1_000_000, "replay_start": 10_000},
 }
