@@ -1,0 +1,75 @@
+"""A space as a flat list of leaves, each an array of fixed shape, and the way back to the nested value."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from asyncrl.core.checks import Mismatch
+
+Path: TypeAlias = tuple[Hashable, ...]
+Tree: TypeAlias = "int | dict[Hashable, Tree] | tuple[Tree, ...]"  # shaped like the space, with each leaf's index
+
+
+def label(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """`low` and `high` are inclusive, of the leaf's dtype, and either single numbers or of the leaf's shape."""
+
+    path: Path
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary"]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def label(self) -> str:
+        return label(self.path)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """`low` and `high`, each [size]."""
+        return np.broadcast_to(self.low, self.shape).flatten(), np.broadcast_to(self.high, self.shape).flatten()
+
+    def counts(self) -> list[int]:
+        """How many values each element of a discrete leaf can take."""
+        return [int(high) - int(low) + 1 for low, high in zip(*self.bounds(), strict=True)]
+
+
+def nest(tree: Tree, leaves: Sequence[Any]) -> Any:
+    if isinstance(tree, int):
+        return leaves[tree]
+    if isinstance(tree, dict):
+        return {key: nest(part, leaves) for key, part in tree.items()}
+    return tuple(nest(part, leaves) for part in tree)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    leaves: tuple[Leaf, ...]
+    tree: Tree
+
+    def nest(self, leaves: Sequence[Any]) -> Any:
+        return nest(self.tree, leaves)
+
+    def split(self, value: Any, name: str) -> list[Any]:
+        """The leaves of a nested value, which errors call `name`."""
+        parts = []
+        for leaf in self.leaves:
+            part = value
+            try:
+                for key in leaf.path:
+                    part = part[key]
+            except (LookupError, TypeError):
+                raise Mismatch(f"{name}{leaf.label} is missing") from None
+            parts.append(part)
+        return parts
