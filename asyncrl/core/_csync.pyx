@@ -1,11 +1,15 @@
-"""Waits, ownership and atomic operations on shared words."""
+"""Waits, ownership and atomic operations on shared words, and the system calls that `os` may lack."""
 
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
+from libc.signal cimport SIGKILL
 from posix.unistd cimport getpid
 
 from asyncrl.core.native cimport *
+
+import os
+import tempfile
 
 from asyncrl.core.host import alive
 
@@ -28,8 +32,43 @@ cdef extern from *:
     void add_uint32_t(void*, void*, size_t) nogil
     void add_uint64_t(void*, void*, size_t) nogil
 
+cdef extern from "<sys/prctl.h>":
+    enum: PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG
+    int prctl(int, ...)
+
+cdef extern from *:
+    """
+    #ifndef SYS_memfd_create /* headers older than the kernel, as conda's compilers bring */
+    #ifdef __x86_64__
+    #define SYS_memfd_create 319
+    #else
+    #define SYS_memfd_create 279
+    #endif
+    #endif
+    """
+    enum: SYS_memfd_create
+    long syscall(long, ...)
+
 # A peer's death wakes nobody, so no sleep lasts longer than this many seconds.
 cdef double TICK = 0.1
+
+
+def memory_file():
+    """The descriptor of an empty file that has no name. `os.memfd_create` is missing from conda's Python."""
+    cdef long fd = syscall(SYS_memfd_create, <const char*>b"asyncrl", 1L)  # MFD_CLOEXEC
+    if fd >= 0:
+        return fd
+    with tempfile.TemporaryFile() as file:  # a sandbox may refuse the call
+        return os.dup(file.fileno())
+
+
+def adopt_orphans():
+    """Makes this process the parent of any descendant whose own parent ends."""
+    prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L)
+
+
+def die_with_parent():
+    prctl(PR_SET_PDEATHSIG, <long>SIGKILL, 0L, 0L, 0L)
 
 
 cdef double deadline_of(object timeout) except? -1:

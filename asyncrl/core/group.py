@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.core import template
+from asyncrl.core._csync import memory_file
 from asyncrl.core.checks import WorkerError, unknown, whole
 from asyncrl.core.child import BUSY, CALLS, DUMP_STACK, EXIT_CODE, PID
 from asyncrl.core.segment import Segment
 
 MAX_WORKERS = 1024
-PATIENT_SECONDS = 10.0  # for workers to clean up, when nothing has gone wrong
+GRACEFUL_SECONDS = 10.0  # for workers to clean up, when nothing has gone wrong
 
 
 def fork_would_break_torch() -> bool:
@@ -89,7 +90,7 @@ class Group:
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
         self.channels[rank] = Connection(ours.detach())
-        self.stacks[rank] = open(os.memfd_create("asyncrl"), "rb")  # noqa: SIM115
+        self.stacks[rank] = open(memory_file(), "rb")  # noqa: SIM115
         self.inbox[rank].clear()
         self.progress.pop(rank, None)
         order = pickle.dumps((rank, [] if self.seed is None else [self.seed, self.launched]))
@@ -152,10 +153,10 @@ class Group:
         text = os.pread(self.stacks[rank].fileno(), 4096, 0).decode(errors="replace")
         return text and "\n\n" + text.partition("\nExtension modules")[0].strip()
 
-    def close(self, *, patient: bool = False) -> None:
+    def close(self, *, graceful: bool = False) -> None:
         """Sends SIGTERM, then SIGKILL after a grace period, and returns once no descendant is left."""
-        if patient:
-            self.grace[0] = PATIENT_SECONDS
+        if graceful:
+            self.grace[0] = GRACEFUL_SECONDS
         self.stop()
         for file in (*self.channels.values(), *self.stacks.values()):
             file.close()

@@ -2,17 +2,28 @@
 #pragma once
 #include <errno.h>
 #include <limits.h>
-#include <linux/futex.h>
 #include <sched.h>
 #include <stdint.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
+/* A VECTORISED function is compiled twice, and the loader picks the copy that the processor can run. */
+#if !defined(__x86_64__) || !defined(__GLIBC__) || !__has_attribute(target_clones)
+#define VECTORISED /* aarch64 always has NEON; musl's loader cannot pick */
+#elif __GNUC__ >= 12 && !defined(__clang__)
 #define VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else /* these compilers take one feature for each copy, so there is no FMA */
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#endif
+
+/* For a kernel that needs FMA from every compiler: mark a copy AVX2_FMA, and call it if `has_avx2_fma()`. */
+#ifdef __x86_64__
+#define AVX2_FMA __attribute__((target("avx2,fma")))
+#define has_avx2_fma() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #else
-#define VECTORISED /* aarch64 always has NEON */
+#define AVX2_FMA
+#define has_avx2_fma() 0
 #endif
 
 #define load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
@@ -31,6 +42,8 @@ static inline double now(void) {
     return t.tv_sec + 1e-9 * t.tv_nsec;
 }
 
+enum { BELL_WAIT, BELL_WAKE }; /* FUTEX_WAIT and FUTEX_WAKE, so that the kernel's headers need not be installed */
+
 /* A counter to sleep on, one cache line wide. Ringing makes a system call only when it ends a sleep. */
 typedef struct {
     uint32_t count, wake_at, asleep, padding[13];
@@ -45,7 +58,7 @@ static inline void bell_ring(Bell *bell, uint32_t times) {
     fetch_add(&bell->count, times);
     if (__atomic_load_n(&bell->asleep, __ATOMIC_SEQ_CST) && bell_reached(bell, load_acquire(&bell->wake_at)) &&
         __atomic_exchange_n(&bell->asleep, 0, __ATOMIC_SEQ_CST))
-        syscall(SYS_futex, &bell->asleep, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+        syscall(SYS_futex, &bell->asleep, BELL_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
 /* Returns 1 once the count reaches `target`, and 0 on a signal or after `timeout` seconds of sleep. */
@@ -59,7 +72,7 @@ static inline int bell_wait(Bell *bell, uint32_t target, double spin, double tim
         store_release(&bell->wake_at, target);
         __atomic_store_n(&bell->asleep, 1, __ATOMIC_SEQ_CST);
         if (bell_reached(bell, target)) return 1;
-        long failed = syscall(SYS_futex, &bell->asleep, FUTEX_WAIT, 1, &limit, NULL, 0);
+        long failed = syscall(SYS_futex, &bell->asleep, BELL_WAIT, 1, &limit, NULL, 0);
         if (bell_reached(bell, target)) return 1;
         if (failed && errno != EAGAIN) return 0;
     }

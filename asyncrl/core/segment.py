@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from asyncrl.core._csync import memory_file
 from asyncrl.core.checks import whole
 from asyncrl.core.host import free_memory, free_shared_memory, readable_size
 
@@ -113,7 +114,7 @@ class PrivateSegment(Segment):
     """The same, for one process alone. It takes no room in /dev/shm."""
 
     def __init__(self, what: str, remedy: str = "Ask for less") -> None:
-        self._adopt(os.memfd_create("asyncrl"), what, remedy)
+        self._adopt(memory_file(), what, remedy)
 
     def _require(self, nbytes: int) -> None:
         require_memory(self._what, nbytes, self._remedy)

@@ -4,7 +4,6 @@ It is made before the parent pins memory or starts CUDA or gloo, so a worker can
 It runs none of the user's code, so it always notices when the parent dies, and then ends every descendant.
 """
 
-import ctypes
 import gc
 import os
 import pickle
@@ -23,12 +22,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from asyncrl.core._csync import adopt_orphans, die_with_parent, memory_file
 from asyncrl.core.child import EXIT_CODE, PID, STATUS_WORDS, Worker, flush_output, work
 from asyncrl.core.host import children
 from asyncrl.core.segment import Segment
 
 Task = Callable[[Worker], Any]
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 GRACE_SECONDS = 1.0  # between SIGTERM and SIGKILL, unless the parent asks for more
 
 
@@ -68,7 +67,7 @@ def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> Ca
         setup = pickle.dumps((cloudpickle.dumps(task), control.fileno(), status, count, os.getpid()))
     finally:
         context.set_spawning_popen(None)
-    with open(os.memfd_create("asyncrl"), "w+b") as file:
+    with open(memory_file(), "w+b") as file:
         file.write(setup)
         file.seek(0)
         code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as t; t.resume()"
@@ -88,8 +87,7 @@ class Template:
     def serve(self) -> NoReturn:
         try:
             gc.freeze()  # keeps the parent's pages shared, and its garbage unfinalised
-            self.prctl = ctypes.CDLL(None).prctl
-            self.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # the children of a dead worker become ours
+            adopt_orphans()
             self.alarm, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
@@ -139,7 +137,7 @@ class Template:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         pid = os.fork()
         if pid == 0:
-            self.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            die_with_parent()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self.control, *(end for _, end in self.workers.values())):

@@ -202,6 +202,6 @@ class Pool:
     def close(self, *, patient: bool = False) -> None:
         with self._cleanup:
             if self._group and patient and not self._group.status[:, BUSY].any():
-                self._group.close(patient=True)
+                self._group.close(graceful=True)
         for name in ("obs", "cells", "dispatcher", "_board", "_local"):  # the mappings go with their last view
             vars(self).pop(name, None)

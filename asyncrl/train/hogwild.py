@@ -69,7 +69,7 @@ def hogwild(job: Job, restarts: Restarts, cleanup: ExitStack) -> Iterator[Report
         yield from actor_learner(job, None, cleanup)
         return
     group = Group(partial(_work, job), s.workers, seed=job.seed(0), start="auto", stall=s.stall_limit)
-    cleanup.push(lambda kind, *_: group.close(patient=kind is None))
+    cleanup.push(lambda kind, *_: group.close(graceful=kind is None))
     while group.channels:
         try:
             group.poll(0.1)

@@ -41,7 +41,7 @@ def _run_all(train: Train, options: list[dict[str, Any]], variables: dict[str, s
             return [inbox[0] for inbox in group.inbox]
         finally:
             signals.hold()
-            group.close(patient=True)  # each child saves its checkpoint on SIGTERM
+            group.close(graceful=True)  # each child saves its checkpoint on SIGTERM
 
 
 def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:
