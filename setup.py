@@ -9,9 +9,9 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
     sys.exit(
-        f"asyncrl needs Linux on x86-64 or aarch64, for fork and futexes; this is {sys.platform} on "
+        f"asyncrl needs a 64-bit Python on Linux, x86-64 or aarch64, for fork and futexes; this is {sys.platform} on "
         f"{platform.machine()}. On Windows use WSL 2, and on macOS a Linux container."
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.core import optim
 from asyncrl.core.arrays import SharedArrays
-from asyncrl.core.checks import Mismatch, same_keys
+from asyncrl.core.checks import Mismatch
 from asyncrl.core.store import Store
 
 __all__ = ["SharedAdam", "SharedRMSProp", "publish", "pull", "state_arrays"]
@@ -26,22 +26,22 @@ def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
 
 def publish(store: Store, module: nn.Module) -> int:
     """Publishes a module's parameters and buffers as one version, and returns its number."""
+    for name, tensor in module.state_dict().items():
+        if tensor.dtype == torch.bfloat16 and name in store._fields and store._fields[name][1] != np.int16:
+            raise Mismatch(f"{name!r} is bfloat16 in the module and {store._fields[name][1]} in the Store")
     return store.publish(state_arrays(module))
 
 
 def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, timeout: float | None = None) -> int:
     """Loads the newest version into a module on any device, and returns its number. It waits as `Store.pull` does."""
     state = {name: _bits(tensor) for name, tensor in module.state_dict().items()}
-    if all(tensor.is_cpu for tensor in state.values()):
-        out = {name: tensor.numpy() for name, tensor in state.items()}
-        return store.pull(out=out, newer_than=newer_than, timeout=timeout)[0]
-    version, arrays = store.pull(newer_than=newer_than, timeout=timeout)
-    same_keys(state, arrays)
+    # A tensor on another device goes through one on the CPU, so the Store checks every shape and dtype.
+    staged = {name: x if x.is_cpu else torch.empty_like(x, device="cpu") for name, x in state.items()}
+    out = {name: tensor.numpy() for name, tensor in staged.items()}
+    version = store.pull(out=out, newer_than=newer_than, timeout=timeout)[0]
     for name, tensor in state.items():
-        if tensor.shape != arrays[name].shape:
-            raise Mismatch(f"{name!r} is {tuple(tensor.shape)} in the module and {arrays[name].shape} in the Store")
-    for name, tensor in state.items():
-        tensor.copy_(torch.from_numpy(arrays[name]))
+        if not tensor.is_cpu:
+            tensor.copy_(staged[name])
     return version
 
 

@@ -78,7 +78,7 @@ def test_a_torch_optimizer_shares_a_workers_step_and_restores_its_state(start):
 
 
 @pytest.mark.parametrize("kind", [SharedRMSProp, SharedAdam])
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30, 1e300])
 def test_a_gradient_that_is_not_finite_changes_nothing(kind, bad):
     with SharedArrays({"a": np.ones(9, "f4"), "b": np.ones(99, "f4")}) as params, kind(params) as optimizer:
         with pytest.raises(FloatingPointError, match="'b'"):
@@ -119,5 +119,18 @@ def test_bad_arguments_are_named():
     params = SharedArrays({"w": np.ones(2, "f4")})
     with pytest.raises(ValueError, match="alpha"):
         SharedRMSProp(params, alpha=1)
+    with pytest.raises(ValueError, match="lr"):
+        SharedRMSProp(params).step({"w": np.ones(2)}, lr=1e39)
     with pytest.raises(ValueError, match=r"gradient of 'w' has shape \(3,\)"):
         SharedRMSProp(params).step({"w": np.ones(3)})
+
+
+def test_a_deep_copy_of_a_module_and_its_optimizer_learns_apart():
+    module = torch.nn.Linear(3, 1, bias=False)
+    optimizer = asyncrl.torch.SharedRMSProp(module.parameters(), lr=0.5)
+    before = module.weight.detach().clone()
+    twin, twins_optimizer = copy.deepcopy((module, optimizer))
+    twin.weight.sum().backward()
+    twins_optimizer.step()
+    optimizer.pull()
+    torch.testing.assert_close((module.weight, twin.weight), (before, before - 0.5))

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -99,7 +101,64 @@ def test_bad_input_and_an_empty_memory():
             memory.add([0, 1], 0, 0, [1, 2], False, False, streams=1)
         with pytest.raises(ValueError, match="priorities"):
             memory.update_priorities([0], [np.nan])
+        with pytest.raises(ValueError, match=r"reward .* too large"):
+            memory.add([0, 1], 0, 1e39, [1, 2], False, False)
+        for options in ({"beta": np.nan}, {"beta": -1}, {"beta": np.inf}, {"timeout": np.nan}):
+            with pytest.raises(ValueError, match=next(iter(options))):
+                memory.sample(1, **{"timeout": 0, **options})
         with pytest.raises(TimeoutError):
             memory.sample(1, timeout=0.02)
         with Workers(lambda rank: 1 / 0), pytest.raises(WorkerError):
             memory.sample(1)
+
+
+@pytest.mark.parametrize("streams", [None, []])
+def test_an_empty_batch_adds_nothing_but_is_still_checked(streams):
+    with ReplayMemory(100, obs=((2,), int), action={"a": ((3,), "f4")}, streams=2) as memory:
+        for obs in ([], np.zeros((0, 2))):
+            memory.add(obs, {"a": []}, [], obs, [], [], streams=streams)
+        memory.update_priorities([], [])
+        with pytest.raises(ValueError, match="obs has shape"):
+            memory.add([[0, 1]], {"a": []}, [], [], [], [], streams=streams)
+        assert len(memory) == 0
+
+
+def test_threads_may_add_and_sample_at_once():
+    def use(thread):
+        for n in range(thread, 900, 3):
+            memory.add(np.full(2000, n), n, n, np.full(2000, -n), True, False)
+            batch = memory.sample(4)
+            assert (batch["action"] == batch["obs"].T).all() and (-batch["reward"] == batch["next_obs"].T).all()
+
+    with ReplayMemory(2000, obs=((2000,), "f4")) as memory, ThreadPoolExecutor() as threads:
+        list(threads.map(use, range(3)))
+        assert len(memory) == 900
+
+
+SAVED = {"capacity": 90, "obs": ((2,), int), "streams": 3, "stack": 2, "n_step": 3, "alpha": 0.7}
+
+
+def play(memory, steps):
+    batches = []
+    for t in steps:
+        memory.add([t, t + 1], t, t, [t + 1, t + 2], t % 7 == 0, False, streams=t // 10 % 3)
+        batches.append(memory.sample(8))
+        memory.update_priorities(batches[-1]["index"], batches[-1]["action"] + 1)
+    return batches, len(memory)
+
+
+@pytest.mark.parametrize("steps", [0, 12, 205])
+def test_a_restored_memory_carries_on_as_the_saved_one_does(steps):
+    with ReplayMemory(**SAVED, seed=1) as saved, ReplayMemory(**SAVED, seed=2) as restored:
+        play(saved, range(steps))
+        play(restored, range(700, 800))
+        state = saved._state()
+        expected = play(saved, range(steps, steps + 100))
+        restored._restore(state)
+        np.testing.assert_equal(play(restored, range(steps, steps + 100)), expected)
+
+
+@pytest.mark.parametrize("change", [{"capacity": 99}, {"obs": ((2,), float)}, {"gamma": 0.5}, {"action": ((), "u8")}])
+def test_a_memory_made_with_other_arguments_is_not_restored(change):
+    with pytest.raises(ValueError, match=f"saved replay memory has {next(iter(change))}"):
+        ReplayMemory(**SAVED | change)._restore(ReplayMemory(**SAVED)._state())

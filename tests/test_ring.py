@@ -2,11 +2,14 @@ import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import wait_until
 
 from asyncrl import Ring, WorkerError, Workers
 
@@ -81,6 +84,9 @@ def test_timeouts_lose_nothing():
         ({"n": 1, "x": 1.0}, "shape"),
         ({"n": 1.5, "x": [1, 2, 3]}, "do not fit"),
         ({"n": "one", "x": [1, 2, 3]}, "'n'"),
+        ({"n": 2**63, "x": [1, 2, 3]}, "'n' .* do not fit"),
+        ({"n": 1, "x": [1, 1e300, 3]}, "'x' .* too large"),
+        ({"n": 1, "x": np.array([1, -1e39, 3])}, "'x' .* too large"),
         ({"n": 1}, "keys"),
         ({"n": 1, "y": 1}, "keys"),
     ],
@@ -164,3 +170,75 @@ def test_calls_out_of_order_are_errors_and_kept_views_stay_valid():
     assert kept["x"].tolist() == [8, 8, 8]
     with pytest.raises(ValueError, match="closed"):
         ring.get()
+
+
+def test_floats_are_rounded_and_infinity_stays_but_none_is_made():
+    with Ring({"x": ((3,), "float32"), "y": ((), "float32")}) as ring:
+        writer = ring.writer()
+        for x, y in (([0.1, -3e38, 1e-60], 0.1), ([np.inf, np.nan, 2], -np.inf)):
+            writer.put({"x": np.array(x), "y": y})
+            np.testing.assert_equal(ring.get(), {"x": np.float32(x), "y": np.float32(y)})
+        with pytest.raises(ValueError, match=r"'y' .* too large"):
+            writer.put({"x": np.zeros(3), "y": 1e39})
+        with pytest.raises(ValueError, match=r"'y' .* too large"), writer.reserve() as slot:
+            slot["y"] = 1e39
+
+
+def test_threads_that_contend_for_either_end_tear_lose_and_repeat_nothing():
+    def produce(first):
+        for n in range(first, first + 200):
+            while True:
+                with suppress(RuntimeError):
+                    writer.put({"n": n, "x": np.full(5000, n)}, timeout=20)  # numpy frees the GIL for this cast
+                    break
+                time.sleep(0)
+
+    def consume(size):
+        seen = []
+        with suppress(EOFError):
+            while True:
+                with suppress(RuntimeError):
+                    batch = ring.get_batch(size, timeout=20) if size > 1 else ring.get(timeout=20)
+                    assert (batch["n"] == batch["x"].T).all()
+                    seen += np.ravel(batch["n"]).tolist()
+                time.sleep(0)
+        return seen
+
+    with ThreadPoolExecutor(4) as threads, Ring({"n": ((), int), "x": ((5000,), "f4")}, slots=2) as ring:
+        with ring.writer() as writer:
+            consumed = threads.map(consume, (1, 3))
+            list(threads.map(produce, (0, 200)))
+        assert sorted(n for seen in consumed for n in seen) == list(range(400))
+
+
+def refused(call):
+    try:
+        call()
+    except TimeoutError:
+        return False
+    except RuntimeError as error:
+        return "another thread" in str(error)
+
+
+@pytest.mark.parametrize("wait", ["get", "get_batch", "read", "put", "reserve"])
+def test_a_waiting_thread_keeps_others_out_and_close_wakes_it(wait):
+    def insist():
+        while refused(lambda: calls[wait](timeout=20)):
+            pass
+
+    with ThreadPoolExecutor() as threads, Ring(PAIR, slots=1) as ring:
+        writer = ring.writer()
+        calls = {
+            "get": ring.get,
+            "get_batch": lambda timeout: ring.get_batch(2, timeout=timeout),
+            "read": lambda timeout: ring.read(timeout=timeout).__enter__(),
+            "put": lambda timeout: writer.put(record(1), timeout=timeout),
+            "reserve": lambda timeout: writer.reserve(timeout=timeout).__enter__(),
+        }
+        if wait in ("put", "reserve"):
+            writer.put(record(0))
+        waiter = threads.submit(insist)
+        wait_until(lambda: refused(lambda: calls[wait](timeout=0)), 10)
+        ring.close()
+        with pytest.raises(ValueError, match="closed"):
+            waiter.result(5)

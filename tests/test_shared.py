@@ -1,10 +1,16 @@
 """Segments, SharedArrays and the Store."""
 
+import copy
 import gc
+import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +18,8 @@ import torch
 from support import open_resources
 
 import asyncrl.torch
-from asyncrl import ReplayMemory, Ring, SharedArrays, Store, WorkerError, Workers
+from asyncrl import ReplayMemory, Ring, SharedAdam, SharedArrays, Store, WorkerError, Workers
+from asyncrl.core.child import dumps
 from asyncrl.core.host import cpu_quota
 from asyncrl.core.segment import Segment
 
@@ -92,7 +99,9 @@ def test_no_version_is_torn_in_100_000_pulls_under_a_busy_writer():
         assert len(seen) > 20
 
 
-def test_a_writer_killed_halfway_spoils_nothing():
+def test_a_writer_killed_halfway_spoils_nothing(monkeypatch):
+    monkeypatch.setattr("asyncrl.core.store.HANDOVER_SECONDS", 0)
+
     class Deadly(dict):
         def __getitem__(self, name):
             if name == "b":
@@ -152,3 +161,127 @@ def test_the_cgroup_quota(tmp_path, membership, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpu_quota(tmp_path, tmp_path / "self") == cores
+
+
+def test_a_thread_is_refused_while_another_publishes_and_not_afterwards():
+    inside, leave = threading.Event(), threading.Event()
+
+    class Slow(dict):
+        def __getitem__(self, name):
+            if name == "b":
+                inside.set()
+                leave.wait(10)
+            return super().__getitem__(name)
+
+    with ThreadPoolExecutor() as threads, Store({"a": 0, "b": 0}) as store:
+        words, buffers = store._views
+        store._views = words, Slow(buffers)
+        first = threads.submit(store.publish, {"a": 1, "b": 1})
+        inside.wait(10)
+        store._views = words, buffers
+        with pytest.raises(RuntimeError, match="one writer at a time"):
+            store.publish({"a": 2, "b": 2})
+        leave.set()
+        assert first.result() == 1
+        assert store.pull() == (1, {"a": 1, "b": 1})
+        assert store.publish({"a": 2, "b": 2}) == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "wait"),
+    [
+        (lambda: Store({"x": 0}), lambda store: store.pull(newer_than=0, timeout=20)),
+        (lambda: ReplayMemory(10, obs=((), int)), lambda memory: memory.sample(1, timeout=20)),
+        (lambda: Workers(lambda rank: time.sleep(100)), lambda workers: workers.join(timeout=20)),
+    ],
+)
+def test_close_wakes_every_waiting_thread(make, wait):
+    with ThreadPoolExecutor() as threads:
+        with make() as shared:
+            waiters = [threads.submit(wait, shared) for _ in range(2)]
+            time.sleep(0.1)
+            assert not any(waiter.done() for waiter in waiters)
+        for waiter in waiters:
+            with pytest.raises(ValueError, match="closed"):
+                waiter.result(5)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_arrays_or_an_optimizer_has_its_own_memory_and_is_shared_in_turn(duplicate):
+    with SharedArrays({"w": np.ones(3, "f4")}) as arrays, SharedAdam(arrays, lr=0.5) as optimizer:
+        optimizer.step({"w": np.ones(3)})
+        with duplicate(arrays) as frozen, duplicate(optimizer) as twin:
+            Workers(lambda rank: twin.step({"w": np.ones(3)})).join()
+            assert (optimizer.updates, twin.updates) == (1, 2)
+            assert twin.params["w"] == pytest.approx(0, abs=1e-5)
+            arrays["w"] += 1
+            assert frozen["w"] == pytest.approx(0.5)
+        assert arrays["w"] == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(
+    ("make", "refusing", "way"),
+    [
+        (lambda: SharedArrays({"x": 0}), [pickle.dumps], r"dict\(arrays\)"),
+        (lambda: SharedAdam(SharedArrays({"x": np.float32(0)})), [pickle.dumps], "state_dict"),
+        (lambda: Store({"x": 0}), [pickle.dumps, copy.copy, copy.deepcopy], "pull"),
+        (lambda: Ring({"x": ((), int)}), [pickle.dumps, copy.copy, copy.deepcopy], "get"),
+        (lambda: Ring({"x": ((), int)}).writer(), [pickle.dumps, copy.deepcopy], "get"),
+        (lambda: ReplayMemory(10, obs=((), int)), [pickle.dumps, copy.copy, copy.deepcopy], "sample"),
+        (lambda: Workers(abs), [pickle.dumps, copy.copy, copy.deepcopy], "belong to the process"),
+    ],
+)
+def test_what_cannot_be_copied_or_pickled_names_the_way(make, refusing, way):
+    with make() as shared:
+        for call in refusing:
+            with pytest.raises(TypeError, match=way):
+                call(shared)
+
+
+def add_two(message):
+    pickle.loads(message).add("n", 2)
+
+
+def test_arrays_can_be_sent_to_a_process_that_already_runs():
+    with multiprocessing.get_context("fork").Pool(1) as pool, SharedArrays({"n": 0}) as arrays:
+        pool.apply(SharedArrays.add, (arrays, "n", 1))
+        pool.apply(add_two, (dumps(arrays),))  # as the sampler sends the arguments of `call`
+        assert arrays["n"] == 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("f4", [0, 1e39]),
+        ("f2", [0, 70_000]),
+        ("c8", [0, 1e39j]),
+        ("f8", [0, 1j]),
+        ("i4", [0, 0.5]),
+        ("u4", [0, -1]),
+        ("i8", [0, np.nan]),
+        ("?", [0, 2]),
+        ("f4", [1]),
+        ("f4", [[1, 1]]),
+    ],
+)
+def test_no_writer_casts_with_loss_or_broadcasts(dtype, value):
+    start, field = {"x": np.zeros(2, dtype)}, ((2,), dtype)
+    with SharedArrays(start) as arrays, Store(start) as store, Ring({"x": field}) as ring:
+        memory = ReplayMemory(10, obs=field, action={"x": field})
+        for write in (
+            lambda: arrays.__setitem__("x", value),
+            lambda: arrays.add("x", value),
+            lambda: store.publish({"x": value}),
+            lambda: ring.writer().put({"x": np.array(value)}),
+            lambda: memory.add(value, start, 0, start["x"], True, False),
+            lambda: memory.add(start["x"], {"x": value}, 0, start["x"], True, False),
+        ):
+            with pytest.raises(ValueError, match="declared"):
+                write()
+        assert not (arrays["x"].any() or store.version or len(memory))
+
+
+def test_the_bits_of_bfloat16_are_not_published_as_numbers():
+    module = torch.nn.Linear(2, 2)
+    with Store(asyncrl.torch.state_arrays(module)) as store, pytest.raises(ValueError, match="'weight' is bfloat16"):
+        asyncrl.torch.publish(store, module.bfloat16())

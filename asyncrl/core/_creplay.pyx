@@ -9,6 +9,7 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY, powf
 from libc.string cimport memcmp, memcpy
+from posix.unistd cimport getpid
 
 from asyncrl.core._csync cimport claim
 from asyncrl.core.native cimport *
@@ -112,6 +113,8 @@ cdef class Rows:
 
     def add(self, cnp.ndarray ids, cnp.ndarray obs, cnp.ndarray actions, cnp.ndarray rewards, cnp.ndarray next_obs,
             cnp.ndarray terminated, cnp.ndarray truncated):
+        """Holds the GIL while a stream is half written, so threads need no lock."""
+        cdef int64_t pid = getpid()
         cdef int64_t i, index, other, older = (self.stack - 1) * self.frame_bytes
         cdef Stream* stream
         for i in range(ids.shape[0]):
@@ -120,7 +123,7 @@ cdef class Rows:
         for i in range(ids.shape[0]):
             index = (<int64_t*>ids.data)[i]
             stream = self.streams + index
-            other = claim(&stream.writer, 0)
+            other = claim(&stream.writer, pid, 0)
             if other:
                 raise RuntimeError(f"process {other} is writing stream {index}; give each writer streams of its own")
             stream.last_writer = stream.writer

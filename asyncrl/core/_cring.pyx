@@ -1,5 +1,6 @@
 """The ring's indices, waits and copies. Each lane has one producer, so no index has two writers."""
 
+cimport cython
 cimport numpy as cnp
 from libc.string cimport memcpy
 from posix.unistd cimport getpid
@@ -35,13 +36,43 @@ def control_bytes(producers):
     return sizeof(Header) + sizeof(Lane) * producers
 
 
+@cython.final
+cdef class Guard:
+    """Keeps a second thread, or a nested call, out of one end of a lane. The GIL makes `enter` atomic."""
+
+    cdef int64_t holder  # a pid, so that a child forked in the middle of a call finds it free
+    cdef str refusal
+
+    def __init__(self, str refusal):
+        self.refusal = refusal
+
+    cdef inline int enter(self, int64_t pid) except -1:
+        if self.holder == pid:
+            raise RuntimeError(self.refusal)
+        self.holder = pid
+        return 0
+
+    def __enter__(self):
+        self.enter(getpid())
+
+    def __exit__(self, *error):
+        self.holder = 0
+
+
+@cython.final
 cdef class Lanes:
-    """One process's view of a ring. A row is `lane * slots + slot` in every column."""
+    """One process's view of a ring. A row is `lane * slots + slot` in every column.
+
+    `put` and `get` take their own guard. The caller holds it around the other calls that move an index.
+    """
 
     cdef cnp.ndarray control
     cdef Header* header
     cdef Lane* lanes
     cdef readonly dict columns
+    cdef readonly list writing
+    cdef readonly Guard reading
+    cdef bint closed
     cdef int64_t slots, count, turn
     cdef double spin
 
@@ -51,23 +82,37 @@ cdef class Lanes:
         self.slots = slots
         self.count = count
         self.spin = spin
+        self.writing = [
+            Guard(
+                f"lane {index} is being written by another thread, or in an open `with writer.reserve()` block; "
+                "give each thread a lane of its own, and leave the block before writing again"
+            )
+            for index in range(count)
+        ]
+        self.reading = Guard(
+            "the ring is being read by another thread, or in an open `with ring.read()` block; "
+            "read from one thread at a time, and leave the block before reading again"
+        )
         self.header = <Header*>control.data
         self.lanes = <Lane*>(self.header + 1)
         compare_swap(&self.header.creator, 0, getpid())
 
+    cdef check_open(self):
+        if self.closed:
+            raise ValueError("this Ring is closed")
+
     # The producer's side.
 
-    cpdef int own(self, int64_t index, int64_t handed_by) except -1:
-        cdef int64_t other = claim(&self.lanes[index].producer, handed_by)
+    cpdef int own(self, int64_t index, int64_t pid, int64_t handed_by) except -1:
+        cdef int64_t other = claim(&self.lanes[index].producer, pid, handed_by)
         if other:
             raise RuntimeError(f"lane {index} belongs to process {other}; give each producer a lane of its own")
         return 0
 
-    cpdef int64_t reserve(self, int64_t index, int64_t handed_by, timeout) except -1:
+    cpdef int64_t reserve(self, int64_t index, timeout) except -1:
         cdef Lane* lane = self.lanes + index
         cdef double deadline = deadline_of(timeout)
         cdef uint32_t rung
-        self.own(index, handed_by)
         if lane.finished:
             raise ValueError(f"lane {index} is finished")
         while True:
@@ -76,6 +121,7 @@ cdef class Lanes:
             if lane.written - load_acquire(&lane.read) < self.slots:
                 return index * self.slots + lane.written % self.slots
             if not nap(&lane.room, rung + 1, self.spin, deadline):
+                self.check_open()
                 raise_failures()
                 if self.header.closed or not alive(self.header.consumer or self.header.creator):
                     raise BrokenPipeError(f"lane {index} is full and the ring's consumer has gone")
@@ -97,8 +143,15 @@ cdef class Lanes:
         return 0
 
     def put(self, int64_t index, int64_t handed_by, record, timeout):
-        self.fill(self.reserve(index, handed_by, timeout), record)
-        self.commit(index)
+        cdef int64_t pid = getpid()
+        cdef Guard guard = self.writing[index]
+        guard.enter(pid)
+        try:
+            self.own(index, pid, handed_by)
+            self.fill(self.reserve(index, timeout), record)
+            self.commit(index)
+        finally:
+            guard.holder = 0
 
     cpdef void finish(self, int64_t index) noexcept:
         store_release(&self.lanes[index].finished, 1)
@@ -106,16 +159,21 @@ cdef class Lanes:
 
     # The consumer's side.
 
+    cdef int own_reading(self) except -1:
+        cdef int64_t other = claim(&self.header.consumer, self.reading.holder, 0)
+        if other:
+            raise RuntimeError(f"a ring has one consumer, and process {other} reads this one")
+        return 0
+
     cpdef int64_t peek(self, timeout) except -1:
         """The row of the next record. Lanes take turns, so none starves."""
+        self.own_reading()
         return self.peek_until(deadline_of(timeout), timeout)
 
     cdef int64_t peek_until(self, double deadline, timeout) except -1:
-        cdef int64_t finished, index, offset, other = claim(&self.header.consumer, 0)
+        cdef int64_t finished, index, offset
         cdef uint32_t rung
         cdef Lane* lane
-        if other:
-            raise RuntimeError(f"a ring has one consumer, and process {other} reads this one")
         while True:
             rung = bell_count(&self.header.news)
             finished = 0
@@ -129,6 +187,7 @@ cdef class Lanes:
             if finished == self.count:
                 raise EOFError("every lane is finished and drained")
             if not nap(&self.header.news, rung + 1, self.spin, deadline):
+                self.check_open()
                 self.check_producers()
                 if now() >= deadline:
                     raise TimeoutError(f"no record came within {timeout} s")
@@ -153,10 +212,15 @@ cdef class Lanes:
         bell_ring(&lane.room, 1)
 
     def get(self, timeout):
-        cdef int64_t row = self.peek(timeout)
-        record = {name: (<Column>column).read(row) for name, column in self.columns.items()}
-        self.release(row)
-        return record
+        cdef int64_t row
+        self.reading.enter(getpid())
+        try:
+            row = self.peek(timeout)
+            record = {name: (<Column>column).read(row) for name, column in self.columns.items()}
+            self.release(row)
+            return record
+        finally:
+            self.reading.holder = 0
 
     def get_into(self, list batch, cnp.ndarray filled, int64_t size, timeout):
         """Fills one contiguous array for each column. `filled` counts the rows, whatever is raised."""
@@ -165,6 +229,7 @@ cdef class Lanes:
         cdef int64_t row
         cdef Column column
         cdef cnp.ndarray array
+        self.own_reading()
         while count[0] < size:
             row = self.peek_until(deadline, timeout)
             for column, array in zip(self.columns.values(), batch):
@@ -173,5 +238,6 @@ cdef class Lanes:
             count[0] += 1
 
     def close(self):
+        self.closed = True
         if self.header.consumer == getpid():
             self.header.closed = 1

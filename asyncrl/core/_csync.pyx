@@ -3,8 +3,6 @@
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
-from libc.signal cimport SIGKILL
-from posix.unistd cimport getpid
 
 from asyncrl.core.native cimport *
 
@@ -46,7 +44,7 @@ cdef extern from *:
     #endif
     #endif
     """
-    enum: SYS_memfd_create
+    enum: SYS_gettid, SYS_memfd_create
     long syscall(long, ...)
 
 # A peer's death wakes nobody, so no sleep lasts longer than this many seconds.
@@ -67,8 +65,9 @@ def adopt_orphans():
     prctl(PR_SET_CHILD_SUBREAPER, 1L, 0L, 0L, 0L)
 
 
-def die_with_parent():
-    prctl(PR_SET_PDEATHSIG, <long>SIGKILL, 0L, 0L, 0L)
+def signal_when_orphaned(long number):
+    """The signal comes when the thread that forked this process ends."""
+    prctl(PR_SET_PDEATHSIG, number, 0L, 0L, 0L)
 
 
 cdef double deadline_of(object timeout) except? -1:
@@ -88,16 +87,16 @@ cdef bint nap(Bell* bell, uint32_t target, double spin, double deadline) except 
     return reached
 
 
-cdef int64_t claim(int64_t* owner, int64_t handed_by) except -1:
-    """Makes this process the owner and returns 0, or returns the pid of the live process that is."""
-    cdef int64_t seen, pid = getpid()
+cdef int64_t claim(int64_t* owner, int64_t caller, int64_t handed_by) except -1:
+    """Makes `caller`, the id of a process or a thread, the owner and returns 0, or returns the live one that is."""
+    cdef int64_t seen
     while True:
         seen = load_acquire(owner)
-        if seen == pid:
+        if seen == caller:
             return 0
         if seen != 0 and seen != handed_by and alive(seen):
             return seen
-        if compare_swap(owner, seen, pid):
+        if compare_swap(owner, seen, caller):
             return 0
 
 
@@ -120,7 +119,8 @@ cdef class Words:
         full_fence()
 
     def claim(self, int index):
-        return claim(self.words + index, 0)
+        """For this thread. Returns 0, or the id of the live thread, in any process, that has the word."""
+        return claim(self.words + index, syscall(SYS_gettid), 0)
 
     def ring(self):
         bell_ring(<Bell*>self.words, 1)

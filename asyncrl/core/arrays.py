@@ -19,6 +19,9 @@ def fields_of(arrays: Mapping[str, ArrayLike]) -> dict[str, Field]:
 class SharedArrays(Shared, Mapping[str, np.ndarray]):
     """Copies `arrays` into shared memory, where every process reads and writes them in place. Races are allowed."""
 
+    _TO_COPY = "Use dict(arrays), which holds ordinary arrays"
+    _COPIES = True
+
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         self._fields = fields_of(arrays)
         self._create("the SharedArrays")

@@ -1,7 +1,9 @@
 """Errors, and the checks on arguments that every part shares."""
 
 import difflib
+import math
 import numbers
+import time
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -16,6 +18,17 @@ class WorkerError(RuntimeError):
 
 class Mismatch(ValueError):
     """A value that does not fit its declared shape or type."""
+
+
+class Overflow(Mismatch, FloatingPointError):
+    """A finite value that its declared type would turn into infinity."""
+
+
+def deadline_after(timeout: float | None) -> float:
+    """On the clock of `time.monotonic`."""
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be None or at least 0 seconds, got {timeout!r}")
+    return math.inf if timeout is None else time.monotonic() + timeout
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -43,14 +56,19 @@ def conform(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> n
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise Mismatch(f"{name} is not an array of numbers: {error}") from None
+    if array.shape == (0,) == shape[:1]:  # an empty list cannot say what shape its rows would have
+        array = array.reshape(shape)
     if array.shape != shape:
         raise Mismatch(f"{name} has shape {array.shape}; it is declared as {shape}")
     if array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise Mismatch(f"{name} holds {array.dtype} values; it is declared as {dtype}")
-    if dtype.kind in "fc" or array.dtype == dtype:
+    if array.dtype == dtype or (array.dtype.kind in "biu" and dtype.char in "fd"):  # these cannot overflow
         return np.asarray(array, dtype, order="C")
-    with np.errstate(invalid="ignore"):
-        cast = np.asarray(array, dtype, order="C")
-    if not (cast == array).all():
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            cast = np.asarray(array, dtype, order="C")
+    except FloatingPointError:
+        raise Overflow(f"{name} holds {array.dtype} values that are too large for its declared {dtype}") from None
+    if dtype.kind not in "fc" and not (cast == array).all():
         raise Mismatch(f"{name} holds {array.dtype} values that do not fit its declared {dtype}")
     return cast

@@ -1,11 +1,11 @@
 """Life inside a worker process: set-up, the task, the report."""
 
-import ctypes
 import faulthandler
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import traceback
@@ -13,17 +13,26 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from asyncrl.core.checks import WorkerError
+from asyncrl.core.host import PROC, read_text
+from asyncrl.core.segment import HANDING_OVER
 
 # A worker's row of the status array, one cache line. BUSY is the number of the env that it is inside, plus one.
 STATUS = PID, EXIT_CODE, BUSY, CALLS = range(4)
 STATUS_WORDS = 8
-DUMP_STACK = signal.SIGUSR2
+DUMP_STACK = signal.SIGRTMIN + 6  # not SIGUSR1 or SIGUSR2, which schedulers send
+MATHS_LIBRARY = re.compile(r"(openblas|libmkl_rt|lib[gi]?omp)[^/]*$")
+THREAD_SETTERS = (
+    "scipy_openblas_set_num_threads64_",
+    "scipy_openblas_set_num_threads",
+    "openblas_set_num_threads",
+    "MKL_Set_Num_Threads",
+    "omp_set_num_threads",
+)
 FORK_FAULTS = ("forked subprocess", "autograd's threading", "initialization error")
 
 
@@ -40,12 +49,15 @@ class Worker:
 
 def dumps(value: Any) -> bytes:
     """By name where pickle can, so that a class from a notebook stays the same class across a fork."""
+    token = HANDING_OVER.set(True)
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
         import cloudpickle
 
         return cloudpickle.dumps(value)
+    finally:
+        HANDING_OVER.reset(token)
 
 
 def seed_globals(*entropy: int) -> None:
@@ -62,10 +74,12 @@ def one_maths_thread() -> None:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    mapped = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-    for path in {line.split(None, 5)[-1] for line in mapped if "openblas" in line.rpartition("/")[2]}:
-        for name in ("scipy_openblas_set_num_threads64_", "scipy_openblas_set_num_threads", "openblas_set_num_threads"):
-            with suppress(AttributeError, OSError):
+    mapped = {line.split(None, 5)[-1] for line in read_text(PROC / "self/maps").splitlines()}
+    for path in filter(MATHS_LIBRARY.search, mapped):
+        for name in THREAD_SETTERS:
+            with suppress(AttributeError, ImportError, OSError):
+                import ctypes  # Python can be built without it
+
                 getattr(ctypes.CDLL(path), name)(1)
 
 

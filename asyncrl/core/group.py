@@ -4,24 +4,27 @@ import os
 import pickle
 import signal
 import socket
+import struct
 import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from asyncrl.core import template
 from asyncrl.core._csync import memory_file
 from asyncrl.core.checks import WorkerError, unknown, whole
 from asyncrl.core.child import BUSY, CALLS, DUMP_STACK, EXIT_CODE, PID
+from asyncrl.core.host import PROC, read_text, signals_blocked, stopped
 from asyncrl.core.segment import Segment
 
 MAX_WORKERS = 1024
 GRACEFUL_SECONDS = 10.0  # for workers to clean up, when nothing has gone wrong
+LOOK_SECONDS = 0.05  # the least time between two looks for a stall
+TEMPLATE = -1  # in place of a rank
 
 
 def fork_would_break_torch() -> bool:
@@ -29,23 +32,26 @@ def fork_would_break_torch() -> bool:
     torch = sys.modules.get("torch")
     if torch is None or torch.cuda.is_initialized():
         return torch is not None
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if name.read_bytes().startswith(b"pt_autograd"):
-                return True
-    return False
+    return any(read_text(name).startswith("pt_autograd") for name in PROC.glob("self/task/*/comm"))
 
 
-def _stop(owner: int, control: socket.socket, join: Callable[[], object], grace: list[float]) -> None:
+def _stop(owner: int, control: socket.socket, pid: int, reap: Callable[[], object], grace: list[float]) -> None:
     if os.getpid() == owner:
         with control, suppress(OSError):
             control.send(pickle.dumps(grace[0]))
+        with suppress(ChildProcessError):  # the host may ignore SIGCHLD, or reap children itself
+            flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT
+            while (event := os.waitid(os.P_PID, pid, flags)) and event.si_code == os.CLD_STOPPED:
+                os.kill(pid, signal.SIGCONT)
         with suppress(ChildProcessError):
-            join()
+            reap()
 
 
 class Group:
-    """Runs `task(worker)` in `count` processes. `stall` is the longest that one may stay inside an env."""
+    """Runs `task(worker)` in `count` processes.
+
+    `stall` is the longest that one may stay inside an env call, in the middle of a message, or stopped.
+    """
 
     def __init__(
         self, task: template.Task, count: int, *, seed: int | None, start: str = "fork", stall: float | None = None
@@ -54,29 +60,28 @@ class Group:
             raise ValueError(f"the number of workers must be at most {MAX_WORKERS}; got {count}")
         if start not in ("auto", "fork", "spawn"):
             raise ValueError(unknown("start method", start, ("auto", "fork", "spawn")))
-        self.seed, self.stall = None if seed is None else whole("seed", seed, 0), stall
-        self.owner, self.launched = os.getpid(), 0
+        self.seed = None if seed is None else whole("seed", seed, 0)
+        self.stall = stall
+        self.owner = os.getpid()
+        self.launched = 0
         self.results: dict[int, Any] = {}
         self.inbox: list[deque[Any]] = [deque() for _ in range(count)]
         self.channels: dict[int, Connection] = {}  # of the workers that are yet to report
-        self.stacks: dict[int, Any] = {}
-        self.progress: dict[int, tuple[int, float]] = {}  # by rank: its count of env calls, and since when
+        self.stacks: dict[int, BinaryIO] = {}
+        self.still: dict[int, tuple[int, float]] = {}  # by rank: its count of env calls, and the seconds spent there
+        self.stalled: dict[int, str] = {}  # by rank: the error that `poll` is yet to raise
+        self.looked = time.monotonic()
         segment = Segment("the workers' status")
         self.status = template.status_array(segment, count)
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.grace = [template.GRACE_SECONDS]
         # Blocked until the template has its own handlers, and until this process knows how to stop it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-        try:
+        with signals_blocked(), theirs, closing(segment):
             if start == "spawn" or (start == "auto" and fork_would_break_torch()):
-                join = template.spawn(task, theirs, segment, count)
+                self.template, reap = template.spawn(task, theirs, segment, count)
             else:
-                join = template.fork(task, theirs, self.status)
-            self.stop = weakref.finalize(self, _stop, self.owner, self.control, join, self.grace)
-        finally:
-            theirs.close()
-            segment.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                self.template, reap = template.fork(task, theirs, self.status)
+            self.stop = weakref.finalize(self, _stop, self.owner, self.control, self.template, reap, self.grace)
         try:
             for rank in range(count):
                 self.start(rank)
@@ -89,30 +94,47 @@ class Group:
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
+        if self.stall:  # the kernel starts these afresh when this process is stopped and continued
+            limit = struct.pack("ll", *divmod(int(min(max(self.stall, 0.1), 1e6) * 1e6), 10**6))
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         self.channels[rank] = Connection(ours.detach())
         self.stacks[rank] = open(memory_file(), "rb")  # noqa: SIM115
         self.inbox[rank].clear()
-        self.progress.pop(rank, None)
+        self.still.pop(rank, None)
+        self.stalled.pop(rank, None)
         order = pickle.dumps((rank, [] if self.seed is None else [self.seed, self.launched]))
         self.launched += 1
         with theirs, suppress(BrokenPipeError):  # a dead template shows as a dead worker
             socket.send_fds(self.control, [order], [theirs.fileno(), self.stacks[rank].fileno()])
 
     def send(self, rank: int, message: bytes) -> None:
-        with suppress(ConnectionError):  # `poll` will say why
+        """If the worker is dead or stalled, the next `poll` says so."""
+        try:
             self.channels[rank].send_bytes(message)
+        except BlockingIOError:
+            self.stalled[rank] = self._explain_stall(rank)
+        except ConnectionError:
+            pass
 
     def poll(self, timeout: float = 0) -> None:
         """Takes in what the workers have sent. Raises WorkerError, once, for each one that fails."""
         ready = wait(list(self.channels.values()), timeout)
+        if self.stall:
+            self._look_for_stalls(self.stall)
         for rank, channel in list(self.channels.items()):
-            kind, value = self._read(rank) if channel in ready else ("error", self._stalled(rank))
+            if rank in self.stalled:
+                kind, value = "error", self.stalled.pop(rank)
+            elif channel in ready:
+                kind, value = self._read(rank)
+            else:
+                continue
             if kind == "message":
                 self.inbox[rank].append(value)
             elif kind == "result":
                 self.results[rank] = value
                 self.channels.pop(rank).close()
-            elif value:
+            else:
                 self.channels.pop(rank).close()
                 error = WorkerError(value)
                 error.rank = rank
@@ -121,6 +143,8 @@ class Group:
     def _read(self, rank: int) -> tuple[str, Any]:
         try:
             data = self.channels[rank].recv_bytes()
+        except BlockingIOError:
+            return "error", self._explain_stall(rank)
         except (EOFError, OSError):
             code = int(self.status[rank, EXIT_CODE])
             name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
@@ -132,18 +156,40 @@ class Group:
         except Exception as error:
             return "error", f"worker {rank} sent a value that cannot be unpickled: {error!r}"
 
-    def _stalled(self, rank: int) -> str | None:
-        calls, now = int(self.status[rank, CALLS]), time.monotonic()
-        seen, since = self.progress.get(rank, (None, now))
-        if calls != seen or not self.status[rank, BUSY]:
-            self.progress[rank] = calls, now
-        elif self.stall and now - since > self.stall:
+    def _look_for_stalls(self, limit: float) -> None:
+        gap = time.monotonic() - self.looked
+        if gap < LOOK_SECONDS or not self.channels:
+            return
+        self.looked += gap
+        # Over a long gap the whole run may have been suspended, this process too, so little of it counts.
+        gap = min(gap, max(limit / 10, 0.15))
+        for rank in self.channels:
+            row = self.status[rank]
+            if self._time_still(rank, int(row[CALLS]), bool(row[BUSY]) or stopped(int(row[PID])), gap) > limit:
+                self.stalled[rank] = self.stalled.get(rank) or self._explain_stall(rank)
+        if self._time_still(TEMPLATE, 0, stopped(self.template), gap) > limit:
+            os.kill(self.template, signal.SIGCONT)  # only it can replace or end a worker
+            message = f"the workers' supervisor (process {self.template}) has been stopped for {limit:g} s"
+            self.stalled.setdefault(min(self.channels), f"{message}, by a signal or a debugger")
+
+    def _time_still(self, rank: int, calls: int, waiting: bool, gap: float) -> float:
+        seen, seconds = self.still.pop(rank, (None, 0.0))
+        if not waiting:
+            return 0.0
+        seconds = seconds + gap if calls == seen else 0.0
+        self.still[rank] = calls, seconds
+        return seconds
+
+    def _explain_stall(self, rank: int) -> str:
+        pid = int(self.status[rank, PID])
+        text = f"{self._who(rank)} has not answered for {self.stall:g} s"
+        if stopped(pid):
+            return f"{text}: a signal or a debugger has stopped its process, {pid}"
+        if pid:
             with suppress(ProcessLookupError):
-                os.kill(self.status[rank, PID], DUMP_STACK)
+                os.kill(pid, DUMP_STACK)
             time.sleep(0.1)
-            limit = f"{self.stall:g} s; raise stall_limit if it is merely slow"
-            return f"{self._who(rank)} has not answered for {limit}{self._stack(rank)}"
-        return None
+        return f"{text}; raise stall_limit if it is merely slow{self._stack(rank)}"
 
     def _who(self, rank: int) -> str:
         busy = self.status[rank, BUSY]
@@ -158,7 +204,9 @@ class Group:
         if graceful:
             self.grace[0] = GRACEFUL_SECONDS
         self.stop()
-        for file in (*self.channels.values(), *self.stacks.values()):
-            file.close()
+        for channel in self.channels.values():
+            channel.close()
+        for stack in self.stacks.values():
+            stack.close()
         self.channels.clear()
         self.status = self.status.copy()

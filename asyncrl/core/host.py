@@ -2,8 +2,34 @@
 
 import math
 import os
-from contextlib import suppress
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+PROC = Path("/proc")
+SHM = Path("/dev/shm")
+# Terminals and schedulers send these to a whole process group. The parent acts on them, and its helpers wait for it.
+GROUP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """A process started in this block begins with SIGTERM and GROUP_SIGNALS blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, *GROUP_SIGNALS])
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def read_text(path: Path) -> str:
+    """Empty if the file cannot be read: a sandbox may leave out any part of /proc and /sys."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def cpu_count() -> int:
@@ -19,48 +45,70 @@ def bind(index: int, shares: int | None = None) -> None:
     os.sched_setaffinity(0, cores[index * len(cores) // shares : (index + 1) * len(cores) // shares])
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = PROC / "self/cgroup") -> float:
     """The tightest quota, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
     quotas = [math.inf]
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    for line in read_text(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         for level in (group, *group.parents):
-            with suppress(OSError):
-                quota, period = " ".join((root / controllers / level / name).read_text() for name in files).split()
+            with suppress(ValueError):
+                quota, period = " ".join(read_text(root / controllers / level / name) for name in files).split()
                 if quota not in ("max", "-1"):
                     quotas.append(int(quota) / int(period))
     return min(quotas)
 
 
 def free_memory() -> int:
-    return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    """Bytes. Where the kernel gives no estimate it is all the memory, so that nothing is refused that would fit."""
+    if available := read_text(PROC / "meminfo").partition("MemAvailable:")[2]:
+        return int(available.split()[0]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def free_shared_memory() -> int:
     """Bytes. /dev/shm is often declared larger than the memory behind it."""
-    disk = os.statvfs("/dev/shm")
+    if not os.access(SHM, os.W_OK):  # segments then lie outside it
+        return free_memory()
+    disk = os.statvfs(SHM)
     return min(disk.f_bavail * disk.f_frsize, free_memory()) if disk.f_blocks else free_memory()
 
 
-def _stat(pid: int) -> list[bytes]:
-    """The state, the parent and the other fields that follow the command's name; nothing if there is no such pid."""
+def _proc_is_ours() -> bool:
+    """False if /proc is missing, or numbers the processes of another namespace."""
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return os.readlink(PROC / "self") == str(os.getpid())
     except OSError:
-        return []
+        return False
+
+
+def _stat(pid: int) -> list[str]:
+    """The state, the parent and the other fields that follow the command's name; nothing if /proc does not say."""
+    return read_text(PROC / f"{pid}/stat").rpartition(")")[2].split() if _proc_is_ours() else []
 
 
 def alive(pid: int) -> bool:
-    return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
+    if _stat(pid)[:1] in (["Z"], ["X"]):
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def stopped(pid: int) -> bool:
+    """By a signal or by a debugger."""
+    return _stat(pid)[:1] in (["T"], ["t"])
 
 
 def children() -> list[int]:
-    parent = [str(os.getpid()).encode()]
-    return [int(name) for name in os.listdir("/proc") if name.isdigit() and _stat(int(name))[1:2] == parent]
+    parent = [str(os.getpid())]
+    pids = [int(path.name) for path in PROC.glob("[0-9]*")]
+    return [pid for pid in pids if _stat(pid)[1:2] == parent]
 
 
 def readable_size(nbytes: float) -> str:

@@ -33,7 +33,9 @@ VECTORISED static double sum_of_squares(const float *x, size_t n) {
 
 /* A root and a division would take longer than the memory does. With fast-math, gcc refines the processor's estimate
    of 1/sqrt instead, to about 2e-7. That needs finite input: hence the cap, and the caller's check of the gradient. */
+#ifndef __clang__
 __attribute__((optimize("fast-math")))
+#endif
 VECTORISED static void rmsprop_update(float *restrict weight, float *restrict square, const float *restrict grad,
                                       size_t n, float scale, float lr, double alpha, float unbias, float eps) {
     float keep = alpha, take = 1 - alpha;

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,11 +11,13 @@ from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import conform, same_keys
 from asyncrl.core.segment import Shared
 
+Array = np.ndarray
 FLOAT = np.dtype(np.float32)
+FLOAT_MAX = 3.4e38  # the kernels take float32
 LEAST_EPS = 1e-30  # below this the divisor could be 0 in float32
 
 
-def _within(name: str, value: float, least: float, below: float = math.inf) -> float:
+def _within(name: str, value: float, least: float, below: float = FLOAT_MAX) -> float:
     if not least <= value < below:
         raise ValueError(f"{name} must be at least {least} and below {below}, got {value!r}")
     return value
@@ -24,6 +25,8 @@ def _within(name: str, value: float, least: float, below: float = math.inf) -> f
 
 class SharedOptimizer(Shared):
     MOMENTS: tuple[str, ...]
+    _TO_COPY = "Use its state_dict()"
+    _COPIES = True
 
     def __init__(self, params: SharedArrays, lr: float, eps: float) -> None:
         if not isinstance(params, SharedArrays):
@@ -31,7 +34,9 @@ class SharedOptimizer(Shared):
         for name, array in params.items():
             if array.dtype != FLOAT:
                 raise TypeError(f"shared optimizers need float32, and {name!r} is {array.dtype}")
-        self.params, self.lr, self.eps = params, _within("lr", lr, 0), _within("eps", eps, LEAST_EPS)
+        self.params = params
+        self.lr = _within("lr", lr, 0)
+        self.eps = _within("eps", eps, LEAST_EPS)
         self._shapes = {name: array.shape for name, array in params.items()}
         self._create("the optimizer")
 
@@ -54,7 +59,8 @@ class SharedOptimizer(Shared):
         lr = _within("lr", self.lr if lr is None else lr, 0)
         if max_norm is not None and not max_norm > 0:
             raise ValueError(f"max_norm must be above 0, got {max_norm!r}")
-        checked, total = [], 0.0
+        checked = []
+        total = 0.0
         for name, value in grads.items():
             weight = self.params[name]
             grad = conform(f"the gradient of {name!r}", value, weight.shape, FLOAT)
@@ -69,7 +75,7 @@ class SharedOptimizer(Shared):
             self._update(weight, moments, grad, scale, lr, count)
         return norm
 
-    def _update(self, weight: Any, moments: Any, grad: Any, scale: float, lr: float, count: int) -> None:
+    def _update(self, weight: Array, moments: list[Array], grad: Array, scale: float, lr: float, count: int) -> None:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, np.ndarray]:
@@ -102,10 +108,11 @@ class SharedRMSProp(SharedOptimizer):
         eps: float = 1e-10,
         bias_correction: bool = True,
     ) -> None:
-        self.alpha, self.bias_correction = _within("alpha", alpha, 0, 1), bias_correction
+        self.alpha = _within("alpha", alpha, 0, 1)
+        self.bias_correction = bias_correction
         super().__init__(params, lr, eps)
 
-    def _update(self, weight: Any, moments: Any, grad: Any, scale: float, lr: float, count: int) -> None:
+    def _update(self, weight: Array, moments: list[Array], grad: Array, scale: float, lr: float, count: int) -> None:
         unbias = 1 / (1 - self.alpha**count) if self.bias_correction else 1.0
         _coptim.rmsprop(weight, moments[0], grad, scale, lr, self.alpha, unbias, self.eps)
 
@@ -121,7 +128,8 @@ class SharedAdam(SharedOptimizer):
         self.betas = _within("betas[0]", betas[0], 0, 1), _within("betas[1]", betas[1], 0, 1)
         super().__init__(params, lr, eps)
 
-    def _update(self, weight: Any, moments: Any, grad: Any, scale: float, lr: float, count: int) -> None:
+    def _update(self, weight: Array, moments: list[Array], grad: Array, scale: float, lr: float, count: int) -> None:
         beta1, beta2 = self.betas
-        lr, unbias = lr / (1 - beta1**count), 1 / (1 - beta2**count)
+        lr /= 1 - beta1**count
+        unbias = 1 / (1 - beta2**count)
         _coptim.adam(weight, moments[0], moments[1], grad, scale, lr, beta1, beta2, unbias, self.eps)

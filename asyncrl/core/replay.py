@@ -1,23 +1,29 @@
 """A replay memory that some processes write while others sample."""
 
+import json
 import math
 import os
 import random
 import time
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes, row_words, weigh
-from asyncrl.core.checks import WorkerError, conform, same_keys, whole
+from asyncrl.core.checks import WorkerError, conform, deadline_after, same_keys, whole
 from asyncrl.core.host import alive
 from asyncrl.core.segment import Field, Shared, parse_field, require_shared_memory
 from asyncrl.core.workers import raise_failures
 
-SIZE, LAST_WRITER = 4, 5  # words of a stream, as in _creplay.pyx
+CLAIMED, WRITER, SIZE, LAST_WRITER = 0, 3, 4, 5  # words of a stream, as in _creplay.pyx
 FLOAT, BOOL, INT = np.dtype(np.float32), np.dtype(bool), np.dtype(np.int64)
+
+
+def _encode(value: object) -> np.ndarray:
+    return np.array(bytearray(json.dumps(value).encode()))
 
 
 class Packing:
@@ -31,10 +37,19 @@ class Packing:
         if not self.record.itemsize:
             raise ValueError(f"{name} must hold at least one value, got {spec!r}")
 
+    def __str__(self) -> str:
+        specs = {key: (shape, str(dtype)) for key, (shape, dtype) in self.fields.items()}
+        return str(specs if self.named else specs[self.name])
+
     def pack(self, value: Any, rows: tuple[int, ...]) -> np.ndarray:
         if not self.named:
             shape, dtype = self.fields[self.name]
-            return conform(self.name, value, (*rows, *shape), dtype).reshape(math.prod(rows), -1).view(np.uint8)
+            return (
+                conform(self.name, value, (*rows, *shape), dtype)
+                .ravel()
+                .view(np.uint8)
+                .reshape(-1, self.record.itemsize)
+            )
         same_keys(value, self.fields)
         records = np.zeros(math.prod(rows), self.record)
         for key, (shape, dtype) in self.fields.items():
@@ -66,6 +81,8 @@ class ReplayMemory(Shared):
         seed: of sampling. Every other process that samples gets a random stream of its own.
     """
 
+    _TO_COPY = "Use sample() for copies of its transitions"
+
     def __init__(
         self,
         capacity: int,
@@ -81,14 +98,16 @@ class ReplayMemory(Shared):
     ) -> None:
         self._obs, self._action = Packing("obs", obs), Packing("action", action)
         self._streams, self._stack = whole("streams", streams), whole("stack", stack)
-        self._rows = -(-whole("capacity", capacity) // streams) * streams
+        self._rows = -(-whole("capacity", capacity) // self._streams) * self._streams
         if not (0 <= gamma <= 1 and 0 <= alpha <= 1):
             raise ValueError(f"gamma and alpha must be from 0 to 1, got {gamma!r} and {alpha!r}")
         if stack > 1 and (self._obs.named or self._obs.fields["obs"][0][:1] != (stack,)):
             raise ValueError(f"stack={stack} needs obs to be one array whose first axis is {stack} long")
         if capacity < (least := streams * 2 * (stack + whole("n_step", n_step))):
             raise ValueError(f"the capacity must be at least {least} for these streams, stack and n_step")
-        self._returns, self._rng, self._rng_owner = (n_step, gamma, alpha), np.random.default_rng(seed), os.getpid()
+        self._returns = int(n_step), float(gamma), float(alpha)
+        self._rng = np.random.default_rng(seed)
+        self._rng_owner = os.getpid()
         self._sizes: tuple[int, int] = self._action.record.itemsize, self._obs.record.itemsize // stack
         self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
         what, remedy = "the replay memory", "Lower replay_size (its capacity)"
@@ -131,11 +150,11 @@ class ReplayMemory(Shared):
         `next_obs` starts a new sequence there, so a return never spans a gap.
         """
         rows = np.shape(reward)[:1]
-        ids = np.arange(self._streams) if streams is None else np.ravel(streams)
+        ids = np.arange(0 if rows == (0,) else self._streams) if streams is None else np.ravel(streams)
         if len(ids) != math.prod(rows):
             raise ValueError(f"got {math.prod(rows)} transitions for {len(ids)} streams; say which with streams=")
         ids = conform("streams", ids, ids.shape, INT)
-        if not 0 <= ids.min() <= ids.max() < self._streams:
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._streams:
             raise ValueError(f"streams must be from 0 to {self._streams - 1}, got {streams!r}")
         rewards = conform("reward", reward, rows, FLOAT)
         if not np.isfinite(rewards).all():
@@ -150,26 +169,31 @@ class ReplayMemory(Shared):
         The keys are "obs", "action", "reward" (the n-step sum), "next_obs" (n steps on), "discount" (gamma^n, or 0
         after a termination), "weight" (importance weights to the power `beta`, the largest being 1) and "index".
         """
-        rows, size = self._open()[0], whole("size", size)
+        rows = self._open()[0]
+        size = whole("size", size)
+        deadline = deadline_after(timeout)
+        if not 0 <= beta < math.inf:
+            raise ValueError(f"beta must be finite and at least 0, got {beta!r}")
         if self._rng_owner != os.getpid():
-            self._rng, self._rng_owner = np.random.default_rng(random.getrandbits(64)), os.getpid()
+            self._rng = np.random.default_rng(random.getrandbits(64))
+            self._rng_owner = os.getpid()
         packings = {"obs": self._obs, "action": self._action, "next_obs": self._obs}
         batch = {name: packing.empty(size) for name, packing in packings.items()}
         batch["index"] = np.empty(size, INT)
         batch["reward"], batch["discount"], batch["weight"] = np.empty((3, size), FLOAT)
-        wanted, started = np.arange(size), time.monotonic()
+        wanted = np.arange(size)
         while len(wanted := rows.draw(self._rng.random(len(wanted)), wanted, batch)):
             if not len(self):
-                self._wait(started, timeout)
+                self._wait(deadline, timeout)
         weigh(batch["weight"], beta)
         return batch | {name: packing.unpack(batch[name]) for name, packing in packings.items()}
 
-    def _wait(self, started: float, timeout: float | None) -> None:
+    def _wait(self, deadline: float, timeout: float | None) -> None:
         raise_failures()
         writers = set(self._open()[1][:, LAST_WRITER].tolist())
         if 0 not in writers and not any(map(alive, writers)) and not len(self):
             raise WorkerError("the replay memory is empty, and its writers have gone")
-        if timeout is not None and time.monotonic() - started >= timeout:
+        if time.monotonic() >= deadline:
             raise TimeoutError(f"the replay memory stayed empty for {timeout} s")
         time.sleep(0.01)
 
@@ -178,3 +202,55 @@ class ReplayMemory(Shared):
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         self._open()[0].update(names, values)
+
+    def _arguments(self) -> dict[str, object]:
+        return {
+            "capacity": self._rows,
+            "obs": str(self._obs),
+            "action": str(self._action),
+            "streams": self._streams,
+            "stack": self._stack,
+            **dict(zip(("n_step", "gamma", "alpha"), self._returns, strict=True)),
+        }
+
+    def _state(self) -> dict[str, np.ndarray]:
+        """A copy of the rows in use, their priorities and the generator. Nobody may add meanwhile."""
+        streams = self._open()[1].copy()
+        streams[:, [WRITER, LAST_WRITER]] = 0  # these pids will mean other processes
+        arrays = self._segment.arrays(self._layout())
+        return {
+            "arguments": _encode(self._arguments()),
+            "generator": _encode(self._rng.bit_generator.state),
+            "streams": streams,
+            "top_priority": arrays["top_priority"].copy(),
+            **{name: view.copy() for name, view in self._in_use(arrays, streams).items()},
+        }
+
+    def _in_use(self, arrays: dict[Any, np.ndarray], streams: np.ndarray) -> dict[str, np.ndarray]:
+        """Views, [streams, rows, ...], as far as the longest stream has got."""
+        length = self._rows // self._streams
+        used = streams[:, CLAIMED].max()
+        return {
+            "rows": arrays["rows"].reshape(self._streams, length, -1)[:, :used],
+            "priorities": arrays["level", 0][: self._rows].reshape(self._streams, length)[:, :used],
+        }
+
+    def _restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Replaces the contents with a `_state()`. Nobody may add or sample meanwhile."""
+        self._open()
+        saved = json.loads(state["arguments"].tobytes())
+        for name, ours in self._arguments().items():
+            if saved[name] != ours:
+                raise ValueError(f"the saved replay memory has {name} {saved[name]}, and this one has {ours}")
+        arrays = self._segment.arrays(self._layout())
+        streams = conform("the saved streams", state["streams"], arrays["streams"].shape, INT)
+        views = {"streams": arrays["streams"], "top_priority": arrays["top_priority"], **self._in_use(arrays, streams)}
+        values = {name: conform(f"the saved {name}", state[name], view.shape, INT) for name, view in views.items()}
+        self._rng.bit_generator.state = json.loads(state["generator"].tobytes())
+        self._rng_owner = os.getpid()
+        levels = [arrays["level", level] for level in range(len(level_sizes(self._rows)))]
+        levels[0][:] = 0
+        for name, view in views.items():
+            view[...] = values[name]
+        for children, parents in pairwise(levels):
+            parents[:] = children.reshape(len(parents), -1).sum(axis=1)

@@ -28,13 +28,15 @@ class Ring(Shared):
     Records arrive in order for each producer. A wait raises TimeoutError after `timeout` seconds.
     """
 
+    _TO_COPY = "Take its records out with get()"
+
     def __init__(self, fields: Mapping[str, Field], *, slots: int = 64, producers: int = 1) -> None:
         if not isinstance(fields, Mapping) or not fields:
             raise ValueError(f"fields must map at least one name to (shape, dtype), got {fields!r:.80}")
         self._fields = {name: parse_field(name, field) for name, field in fields.items()}
-        self._slots, self._producers = whole("slots", slots), whole("producers", producers)
+        self._slots = whole("slots", slots)
+        self._producers = whole("producers", producers)
         self._held: deque[Record] = deque()  # taken by a get_batch that could not finish
-        self._reading = False
         self._create("the Ring", "Lower slots")
 
     def _attach(self) -> Lanes:
@@ -52,57 +54,54 @@ class Ring(Shared):
         """
         if whole("lane", lane, 0) >= self._producers:
             raise ValueError(f"this ring has lanes 0 to {self._producers - 1}; got {lane}")
-        self._open().own(lane, 0)
+        self._open().own(lane, os.getpid(), 0)
         self._open().reopen(lane)
         return Writer(self, lane)
-
-    def _consumer(self) -> Lanes:
-        if self._reading:
-            raise RuntimeError("leave the `with ring.read()` block before reading again")
-        return self._open()
 
     def get(self, *, timeout: float | None = None) -> Record:
         """A copy of the next record. EOFError once every lane is finished and drained.
 
         A producer that ended without `finish` raises WorkerError once, after its last record.
         """
-        lanes = self._consumer()
+        lanes = self._open()
         return self._held.popleft() if self._held else lanes.get(timeout)
 
     def get_batch(self, size: int, *, timeout: float | None = None) -> Record:
         """`size` records, stacked; fewer only at the end. After an error the records taken so far come again."""
-        lanes, size = self._consumer(), whole("size", size)
+        lanes = self._open()
+        size = whole("size", size)
         batch = {name: np.empty((size, *shape), dtype) for name, (shape, dtype) in self._fields.items()}
-        filled = np.array(min(size, len(self._held)), np.int64)
-        for row in range(filled):
-            for name, value in self._held.popleft().items():
-                batch[name][row] = value
-        try:
-            lanes.get_into(list(batch.values()), filled, size, timeout)
-        except BaseException as error:
-            if not (isinstance(error, EOFError) and filled):
-                self._held.extend({name: array[row, ...] for name, array in batch.items()} for row in range(filled))
-                raise
+        with lanes.reading:
+            filled = np.array(0, np.int64)
+            while filled < size and self._held:
+                for name, value in self._held.popleft().items():
+                    batch[name][filled] = value
+                filled += 1
+            try:
+                lanes.get_into(list(batch.values()), filled, size, timeout)
+            except BaseException as error:
+                if not (isinstance(error, EOFError) and filled):
+                    self._held.extend({name: batch[name][row, ...] for name in batch} for row in range(filled))
+                    raise
         return {name: array[:filled] for name, array in batch.items()}
 
     @contextmanager
     def read(self, *, timeout: float | None = None) -> Iterator[Record]:
         """The next record as views into its slot, which goes back to the producer when the block ends."""
-        lanes = self._consumer()
-        if self._held:
-            yield self._held.popleft()
-            return
-        row = lanes.peek(timeout)
-        self._reading = True
-        try:
-            yield _views(lanes, row)
-        finally:
-            self._reading = False
-            lanes.release(row)
+        lanes = self._open()
+        with lanes.reading:
+            if self._held:
+                yield self._held.popleft()
+                return
+            row = lanes.peek(timeout)
+            try:
+                yield _views(lanes, row)
+            finally:
+                lanes.release(row)
 
     def close(self) -> None:
-        if self._views is not None:
-            self._views.close()
+        if (lanes := self._views) is not None:
+            lanes.close()
         super().close()
 
 
@@ -110,39 +109,34 @@ class Writer:
     """The producer's end of one lane. A wait for room raises BrokenPipeError if the consumer has gone."""
 
     def __init__(self, ring: Ring, lane: int) -> None:
-        self._ring, self._lane, self._taken_by = ring, lane, os.getpid()
-        self._reserving = False
-
-    def _producer(self) -> Lanes:
-        if self._reserving:
-            raise RuntimeError("leave the `with writer.reserve()` block before writing again")
-        return self._ring._open()
+        self._ring = ring
+        self._lane = lane
+        self._taken_by = os.getpid()
 
     def put(self, record: Mapping[str, Any], *, timeout: float | None = None) -> None:
         """Copies one record in, waiting while the lane is full."""
-        self._producer().put(self._lane, self._taken_by, record, timeout)
+        self._ring._open().put(self._lane, self._taken_by, record, timeout)
 
     @contextmanager
     def reserve(self, *, timeout: float | None = None) -> Iterator[Record]:
         """Views into the next slot, to fill in place. The record shows only if the block ends without an error."""
-        lanes = self._producer()
-        row = lanes.reserve(self._lane, self._taken_by, timeout)
-        views = _views(lanes, row)
-        slot = dict(views)
-        self._reserving = True
-        try:
+        lanes = self._ring._open()
+        with lanes.writing[self._lane]:
+            lanes.own(self._lane, os.getpid(), self._taken_by)
+            row = lanes.reserve(self._lane, timeout)
+            views = _views(lanes, row)
+            slot = dict(views)
             yield slot
-        finally:
-            self._reserving = False
-        if any(value is not views.get(name) for name, value in slot.items()):  # slot["reward"] = 1.0
-            lanes.fill(row, {name: np.array(value) for name, value in slot.items()})
-        lanes.commit(self._lane)
+            if any(value is not views.get(name) for name, value in slot.items()):  # slot["reward"] = 1.0
+                lanes.fill(row, {name: np.array(value) for name, value in slot.items()})
+            lanes.commit(self._lane)
 
     def finish(self) -> None:
         """Says that this lane will carry no more records."""
-        lanes = self._producer()
-        lanes.own(self._lane, self._taken_by)
-        lanes.finish(self._lane)
+        lanes = self._ring._open()
+        with lanes.writing[self._lane]:
+            lanes.own(self._lane, os.getpid(), self._taken_by)
+            lanes.finish(self._lane)
 
     def __enter__(self) -> "Writer":
         return self

@@ -1,23 +1,27 @@
 """Shared memory that has no name, so that no kill can leak it."""
 
+import copy
 import errno
+import fcntl
 import math
 import mmap
 import os
 import sys
 import weakref
-from collections.abc import Mapping
-from multiprocessing import reduction, shared_memory
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from multiprocessing import context, reduction
 from typing import Any, Self
 
 import numpy as np
 
 from asyncrl.core._csync import memory_file
 from asyncrl.core.checks import whole
-from asyncrl.core.host import free_memory, free_shared_memory, readable_size
+from asyncrl.core.host import free_memory, free_shared_memory, readable_size, signals_blocked
 
 Field = tuple[tuple[int, ...], Any]  # a shape and a dtype
 CACHE_LINE = 64
+HANDING_OVER = ContextVar("handing_over", default=False)  # true while pickling for a live process of the same family
 
 
 def parse_field(name: str, field: Any) -> Field:
@@ -46,6 +50,23 @@ def require_shared_memory(what: str, nbytes: int, remedy: str) -> None:
         )
 
 
+def _shared_file() -> int:
+    """The descriptor of a file with no name: in /dev/shm, whose limit then holds, unless the system has none."""
+    untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
+    with signals_blocked():  # Python's resource tracker may start here, and it should outlast a signal to the group
+        try:
+            from multiprocessing.shared_memory import SharedMemory
+
+            named: Any = SharedMemory(create=True, size=1, **untracked)
+        except (ImportError, OSError):
+            return memory_file()
+        try:
+            named.unlink()
+            return os.dup(named._fd)
+        finally:
+            named.close()
+
+
 class Segment:
     """Zeroed bytes that can grow, with every page reserved: a sparse segment would end in SIGBUS.
 
@@ -53,39 +74,47 @@ class Segment:
     """
 
     def __init__(self, what: str, remedy: str = "Ask for less") -> None:
-        untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
-        named: Any = shared_memory.SharedMemory(create=True, size=1, **untracked)
-        try:
-            named.unlink()
-            self._adopt(os.dup(named._fd), what, remedy)
-        finally:
-            named.close()
+        self._adopt(_shared_file(), what, remedy)
 
     def _adopt(self, fd: int, what: str, remedy: str) -> None:
-        self._fd, self._what, self._remedy = fd, what, remedy
+        self._fd = fd
+        self._what = what
+        self._remedy = remedy
         self._release = weakref.finalize(self, os.close, fd)
         self.bytes = np.zeros(0, np.uint8)
 
     def _require(self, nbytes: int) -> None:
         require_shared_memory(self._what, nbytes, self._remedy)
 
+    def _reserve(self, nbytes: int) -> None:
+        try:
+            os.posix_fallocate(self._fd, 0, nbytes)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:  # someone else took the room meanwhile
+                self._require(nbytes)
+            if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM):
+                raise
+            # Writing reserves pages too. The lock keeps these zeros off what another process has grown and filled.
+            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+            try:
+                while (size := os.fstat(self._fd).st_size) < nbytes:
+                    os.pwrite(self._fd, bytes(min(nbytes - size, 1 << 20)), size)
+            finally:
+                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+
     def grow(self, nbytes: int) -> np.ndarray:
         """Maps at least `nbytes`. Any process may call it at any time: a segment never shrinks."""
         if nbytes > len(self.bytes):
             if nbytes > (size := os.fstat(self._fd).st_size):
                 self._require(nbytes - size)
-                try:
-                    os.posix_fallocate(self._fd, 0, nbytes)
-                except OSError as error:
-                    if error.errno == errno.ENOSPC:  # someone else took the room meanwhile
-                        self._require(nbytes)
-                    raise
+                self._reserve(nbytes)
             self.bytes = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
         return self.bytes
 
     def arrays(self, fields: Mapping[Any, Field], align: int = CACHE_LINE) -> dict[Any, np.ndarray]:
         """Lays `fields` out from the start. Every process that gives the same fields sees the same arrays."""
-        spans, end = [], 0
+        spans = []
+        end = 0
         for shape, dtype in fields.values():
             step = max(align, np.dtype(dtype).alignment)
             start = -(-end // step) * step
@@ -99,7 +128,13 @@ class Segment:
 
     def close(self) -> None:
         self._release()
-        self._fd, self.bytes = -1, np.zeros(0, np.uint8)
+        self._fd = -1
+        self.bytes = np.zeros(0, np.uint8)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        twin = type(self)(self._what, self._remedy)
+        twin.grow(len(self.bytes))[:] = self.bytes
+        return twin
 
     def __getstate__(self) -> tuple[Any, str, str]:
         if self._fd < 0:
@@ -128,6 +163,11 @@ class Shared:
 
     _segment: Segment
     _views: Any = None
+    _TO_COPY: str  # how the user gets at the data, for the refusals below
+    _COPIES = False  # whether a copy of the bytes is a sound object, whatever other processes are doing
+
+    def __init_subclass__(cls) -> None:
+        reduction.register(cls, cls._hand_over)  # for multiprocessing's queues, pipes and pools
 
     def _create(self, what: str, remedy: str = "Ask for less") -> None:
         self._segment = Segment(what, remedy)
@@ -141,12 +181,15 @@ class Shared:
         raise NotImplementedError
 
     def _open(self) -> Any:
-        if self._views is None:
+        if (views := self._views) is None:
             raise ValueError(f"this {type(self).__name__} is closed")
-        return self._views
+        return views
 
     def close(self) -> None:
-        """Releases this process's handle. Other processes keep theirs, and arrays already taken stay valid."""
+        """Releases this process's handle. Other processes keep theirs, and arrays already taken stay valid.
+
+        A thread of this process that waits on the object gets a ValueError.
+        """
         self._views = None
         self._segment.close()
 
@@ -155,6 +198,30 @@ class Shared:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        self._open()
+        if not self._COPIES:
+            raise TypeError(
+                f"a {type(self).__name__} cannot be copied, since others may be writing to it. {self._TO_COPY}."
+            )
+        twin = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def _hand_over(self) -> tuple[Callable[..., object], tuple[type], dict[str, Any]]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[type], dict[str, Any]]:
+        if context.get_spawning_popen() is None and not HANDING_OVER.get():
+            raise TypeError(
+                f"a {type(self).__name__} cannot be pickled, since its data stays in shared memory. {self._TO_COPY}. "
+                "To share it with another process, pass it to Workers or through multiprocessing."
+            )
+        return self._hand_over()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_views"}

@@ -1,5 +1,6 @@
 """Whole versions of named arrays, from one writer to any number of readers."""
 
+import os
 import time
 from collections.abc import Mapping
 
@@ -23,6 +24,8 @@ LATEST, LOCK, WRITER, HOLDS = 8, 9, 10, 11  # words after the bell; HOLDS + b is
 class Store(Shared):
     """Starts with `arrays` as version 0. A reader never sees a mix of two versions, and never blocks the writer."""
 
+    _TO_COPY = "Use store.pull()[1], which is a copy of its arrays"
+
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
         self._fields = fields_of(arrays)
         self._create("the Store")
@@ -45,9 +48,9 @@ class Store(Shared):
         same_keys(arrays, self._fields)
         values = {name: conform(repr(name), arrays[name], *field) for name, field in self._fields.items()}
         if other := words.claim(LOCK):
-            raise RuntimeError(f"a Store has one writer, and process {other} is publishing to this one")
+            raise RuntimeError(f"a Store has one writer at a time, and process or thread {other} is publishing now")
         try:
-            words.store(WRITER, words.load(LOCK))
+            words.store(WRITER, os.getpid())
             version = words.load(LATEST) + 1
             spare = version % BUFFERS
             words.store(HOLDS + spare, -1)
@@ -83,6 +86,7 @@ class Store(Shared):
         patience = time.monotonic() + HANDOVER_SECONDS
 
         def check_writer() -> None:
+            self._open()  # another thread may have closed it
             writer = words.load(WRITER)
             gone = writer and time.monotonic() > patience and not alive(writer)
             raise_failures()

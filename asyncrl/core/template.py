@@ -22,12 +22,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from asyncrl.core._csync import adopt_orphans, die_with_parent, memory_file
+from asyncrl.core._csync import adopt_orphans, memory_file, signal_when_orphaned
 from asyncrl.core.child import EXIT_CODE, PID, STATUS_WORDS, Worker, flush_output, work
-from asyncrl.core.host import children
+from asyncrl.core.host import GROUP_SIGNALS, children
 from asyncrl.core.segment import Segment
 
 Task = Callable[[Worker], Any]
+Started = tuple[int, Callable[[], object]]
 GRACE_SECONDS = 1.0  # between SIGTERM and SIGKILL, unless the parent asks for more
 
 
@@ -35,8 +36,8 @@ def status_array(segment: Segment, count: int) -> np.ndarray:
     return segment.arrays({"status": ((count, STATUS_WORDS), np.int64)})["status"]
 
 
-def fork(task: Task, control: socket.socket, status: np.ndarray) -> Callable[[], object]:
-    """Starts a template as a copy of this process. Returns the function that waits for its end."""
+def fork(task: Task, control: socket.socket, status: np.ndarray) -> Started:
+    """Starts a template as a copy of this process. Returns its pid, and the function that reaps it."""
     parent = os.getpid()
     flush_output()
     with warnings.catch_warnings():
@@ -44,7 +45,7 @@ def fork(task: Task, control: socket.socket, status: np.ndarray) -> Callable[[],
         pid = os.fork()
     if pid == 0:
         Template(lambda: task, control, status, parent).serve()
-    return lambda: os.waitpid(pid, 0)
+    return pid, lambda: os.waitpid(pid, 0)
 
 
 class _Inherited(list[int]):
@@ -57,7 +58,7 @@ class _Inherited(list[int]):
         return fd
 
 
-def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> Callable[[], object]:
+def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> Started:
     """Starts a template as a fresh interpreter. Each worker unpickles the task, so the template imports no torch."""
     import cloudpickle
 
@@ -71,7 +72,8 @@ def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> Ca
         file.write(setup)
         file.seek(0)
         code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as t; t.resume()"
-        return subprocess.Popen([sys.executable, "-c", code], stdin=file, pass_fds=inherited).wait
+        process = subprocess.Popen([sys.executable, "-c", code], stdin=file, pass_fds=inherited)
+    return process.pid, process.wait
 
 
 def resume() -> NoReturn:
@@ -81,17 +83,23 @@ def resume() -> NoReturn:
 
 class Template:
     def __init__(self, load: Callable[[], Task], control: socket.socket, status: np.ndarray, parent: int) -> None:
-        self.load, self.control, self.status, self.parent = load, control, status, parent
+        self.load = load
+        self.control = control
+        self.status = status
+        self.parent = parent
         self.workers: dict[int, tuple[int, socket.socket]] = {}  # by pid: the rank, and its end of its channel
 
     def serve(self) -> NoReturn:
         try:
             gc.freeze()  # keeps the parent's pages shared, and its garbage unfinalised
             adopt_orphans()
+            signal_when_orphaned(signal.SIGCONT)  # so that it cleans up even if it has been stopped
             self.alarm, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
-                signal.signal(number, lambda *_: None)  # a signal to the whole group is the parent's to act on
+            # Workers inherit these. A handler, unlike SIG_IGN, does not reach the programs that an env starts.
+            heeded = [number for number in GROUP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            for number in (signal.SIGTERM, signal.SIGCHLD, *heeded):
+                signal.signal(number, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
             self.end(self.follow_orders())
         finally:
@@ -137,7 +145,7 @@ class Template:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         pid = os.fork()
         if pid == 0:
-            die_with_parent()
+            signal_when_orphaned(signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self.control, *(end for _, end in self.workers.values())):
@@ -151,12 +159,13 @@ class Template:
     def end(self, grace: float) -> None:
         for pid in self.workers:
             os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
         deadline = time.monotonic() + grace
         while self.workers and time.monotonic() < deadline:
             self.sleep(0.05)
         with suppress(ChildProcessError):
-            while True:
-                os.waitpid(-1, os.WNOHANG)  # raises once no child is left
-                for pid in children():
+            # waitid raises once no child is left. Without /proc, the orphans among them cannot be found.
+            while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) or self.workers or children():
+                for pid in {*self.workers, *children()}:
                     os.kill(pid, signal.SIGKILL)
                 self.sleep(0.01)

@@ -1,6 +1,5 @@
 """Supervised processes for the caller's own function."""
 
-import math
 import os
 import threading
 import time
@@ -8,19 +7,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
-from asyncrl.core.checks import WorkerError
+from asyncrl.core.checks import WorkerError, deadline_after
 from asyncrl.core.child import PID, Worker
 from asyncrl.core.group import Group
 
-_open: "weakref.WeakSet[Workers]" = weakref.WeakSet()
+_open: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary()
 
 
 def raise_failures(timeout: float = 0) -> None:
     """Called from every wait on a shared object: the peer may be a worker that failed before it ever took part."""
-    for workers in list(_open):
-        if workers._group.owner == os.getpid() and workers._group.channels and not workers._polling.locked():
+    for reference in _open.valuerefs():  # a snapshot, since another thread may start Workers meanwhile
+        if (workers := reference()) and workers._group.owner == os.getpid():
             workers._poll(timeout)
 
 
@@ -48,31 +47,38 @@ class Workers:
             raise TypeError(f"fn must be callable, got {fn!r}")
         self._group = Group(partial(_call, fn, tuple(args)), count, seed=seed, start=start)
         self._failure: WorkerError | None = None
-        self._polling = threading.Lock()  # one thread may join while another waits on a shared object
-        _open.add(self)
+        self._closed = False
+        self._polling = threading.RLock()  # reentrant, since a signal handler may call `close`
+        _open[id(self)] = self
 
     @property
     def pids(self) -> list[int]:
         """The workers' process ids, by rank."""
-        while not self._group.status[:, PID].all() and self._group.channels:
+        while not self._group.status[:, PID].all() and self._group.channels and not self._closed:
             self._poll(0.001)
         return self._group.status[:, PID].tolist()
 
     def _poll(self, timeout: float) -> None:
-        with self._polling:
-            try:
+        """Does nothing if another thread is at it for the whole of `timeout`."""
+        if self._closed or not self._polling.acquire(timeout=timeout):
+            return
+        try:
+            if self._group.channels:
                 self._group.poll(timeout)
-            except WorkerError as error:
-                self._failure = self._failure or error
-                raise
+        except WorkerError as error:
+            self._failure = self._failure or error
+            raise
+        finally:
+            self._polling.release()
 
     def join(self, *, timeout: float | None = None) -> list[Any]:
         """The function's results, by rank. A worker's exception or death stops the others and raises WorkerError.
 
         After a TimeoutError the workers go on, and `join` may be called again.
         """
-        group, deadline = self._group, time.monotonic() + (math.inf if timeout is None else timeout)
-        while group.channels and not self._failure:
+        group = self._group
+        deadline = deadline_after(timeout)
+        while group.channels and not (self._failure or self._closed):
             with suppress(WorkerError):
                 self._poll(max(0, min(0.1, deadline - time.monotonic())))
                 if group.channels and time.monotonic() >= deadline:
@@ -86,10 +92,14 @@ class Workers:
 
     def close(self) -> None:
         """Stops the workers that still run, and every process that they started."""
-        _open.discard(self)
-        self._group.stop()  # first, since it ends any other thread's poll
-        with self._polling:
-            self._group.close()
+        self._closed = True
+        _open.pop(id(self), None)
+        if self._group.owner == os.getpid():
+            with self._polling:
+                self._group.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Workers cannot be copied or pickled: they belong to the process that started them")
 
     def __enter__(self) -> Self:
         return self
