@@ -1,25 +1,30 @@
 """The sampler's two ends: a Dispatcher in the parent orders steps, and a Stepper in each worker takes them.
 
-Each worker has a lane: a ring of env numbers that the Dispatcher writes and the Stepper reads. Each env has a cell
-for its order and its result, which belongs to the Stepper from the order until `completed` has passed it.
-Observations go straight to a row of the observation ring.
+An env is one object that takes orders, and has one or more slots. Each worker has a lane: a ring of env numbers that
+the Dispatcher writes and the Stepper reads. An env's cell and slots belong to the Stepper from the order until
+`completed` has passed it. Observations go straight to rows of the observation ring, and all else into a note.
 """
 
 cimport numpy as cnp
-from libc.math cimport INFINITY, isfinite
+from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY, fabs, isfinite
 from libc.stdint cimport uint8_t
 from libc.string cimport memcmp, memcpy, memset
 
 from asyncrl.core._ccolumn cimport Column
-from asyncrl.core._csync cimport nap
+from asyncrl.core._csync cimport deadline_of, nap
 from asyncrl.core.native cimport *
 from asyncrl.sampler._cinfo cimport Encoder, decode_all
+from asyncrl.sampler._cobs cimport ObsColumn
 
 import numpy as np
 
-from asyncrl.core.checks import Mismatch
+from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.child import BUSY, CALLS
-from asyncrl.sampler.spaces import nest
+from asyncrl.core.spaces import nest
+from asyncrl.sampler.backends.masks import SlotMismatch
+from asyncrl.sampler.backends.slots import as_reward, reset_result, step_result
+from asyncrl.sampler.spaces import as_rows
 
 cnp.import_array()
 
@@ -31,13 +36,11 @@ cpdef enum Op:
     RESET_WITH_NO_OPTIONS  # passes options={}
     STEP  # resets instead, if the episode is over
     STEP_AND_RESET  # gymnasium's same-step mode
-    ROLLOUT_RESET  # these two drop the info; an episode's end leaves a note for the collector
+    ROLLOUT_RESET  # these two drop the info; a step's note, if it has one, is (final observations, report)
     ROLLOUT_STEP
 
 cdef enum:
     MAIL = -1  # in a lane, in place of an env: read a message from the channel
-
-EPISODE_METRICS = "asyncrl_metrics"  # a dict under this key of an episode's last info joins its return and length
 
 cdef struct Header:
     Bell results
@@ -51,55 +54,94 @@ cdef struct Lane:
     int64_t padding[7]
 
 cdef struct Cell:
-    double reward
-    int64_t row, length, note_start, note_size, note_room
-    double score
-    uint8_t op, notify, terminated, truncated, running
+    int64_t row  # the first of the env's
+    uint8_t started, op, notify
+    int64_t note_start, note_size, note_room
+    int64_t padding[3]
 
-CELL = np.dtype({
-    "names": ["row", "length", "running"],
-    "formats": ["int64", "int64", "bool"],
-    "offsets": [8, 16, 60],
-    "itemsize": sizeof(Cell),
-})
+cdef struct Slot:
+    double reward
+    uint8_t chosen  # for the reset that is ordered
+    uint8_t acting  # its next action will be used
+    uint8_t first  # no transition of its episode is complete
+    uint8_t present  # the last step completed a transition
+    uint8_t terminated, truncated
+    uint8_t finished  # the last step completed an Episode
+
+cdef struct Episode:
+    double score
+    int64_t length
+
+CELL = np.dtype({"names": ["row", "started"], "formats": ["i8", "?"], "offsets": [0, 8], "itemsize": sizeof(Cell)})
+SLOT = np.dtype({"names": ["chosen", "acting"], "formats": ["?", "?"], "offsets": [8, 9], "itemsize": sizeof(Slot)})
+
+
+cdef inline int64_t* numbers(cnp.ndarray array) noexcept:
+    return <int64_t*>array.data
+
+
+cdef inline cnp.ndarray empty(cnp.npy_intp size, int typenum):
+    return cnp.PyArray_EMPTY(1, &size, typenum, 0)
 
 
 cdef class Board:
-    """One process's view of everything shared. `bounds[w]` is the first env of worker w."""
+    """One process's view of everything shared. Env e has the slots from `starts[e]`; worker w the envs from `bounds[w]`.
 
-    cdef readonly dict arrays
-    cdef readonly list obs, actions
+    `obs` has an array for each of the ring's leaves. Those of objects are private, and are filled from the notes.
+    """
+
+    cdef readonly list obs
+    cdef readonly cnp.ndarray cells, slots
+    cdef dict arrays
+    cdef list actions, objects
     cdef object layout, notes
     cdef cnp.ndarray note_bytes
     cdef Header* header
     cdef Lane* lanes
-    cdef Cell* cells
+    cdef Cell* cell
+    cdef Slot* slot
+    cdef Episode* finished  # by slot: its last
+    cdef int64_t* starts
     cdef int64_t* bounds
     cdef int64_t* entries  # every lane's ring, end to end
-    cdef int64_t* arrived  # by row: the env that has written it, plus one
+    cdef int64_t* arrived  # by an env's first row: that env, plus one
     cdef uint8_t* action_types
-    cdef int64_t rows, workers, envs
+    cdef int64_t rows, workers, envs, size
 
-    def __init__(self, segment, notes, layout, bounds, int64_t rows):
-        self.layout, self.notes, self.rows = layout, notes, rows
-        self.workers, self.envs = len(bounds) - 1, bounds[-1]
+    def __init__(self, segment, notes, layout, starts, bounds, int64_t rows):
+        self.layout = layout
+        self.notes = notes
+        self.rows = rows
+        self.workers = len(bounds) - 1
+        self.envs = bounds[-1]
+        self.size = starts[-1]
         fields = {
             "control": ((sizeof(Header) + self.workers * sizeof(Lane),), np.uint8),
             "cells": ((self.envs,), CELL),
+            "slots": ((self.size,), SLOT),
+            "finished": ((self.size, sizeof(Episode)), np.uint8),
             "entries": ((self.envs + self.workers,), np.int64),
             "arrived": ((rows,), np.int64),
-            "action_types": ((self.envs, len(layout.actions)), np.uint8),
+            "action_types": ((self.envs, len(layout.actions.leaves)), np.uint8),
         }
-        for index, leaf in enumerate(layout.obs):
+        fixed = [leaf for leaf in layout.ring if leaf.dtype != object]
+        for index, leaf in enumerate(fixed):
             fields["obs", index] = (rows, *leaf.shape), leaf.dtype
-        for index, leaf in enumerate(layout.actions):  # wide enough for any dtype: an env gets the caller's own
-            fields["actions", index] = (self.envs, *leaf.shape, max(8, leaf.dtype.itemsize)), np.uint8
-        self.arrays = {"bounds": np.array(bounds, np.int64), **segment.arrays(fields)}
-        self.obs = [Column(self.arrays["obs", i], f"its observation{leaf.label}") for i, leaf in enumerate(layout.obs)]
-        self.actions = [Column(self.arrays["actions", i], leaf.label) for i, leaf in enumerate(layout.actions)]
+        for index, leaf in enumerate(layout.actions.leaves):  # wide enough for any dtype: an env gets the caller's own
+            fields["actions", index] = (self.size, *leaf.shape, max(8, leaf.dtype.itemsize)), np.uint8
+        self.arrays = segment.arrays(fields)
+        self.arrays.update(starts=np.array(starts, np.int64), bounds=np.array(bounds, np.int64))
+        self.objects = [np.full(rows, None) for _ in layout.ring[len(fixed) :]]
+        self.obs = [self.arrays["obs", index] for index in range(len(fixed))] + self.objects
+        self.actions = [Column(self.arrays["actions", i], leaf.label) for i, leaf in enumerate(layout.actions.leaves)]
+        self.cells = self.arrays["cells"]
+        self.slots = self.arrays["slots"]
         self.header = <Header*>self.pointer("control")
         self.lanes = <Lane*>(self.header + 1)
-        self.cells = <Cell*>self.pointer("cells")
+        self.cell = <Cell*>self.cells.data
+        self.slot = <Slot*>self.slots.data
+        self.finished = <Episode*>self.pointer("finished")
+        self.starts = <int64_t*>self.pointer("starts")
         self.bounds = <int64_t*>self.pointer("bounds")
         self.entries = <int64_t*>self.pointer("entries")
         self.arrived = <int64_t*>self.pointer("arrived")
@@ -108,6 +150,16 @@ cdef class Board:
 
     cdef char* pointer(self, name) except NULL:
         return (<cnp.ndarray>self.arrays[name]).data
+
+    cdef inline int64_t width(self, int64_t env) noexcept:
+        return self.starts[env + 1] - self.starts[env]
+
+    cdef int64_t count_slots(self, cnp.ndarray envs) noexcept:
+        cdef int64_t i
+        cdef int64_t count = 0
+        for i in range(envs.shape[0]):
+            count += self.width(numbers(envs)[i])
+        return count
 
     cdef inline int64_t* entry(self, int64_t worker, int64_t position) noexcept:
         """A lane holds one order for each of its envs, and one message."""
@@ -119,53 +171,50 @@ cdef class Board:
             self.note_bytes = self.notes.grow(cell.note_start + cell.note_room)
         return self.note_bytes.data + cell.note_start
 
-
-cdef inline double to_reward(object value) except? -1:
-    if isinstance(value, (float, int)):
-        return value
-    array = np.asarray(value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise Mismatch(f"its reward must be one number, got {value!r:.80}")
-    return array.item()
-
-
-cdef bint all_finite(Column column, int64_t row) noexcept:
-    cdef Py_ssize_t i
-    cdef bint finite = True
-    if column.typenum == cnp.NPY_FLOAT32:
-        for i in range(column.row_bytes // 4):
-            finite &= isfinite((<float*>column.at(row))[i]) != 0
-    elif column.typenum == cnp.NPY_FLOAT64:
-        for i in range(column.row_bytes // 8):
-            finite &= isfinite((<double*>column.at(row))[i]) != 0
-    return finite
+    cdef list read_note(self, int64_t env):
+        """The parent's side. Variable-size observations come last in a note, and go to their rows."""
+        cdef Cell* cell = self.cell + env
+        cdef list values = decode_all(self.note(cell), cell.note_size)
+        if self.objects:
+            for array, rows in zip(self.objects, values.pop()):
+                array[cell.row : cell.row + len(rows)] = rows
+        return values
 
 
 cdef class Stepper:
-    """The worker's end. `host` holds the envs, reads the mail and words the errors."""
+    """The worker's end. `shard` holds the backends, reads the mail and words the errors."""
 
     cdef Board board
-    cdef object host, action_tree
-    cdef list envs, steps, games, paths, spare
+    cdef object shard, action_tree
+    cdef list backends, steps, paths, columns
     cdef Encoder encoder
-    cdef cnp.ndarray status
+    cdef cnp.ndarray status, totals
+    cdef Episode* so_far  # by slot
     cdef int64_t* busy
     cdef int64_t* calls
     cdef int64_t worker, first, number, position
-    cdef bint strict
+    cdef bint strict, is_batch, picks_infos
 
-    def __init__(self, Board board, int64_t worker, host, bint strict):
-        self.board, self.worker, self.host, self.strict = board, worker, host, strict
-        self.envs, self.status, self.number = host.envs, host.status, host.first_number
+    def __init__(self, Board board, int64_t worker, shard):
+        self.board = board
+        self.worker = worker
+        self.shard = shard
+        self.backends = shard.backends
+        self.status = shard.status
+        self.number = shard.first_number
         self.first = board.bounds[worker]
-        self.steps = [env.step for env in self.envs]
-        self.games = [env.unwrapped if hasattr(env.unwrapped, "game_goes_on") else None for env in self.envs]
-        self.paths = [leaf.path for leaf in board.layout.obs]
+        self.strict = board.layout.strict
+        self.is_batch = self.backends[0].is_batch
+        self.steps = [backend.step for backend in self.backends]
+        self.paths = None if self.is_batch else self.backends[0].paths
         self.action_tree = board.layout.action_tree
-        self.spare = [Column(np.empty_like(column.array[:1]), column.name) for column in board.obs]
+        fixed = zip(board.obs, board.layout.ring[: len(board.obs) - len(board.objects)])
+        self.columns = [ObsColumn(array, leaf, self.strict) for array, leaf in fixed]
         self.encoder = Encoder()
-        self.busy = <int64_t*>self.status.data + <int>BUSY
-        self.calls = <int64_t*>self.status.data + <int>CALLS
+        self.totals = np.zeros((board.size, sizeof(Episode)), np.uint8)
+        self.so_far = <Episode*>self.totals.data
+        self.busy = numbers(self.status) + <int>BUSY
+        self.calls = numbers(self.status) + <int>CALLS
 
     def serve(self, double spin):
         cdef Bell* orders = &self.board.lanes[self.worker].orders
@@ -174,95 +223,177 @@ cdef class Stepper:
             busy = nap(orders, self.position + 1, spin if busy else 0, INFINITY)
             self.drain()
 
-    cpdef int drain(self) except -1:
+    cdef int drain(self) except -1:
         """Carries out every order that is waiting."""
         cdef Lane* lane = self.board.lanes + self.worker
         cdef int64_t env
         cdef bint notify
+        self.picks_infos = self.backends[0].info_keys
         while bell_reached(&lane.orders, self.position + 1):
             env = self.board.entry(self.worker, self.position)[0]
-            notify = env == MAIL or self.board.cells[env].notify
+            notify = env == MAIL or self.board.cell[env].notify
             if env == MAIL:
-                self.host.read_mail()
+                self.shard.read_mail()
+                self.picks_infos = self.backends[0].info_keys
             else:
                 self.busy[0] = self.number + env - self.first + 1
                 self.calls[0] += 1
                 try:
-                    self.carry_out(env, self.board.cells + env)
+                    self.carry_out(env, self.board.cell + env)
                 except Exception as error:
-                    raise self.host.blame(env - self.first, error) from error
+                    raise self.shard.blame(env - self.first, error) from error
                 self.busy[0] = 0
             self.position += 1
-            # Release: a Dispatcher that sees the count also sees the cell and the row.
+            # Release: a Dispatcher that sees the count also sees the cell, the slots and the rows.
             store_release(&lane.completed, self.position)
             if notify:
                 bell_ring(&self.board.header.results, 1)
         return 0
 
     cdef int carry_out(self, int64_t env, Cell* cell) except -1:
-        cdef int64_t index = env - self.first
         cdef bint ticket = cell.row < 0
+        cdef bint resets = cell.op in (RESET, RESET_WITH_NO_OPTIONS, ROLLOUT_RESET)
+        cdef int64_t width = self.board.width(env)
+        cdef Py_ssize_t i
+        cdef ObsColumn column
         self.encoder.size = 0
-        if cell.op in (RESET, RESET_WITH_NO_OPTIONS, ROLLOUT_RESET) or not cell.running:
-            cell.reward = cell.terminated = cell.truncated = 0
-            obs, info = self.reset(index, cell)
-        else:
-            result = self.steps[index](self.action(env))
-            if len(result) != 5:
-                raise Mismatch("its step must return (observation, reward, terminated, truncated, info)")
-            obs, reward, terminated, truncated, info = result
-            cell.reward = to_reward(reward)
-            cell.terminated = <bint>terminated
-            cell.truncated = <bint>truncated
-            cell.score += cell.reward
-            cell.length += 1
-            if self.strict and not isfinite(cell.reward):
-                raise Mismatch(f"its reward is not finite: {cell.reward}")
-            if cell.terminated or cell.truncated:
-                cell.running = False
-                # Encoding makes a copy, so an env that reuses its arrays cannot overwrite these as it resets.
-                if cell.op == STEP_AND_RESET:
-                    self.encoder.add({"final_obs": obs, "final_info": info}, 0)
-                elif cell.op == ROLLOUT_STEP:
-                    self.note_ending(index, cell, obs, info)
-                if cell.op != STEP:
-                    obs, info = self.reset(index, cell)
-        if cell.op < ROLLOUT_RESET and (type(info) is not dict or info):
-            if not isinstance(info, dict):
-                raise Mismatch(f"its info must be a dict, got {type(info).__name__}")
-            self.encoder.add(info, 0)
+        obs = self.run_batch(env, cell, resets) if self.is_batch else self.run_single(env, cell, resets)
+        cell.started = True
+        if self.board.objects:
+            self.encoder.add((obs if self.is_batch else self.as_batch(obs))[len(self.columns) :], 0)
         self.post_note(cell)
         if ticket:  # taken last, so that a slow env holds up no row
-            cell.row = fetch_add(&self.board.header.ticket, 1) % self.board.rows
-        self.write_obs(self.board.obs, cell.row, obs)
+            cell.row = fetch_add(&self.board.header.ticket, width) % self.board.rows
+        for i in range(len(self.columns)):
+            column = <ObsColumn>self.columns[i]
+            if self.is_batch:
+                column.array[cell.row : cell.row + width] = obs[i]
+            else:
+                column.write(cell.row, self.leaf_of(obs, i))
+            if self.strict:
+                column.check(column.at(cell.row), width, None)
         if ticket:
             store_release(self.board.arrived + cell.row, env + 1)
         return 0
 
-    cdef tuple reset(self, int64_t index, Cell* cell):
-        arguments = self.host.reset_arguments.pop(index, {"options": {}} if cell.op == RESET_WITH_NO_OPTIONS else {})
-        if arguments.get("seed") is not None or not self.game_goes_on(index):
-            cell.score = cell.length = 0
-        result = self.envs[index].reset(**arguments)
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            raise Mismatch("its reset must return (observation, info)")
-        cell.running = True
-        return tuple(result)
+    cdef object run_single(self, int64_t env, Cell* cell, bint resets):
+        """Returns the observation."""
+        cdef int64_t number = self.board.starts[env]
+        cdef Slot* slot = self.board.slot + number
+        cdef bint ended
+        backend = self.backends[env - self.first]
+        if resets or not slot.acting:
+            self.clear(slot)
+            obs, info = self.reset_single(env, cell)
+        else:
+            result = self.steps[env - self.first](self.action(env))
+            if type(result) is not tuple or len(<tuple>result) != 5:
+                result = step_result(result)
+            obs, reward, terminated, truncated, info = <tuple>result
+            slot.reward = reward if isinstance(reward, (float, int)) else as_reward(reward)
+            slot.terminated = <bint>terminated
+            slot.truncated = <bint>truncated
+            slot.present = True
+            ended = slot.terminated or slot.truncated
+            slot.acting = not ended
+            self.count(number, 0, ended and not backend.goes_on)
+            # Encoding makes a copy, so an env that reuses its arrays cannot overwrite these as it resets.
+            if cell.op == STEP_AND_RESET and ended:
+                self.encoder.add({"final_obs": obs, "final_info": info}, 0)
+            elif cell.op == ROLLOUT_STEP and (ended or self.picks_infos):
+                wanted = ended and (not slot.terminated or backend.terminal_obs)
+                finals = (np.zeros(1, np.int64), self.as_batch(obs)) if wanted else None
+                self.note_for_rollout(finals, backend.report(info, [0] if slot.finished else []))
+            if ended and cell.op != STEP:
+                obs, info = self.reset_single(env, cell)
+        self.note_info(cell, info)
+        return obs
 
-    cdef bint game_goes_on(self, int64_t index) except -1:
-        """A lost life may end an episode for the learner, but a score is a whole game's."""
-        return self.games[index] is not None and self.games[index].game_goes_on
+    cdef tuple reset_single(self, int64_t env, Cell* cell):
+        cdef int64_t number = self.board.starts[env]
+        backend = self.backends[env - self.first]
+        arguments = self.reset_arguments(env, cell)
+        if arguments.get("seed") is not None or not backend.goes_on:
+            self.so_far[number] = Episode(0, 0)
+        result = reset_result(backend.reset(**arguments))
+        self.board.slot[number].acting = True
+        self.board.slot[number].first = True
+        return result
 
-    cdef int note_ending(self, int64_t index, Cell* cell, obs, info) except -1:
-        episode = final = None
-        if not self.game_goes_on(index):
-            metrics = info.get(EPISODE_METRICS, {}) if isinstance(info, dict) else {}
-            episode = {"return": cell.score, "length": cell.length, **metrics}
-        if not cell.terminated:
-            self.write_obs(self.spare, 0, obs)
-            final = [column.array for column in self.spare]
-        self.encoder.add(episode, 0)
-        return self.encoder.add(final, 0)
+    cdef list run_batch(self, int64_t env, Cell* cell, bint resets):
+        """Returns the observations' leaves."""
+        cdef int64_t i
+        cdef int64_t start = self.board.starts[env]
+        cdef int64_t width = self.board.width(env)
+        cdef Slot* slots = self.board.slot + start
+        cdef cnp.ndarray rewards, terminated, truncated, present, acting
+        backend = self.backends[env - self.first]
+        if resets:
+            info = backend.reset(self.board.slots["chosen"][start : start + width], **self.reset_arguments(env, cell))
+            for i in range(width):
+                self.clear(slots + i)
+                if slots[i].chosen:
+                    slots[i].first = True
+                    self.so_far[start + i] = Episode(0, 0)
+        else:
+            actions = [self.action_leaf(env, i) for i in range(len(self.board.actions))]
+            rewards, terminated, truncated, present, info, finals = backend.step(actions, cell.op == ROLLOUT_STEP)
+            for i in range(width):
+                slots[i].reward = (<double*>rewards.data)[i]
+                slots[i].terminated = terminated.data[i]
+                slots[i].truncated = truncated.data[i]
+                slots[i].present = present.data[i]
+                slots[i].finished = False
+                if slots[i].present:
+                    self.count(start + i, i, slots[i].terminated or slots[i].truncated)
+            if cell.op == ROLLOUT_STEP:
+                self.note_for_rollout(finals, info)
+        acting = backend.acting
+        for i in range(width):
+            slots[i].acting = acting.data[i]
+        self.note_info(cell, info)
+        return backend.obs
+
+    cdef inline void clear(self, Slot* slot) noexcept:
+        slot.reward = 0
+        slot.terminated = slot.truncated = slot.present = slot.finished = False
+
+    cdef inline int count(self, int64_t number, int64_t within, bint finished) except -1:
+        """Adds a slot's transition to its episode. `within` is the slot's place in its env."""
+        cdef Slot* slot = self.board.slot + number
+        cdef Episode* episode = self.so_far + number
+        if self.strict and not fabs(slot.reward) <= FLT_MAX:
+            fault = "is beyond float32's range" if isfinite(slot.reward) else "is not finite"
+            raise SlotMismatch(f"its reward {fault}: {slot.reward}", within)
+        episode.score += slot.reward
+        episode.length += 1
+        slot.first = slot.terminated or slot.truncated
+        slot.finished = finished
+        if finished:
+            self.board.finished[number] = episode[0]
+            episode[0] = Episode(0, 0)
+        return 0
+
+    cdef dict reset_arguments(self, int64_t env, Cell* cell):
+        usual = {"options": {}} if cell.op == RESET_WITH_NO_OPTIONS else {}
+        return self.shard.reset_arguments.pop(env - self.first, usual)
+
+    cdef int note_info(self, Cell* cell, info) except -1:
+        if cell.op < ROLLOUT_RESET and (type(info) is not dict or info):
+            if not isinstance(info, dict):
+                raise Mismatch(f"its info must be a dict, got {type(info).__name__}")
+            self.encoder.add(info, 0)
+        return 0
+
+    cdef int note_for_rollout(self, finals, report) except -1:
+        cdef ObsColumn column
+        cdef cnp.ndarray rows
+        if finals is not None:
+            for column, rows in zip(self.columns, finals[1]):
+                column.check(rows.data, rows.shape[0], finals[0])
+        if finals is not None or report is not None:
+            self.encoder.add((finals, report), 0)
+        return 0
 
     cdef int post_note(self, Cell* cell) except -1:
         cell.note_size = self.encoder.size
@@ -273,20 +404,17 @@ cdef class Stepper:
             memcpy(self.board.note(cell), self.encoder.data, cell.note_size)
         return 0
 
-    cdef int write_obs(self, list columns, int64_t row, obs) except -1:
-        cdef Py_ssize_t i
-        cdef Column column
-        for i in range(len(columns)):
-            column, value = columns[i], obs
-            try:
-                for key in <tuple>self.paths[i]:
-                    value = value[key]
-            except (LookupError, TypeError):
-                raise Mismatch(f"{column.name} is missing") from None
-            column.write(row, value)
-            if self.strict and not all_finite(column, row):
-                raise Mismatch(f"{column.name} is not finite")
-        return 0
+    cdef object leaf_of(self, obs, Py_ssize_t leaf):
+        try:
+            for key in <tuple>self.paths[leaf]:
+                obs = obs[key]
+        except (LookupError, TypeError):
+            raise Mismatch(f"its observation{self.board.layout.ring[leaf].label} is missing") from None
+        return obs
+
+    cdef list as_batch(self, obs):
+        """A single env's observation as the ring's leaves, each of one row."""
+        return [as_rows(leaf, [self.leaf_of(obs, i)], 1) for i, leaf in enumerate(self.board.layout.ring)]
 
     cdef object action(self, int64_t env):
         if self.action_tree == 0:
@@ -297,44 +425,58 @@ cdef class Stepper:
         """A fresh array, which the env may keep; a numpy scalar if it has no dimensions."""
         cdef Column column = self.board.actions[leaf]
         cdef int typenum = self.board.action_types[env * len(self.board.actions) + leaf]
-        cdef cnp.ndarray array = cnp.PyArray_EMPTY(column.ndim - 1, column.dims, typenum, 0)
-        memcpy(array.data, column.at(env), cnp.PyArray_NBYTES(array))
+        cdef cnp.npy_intp[64] shape
+        shape[0] = self.board.width(env)
+        memcpy(shape + 1, column.dims, (column.ndim - 1) * sizeof(cnp.npy_intp))
+        cdef int skipped = not self.is_batch
+        cdef cnp.ndarray array = cnp.PyArray_EMPTY(column.ndim - skipped, shape + skipped, typenum, 0)
+        memcpy(array.data, column.at(self.board.starts[env]), cnp.PyArray_NBYTES(array))
         return array if array.ndim else PyArray_ToScalar(array.data, array)
 
 
 cdef class Dispatcher:
-    """The parent's end. Every `ids` and `rows` is a contiguous int64 array, and no env in `ids` is busy."""
+    """The parent's end. Every `envs` and `rows` is a contiguous int64 array, and no env in `envs` is busy.
 
+    Actions and results have a row for each slot of `envs`, in order. A wait calls `check` at every tick.
+    """
+
+    cdef public Stepper local  # if the envs are in this process
+    cdef public double waited
     cdef Board board
     cdef cnp.ndarray own
     cdef int64_t* owner  # by env: its worker
     cdef int64_t* due  # by env: the `completed` count at which its last order is done
     cdef int64_t* submitted  # by worker
     cdef int64_t* scratch  # by worker
+    cdef int64_t* env_of  # by slot
     cdef double spin
 
     def __init__(self, Board board, double spin):
-        self.board, self.spin = board, spin
-        self.own = np.zeros(2 * (board.envs + board.workers), np.int64)
-        self.own[: board.envs] = np.repeat(np.arange(board.workers), np.diff(board.arrays["bounds"]))
-        self.owner = <int64_t*>self.own.data
+        self.board = board
+        self.spin = spin
+        owners = np.repeat(np.arange(board.workers), np.diff(board.arrays["bounds"]))
+        envs = np.repeat(np.arange(board.envs), np.diff(board.arrays["starts"]))
+        self.own = np.concatenate([owners, np.zeros(board.envs + 2 * board.workers, np.int64), envs])
+        self.owner = numbers(self.own)
         self.due = self.owner + board.envs
         self.submitted = self.due + board.envs
         self.scratch = self.submitted + board.workers
+        self.env_of = self.scratch + board.workers
 
-    def submit(self, cnp.ndarray ids, cnp.ndarray rows, Op op, list actions):
-        """Without `rows`, each env takes the ring's next row as it finishes. Bad actions order nothing."""
+    def submit(self, cnp.ndarray envs, cnp.ndarray rows, Op op, list actions):
+        """Without `rows`, each env takes the ring's next rows as it finishes. Bad actions order nothing."""
         cdef int64_t i, env, worker
         cdef Cell* cell
         if actions is not None:
-            for i in range(len(actions)):
-                self.write_actions(ids, i, actions[i])
+            for i in range(len(self.board.actions)):
+                self.write_actions(envs, i, actions[i])
         memset(self.scratch, 0, self.board.workers * sizeof(int64_t))
-        for i in range(ids.shape[0]):
-            env = (<int64_t*>ids.data)[i]
-            worker, cell = self.owner[env], self.board.cells + env
+        for i in range(envs.shape[0]):
+            env = numbers(envs)[i]
+            worker = self.owner[env]
+            cell = self.board.cell + env
             cell.op = op
-            cell.row = -1 if rows is None else (<int64_t*>rows.data)[i]
+            cell.row = -1 if rows is None else numbers(rows)[i]
             cell.notify = rows is None
             self.board.entry(worker, self.submitted[worker])[0] = env
             self.submitted[worker] += 1
@@ -342,41 +484,73 @@ cdef class Dispatcher:
             self.due[env] = self.submitted[worker]
         for worker in range(self.board.workers):
             if self.scratch[worker]:
-                self.board.cells[self.board.entry(worker, self.submitted[worker] - 1)[0]].notify = True
+                self.board.cell[self.board.entry(worker, self.submitted[worker] - 1)[0]].notify = True
                 bell_ring(&self.board.lanes[worker].orders, self.scratch[worker])
+        cdef double start
+        if self.local is not None:
+            start = now()
+            self.local.drain()
+            self.waited += now() - start
 
-    cdef int write_actions(self, cnp.ndarray ids, Py_ssize_t leaf, value) except -1:
+    cdef int write_actions(self, cnp.ndarray envs, Py_ssize_t leaf, value) except -1:
         cdef Column column = self.board.actions[leaf]
         cdef cnp.ndarray array = cnp.PyArray_FROM_OF(value, cnp.NPY_ARRAY_C_CONTIGUOUS)
-        cdef int64_t i, env, size, count = ids.shape[0]
+        cdef int64_t i, env, size
+        cdef int64_t count = self.board.count_slots(envs)
+        if count == 0 and cnp.PyArray_SIZE(array) == 0:
+            return 0
         if (
             array.ndim != column.ndim
             or array.shape[0] != count
             or memcmp(array.shape + 1, column.dims, (array.ndim - 1) * sizeof(cnp.npy_intp))
         ):
-            wanted = (count, *self.board.layout.actions[leaf].shape)
+            wanted = (count, *self.board.layout.actions.leaves[leaf].shape)
             raise Mismatch(f"actions{column.name} must have shape {wanted}, got {np.shape(array)}")
         if not cnp.PyArray_ISNUMBER(array):
             raise Mismatch(f"actions{column.name} must be numbers, got {array.dtype}")
         if cnp.PyArray_ITEMSIZE(array) > column.dims[column.ndim - 1] or not cnp.PyArray_ISNOTSWAPPED(array):
-            array = array.astype(self.board.layout.actions[leaf].dtype)
-        size = cnp.PyArray_NBYTES(array) // max(count, 1)
-        for i in range(count):
-            env = (<int64_t*>ids.data)[i]
-            memcpy(column.at(env), array.data + i * size, size)
+            declared = self.board.layout.actions.leaves[leaf].dtype
+            array = conform(f"actions{column.name}", array, np.shape(array), declared)
+        size = cnp.PyArray_NBYTES(array) // count
+        cdef char* source = array.data
+        for i in range(envs.shape[0]):
+            env = numbers(envs)[i]
+            memcpy(column.at(self.board.starts[env]), source, size * self.board.width(env))
+            source += size * self.board.width(env)
             self.board.action_types[env * len(self.board.actions) + leaf] = cnp.PyArray_TYPE(array)
         return 0
 
-    def are_free(self, cnp.ndarray ids, cnp.ndarray pending):
-        """Whether `ids` are envs, each named once and none of them pending."""
+    def free_envs(self, cnp.ndarray slots, cnp.ndarray pending):
+        """The envs that `slots` make up, or None unless each is whole, in order, named once and not pending."""
         cdef cnp.ndarray taken = cnp.PyArray_Copy(pending)
-        cdef int64_t i, env
-        for i in range(ids.shape[0]):
-            env = (<int64_t*>ids.data)[i]
-            if not 0 <= env < self.board.envs or taken.data[env]:
-                return False
+        cdef cnp.ndarray envs = empty(min(slots.shape[0], self.board.envs), cnp.NPY_INT64)
+        cdef int64_t env, slot
+        cdef int64_t i = 0
+        cdef int64_t count = 0
+        while i < slots.shape[0]:
+            if not 0 <= numbers(slots)[i] < self.board.size:
+                return None
+            env = self.env_of[numbers(slots)[i]]
+            if taken.data[env] or i + self.board.width(env) > slots.shape[0]:
+                return None
+            for slot in range(self.board.starts[env], self.board.starts[env + 1]):
+                if numbers(slots)[i] != slot:
+                    return None
+                i += 1
             taken.data[env] = True
-        return True
+            numbers(envs)[count] = env
+            count += 1
+        return envs if count == envs.shape[0] else envs[:count]
+
+    def slots_of(self, cnp.ndarray envs):
+        cdef cnp.ndarray slots = empty(self.board.count_slots(envs), cnp.NPY_INT64)
+        cdef int64_t* out = numbers(slots)
+        cdef int64_t i, slot
+        for i in range(envs.shape[0]):
+            for slot in range(self.board.starts[numbers(envs)[i]], self.board.starts[numbers(envs)[i] + 1]):
+                out[0] = slot
+                out += 1
+        return slots
 
     def mail(self, int64_t worker):
         """Tells an idle worker to read its channel."""
@@ -384,41 +558,60 @@ cdef class Dispatcher:
         self.submitted[worker] += 1
         bell_ring(&self.board.lanes[worker].orders, 1)
 
-    def wait(self, cnp.ndarray ids):
-        """Waits for `ids`, or with None for every order. False means: check on the workers, then call again."""
-        cdef int64_t i, env, late
-        cdef uint32_t rung
-        if ids is None:
+    cdef int64_t count_late(self, cnp.ndarray envs) noexcept:
+        """How many workers have yet to finish the orders of `envs`, or with None any order."""
+        cdef int64_t i, env
+        cdef int64_t late = 0
+        if envs is None:
             memcpy(self.scratch, self.submitted, self.board.workers * sizeof(int64_t))
         else:
             memset(self.scratch, 0, self.board.workers * sizeof(int64_t))
-            for i in range(ids.shape[0]):
-                env = (<int64_t*>ids.data)[i]
+            for i in range(envs.shape[0]):
+                env = numbers(envs)[i]
                 self.scratch[self.owner[env]] = max(self.scratch[self.owner[env]], self.due[env])
-        while True:
-            rung, late = bell_count(&self.board.header.results), 0
-            for i in range(self.board.workers):
-                late += load_acquire(&self.board.lanes[i].completed) < self.scratch[i]
-            if late == 0:
-                return True
-            # Each late worker will ring at least once more, so one wake-up serves for all of them.
-            if not nap(&self.board.header.results, rung + late, self.spin, INFINITY):
-                return False
+        for i in range(self.board.workers):
+            late += load_acquire(&self.board.lanes[i].completed) < self.scratch[i]
+        return late
 
-    def take_rows(self, int64_t start, cnp.ndarray ids):
-        """Waits for the rows from `start` on, and fills `ids` with their envs. Returns as `wait` does."""
+    cdef int sleep(self, uint32_t target, check, double deadline) except -1:
+        cdef double start = now()
+        if self.local is not None:
+            self.local.drain()  # what an interrupt left undone
+        elif not nap(&self.board.header.results, target, self.spin, deadline):
+            check()
+        self.waited += now() - start
+        return 0
+
+    def wait(self, cnp.ndarray envs, check, timeout=None):
+        """Waits for `envs`, or with None for every order. False if the time runs out."""
+        cdef double deadline = deadline_of(timeout)
+        cdef int64_t late
+        cdef uint32_t rung
+        while True:
+            rung = bell_count(&self.board.header.results)
+            late = self.count_late(envs)
+            if late == 0 or now() >= deadline:
+                return late == 0
+            # Each late worker will ring at least once more, so one wake-up serves for all of them.
+            self.sleep(rung + late, check, deadline)
+
+    def take_rows(self, int64_t start, int64_t count, check):
+        """Waits for `count` rows from `start` on, and returns their envs, which all have equally many slots."""
+        cdef int64_t width = self.board.width(0)
+        cdef cnp.ndarray envs = empty(count // width, cnp.NPY_INT64)
         cdef int64_t i, late
         cdef uint32_t rung
         while True:
-            rung, late = bell_count(&self.board.header.results), 0
-            for i in range(ids.shape[0]):
-                (<int64_t*>ids.data)[i] = load_acquire(self.board.arrived + start + i) - 1
-                late += (<int64_t*>ids.data)[i] < 0
+            rung = bell_count(&self.board.header.results)
+            late = 0
+            for i in range(envs.shape[0]):
+                numbers(envs)[i] = load_acquire(self.board.arrived + start + i * width) - 1
+                late += numbers(envs)[i] < 0
             if late == 0:
-                memset(self.board.arrived + start, 0, ids.shape[0] * sizeof(int64_t))
-                return True
-            if not nap(&self.board.header.results, rung + late, self.spin, INFINITY):
-                return False
+                for i in range(envs.shape[0]):
+                    self.board.arrived[start + i * width] = 0
+                return envs
+            self.sleep(rung + late, check, INFINITY)
 
     def rewind(self, int64_t row):
         """With every worker idle: forgets the rows not yet taken, and makes `row` the next."""
@@ -431,22 +624,85 @@ cdef class Dispatcher:
         memset(self.board.lanes + worker, 0, sizeof(Lane))
         self.submitted[worker] = 0
         for env in range(self.board.bounds[worker], self.board.bounds[worker + 1]):
-            memset(self.board.cells + env, 0, sizeof(Cell))
+            memset(self.board.cell + env, 0, sizeof(Cell))
             self.due[env] = 0
 
-    def results(self, cnp.ndarray ids):
-        """Rewards, terminations and truncations, and (position, values) for each env that left a note."""
-        cdef cnp.ndarray rewards = cnp.PyArray_EMPTY(1, ids.shape, cnp.NPY_FLOAT64, 0)
-        cdef cnp.ndarray terminated = cnp.PyArray_EMPTY(1, ids.shape, cnp.NPY_BOOL, 0)
-        cdef cnp.ndarray truncated = cnp.PyArray_EMPTY(1, ids.shape, cnp.NPY_BOOL, 0)
+    def results(self, cnp.ndarray envs):
+        """Rewards, terminations and truncations, and (first position, infos) for each env that has infos."""
+        cdef int64_t count = self.board.count_slots(envs)
+        cdef cnp.ndarray rewards = empty(count, cnp.NPY_FLOAT64)
+        cdef cnp.ndarray terminated = empty(count, cnp.NPY_BOOL)
+        cdef cnp.ndarray truncated = empty(count, cnp.NPY_BOOL)
         cdef list notes = []
-        cdef int64_t i
-        cdef Cell* cell
-        for i in range(ids.shape[0]):
-            cell = self.board.cells + (<int64_t*>ids.data)[i]
-            (<double*>rewards.data)[i] = cell.reward
-            terminated.data[i] = cell.terminated
-            truncated.data[i] = cell.truncated
-            if cell.note_size:
-                notes.append((i, decode_all(self.board.note(cell), cell.note_size)))
+        cdef int64_t i, j, env
+        cdef int64_t position = 0
+        cdef Slot* slots
+        for i in range(envs.shape[0]):
+            env = numbers(envs)[i]
+            if self.board.cell[env].note_size:
+                notes.append((position, self.board.read_note(env)))
+            slots = self.board.slot + self.board.starts[env]
+            for j in range(self.board.width(env)):
+                (<double*>rewards.data)[position] = slots[j].reward
+                terminated.data[position] = slots[j].terminated
+                truncated.data[position] = slots[j].truncated
+                position += 1
         return rewards, terminated, truncated, notes
+
+
+cdef class Tape:
+    """The results of one rollout, [T, B]. Env e has the columns from `columns[e]`. It is made with every worker idle.
+
+    `first` and `acting` have one row more, for what follows the last step. `notes` are (t, env, index of the env's
+    first new episode, note).
+    """
+
+    cdef readonly cnp.ndarray rewards, terminated, truncated, present, first, acting
+    cdef readonly list episodes, notes
+    cdef Board board
+    cdef cnp.ndarray columns
+
+    def __init__(self, Board board, int64_t length, cnp.ndarray columns):
+        cdef int64_t env, j
+        self.board = board
+        self.columns = columns
+        self.rewards = np.zeros((length, board.size), np.float32)
+        self.terminated = np.zeros((length, board.size), bool)
+        self.truncated = np.zeros((length, board.size), bool)
+        self.present = np.zeros((length, board.size), bool)
+        self.first = np.empty((length + 1, board.size), bool)
+        self.acting = np.empty((length + 1, board.size), bool)
+        self.episodes = []
+        self.notes = []
+        for env in range(board.envs):
+            for j in range(board.width(env)):
+                self.first.data[numbers(columns)[env] + j] = board.slot[board.starts[env] + j].first
+                self.acting.data[numbers(columns)[env] + j] = board.slot[board.starts[env] + j].acting
+
+    def write(self, int64_t t, cnp.ndarray envs):
+        """Takes down the step that `envs` have just finished."""
+        cdef int64_t i, env, number, at
+        cdef int64_t size = self.board.size
+        cdef Slot* slot
+        cdef Episode* episode
+        for i in range(envs.shape[0]):
+            env = numbers(envs)[i]
+            if self.board.cell[env].note_size:
+                for note in self.board.read_note(env):
+                    self.notes.append((t, env, len(self.episodes), note))
+            at = t * size + numbers(self.columns)[env]
+            for number in range(self.board.starts[env], self.board.starts[env + 1]):
+                slot = self.board.slot + number
+                self.first.data[at + size] = slot.first
+                self.acting.data[at + size] = slot.acting
+                if slot.present:
+                    if fabs(slot.reward) > FLT_MAX and isfinite(slot.reward):
+                        raise Mismatch(f"a reward of env {number} is beyond float32's range: {slot.reward}")
+                    (<float*>self.rewards.data)[at] = slot.reward
+                    self.terminated.data[at] = slot.terminated
+                    self.truncated.data[at] = slot.truncated and not slot.terminated
+                    self.present.data[at] = True
+                if slot.finished:
+                    episode = self.board.finished + number
+                    self.episodes.append({"return": episode.score, "length": episode.length, "env": number})
+                at += 1

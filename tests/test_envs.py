@@ -63,12 +63,12 @@ def test_what_does_not_fit_is_refused_by_name(kwargs, cause):
         step_once(partial(Returns, **kwargs), num_envs=2, workers=2)
 
 
-@pytest.mark.parametrize(
-    "space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2)), spaces.OneOf([spaces.Discrete(2)])]
-)
-def test_spaces_of_variable_size_are_refused_by_name(space):
-    with pytest.raises(ValueError, match=rf"observation_space\['x'\] is a {type(space).__name__}"):
-        make_vec(partial(Returns, space=spaces.Dict(x=space)))
+def test_actions_of_variable_size_are_refused_by_name():
+    class Speaks(Returns):
+        action_space = spaces.Dict(x=spaces.Text(5))
+
+    with pytest.raises(ValueError, match=r"action_space\['x'\] is a Text"):
+        make_vec(Speaks, workers=0)
 
 
 @pytest.mark.parametrize("workers", [0, 1, 2])
@@ -118,7 +118,7 @@ def test_classes_and_ids_from_the_main_script_and_no_close():
 def test_ways_to_name_an_env():
     assert step_once(f"{TOYS}:Counter", env_kwargs={"length": 1})[2].all()
     assert step_once("ale_py:ALE/Pong-v5")[0].shape == (1, 210, 160, 3)
-    for name, cause in (("CartPol-v1", "'CartPole-v1'"), (f"{TOYS}:Countr", "'Counter'"), ("no.py:x", "no env file")):
+    for name, cause in (("CartPol-v1", "'CartPole-v1'"), (f"{TOYS}:Countr", "'Counter'"), ("no.py:x", "no file")):
         with pytest.raises(ValueError, match=cause):
             make_vec(name)
 

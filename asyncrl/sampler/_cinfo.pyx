@@ -20,10 +20,14 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void*, cnp.ndarray)
 
 cdef enum:
-    NONE, BOOL, INT, FLOAT, STR, DICT, TUPLE, LIST, SCALAR, ARRAY, PICKLED
+    NONE, BOOL, INT, FLOAT, STR, DICT, TUPLE, LIST, SCALAR, ARRAY, OBJECTS, PICKLED
     MAX_DEPTH = 16  # deeper values, and so cycles, are left to pickle
 
 cdef object ndarray = np.ndarray, number_types = (np.number, np.bool_)
+
+
+cdef inline bint is_row_of_objects(cnp.ndarray array) noexcept:
+    return array.ndim == 1 and cnp.PyArray_TYPE(array) == cnp.NPY_OBJECT
 
 
 cdef class Encoder:
@@ -67,8 +71,8 @@ cdef class Encoder:
                 self.add(key, depth + 1)
                 self.add(item, depth + 1)
             return 0
-        if (kind is tuple or kind is list) and depth < MAX_DEPTH:
-            self.head(TUPLE if kind is tuple else LIST, len(value))
+        if (kind is tuple or kind is list or (kind is ndarray and is_row_of_objects(value))) and depth < MAX_DEPTH:
+            self.head(TUPLE if kind is tuple else LIST if kind is list else OBJECTS, len(value))
             for item in value:
                 self.add(item, depth + 1)
             return 0
@@ -116,9 +120,9 @@ cdef object decode(const char** at):
             key = decode(at)
             result[key] = decode(at)
         return result
-    if tag == TUPLE or tag == LIST:
+    if tag == TUPLE or tag == LIST or tag == OBJECTS:
         items = [decode(at) for _ in range(number)]
-        return tuple(items) if tag == TUPLE else items
+        return tuple(items) if tag == TUPLE else items if tag == LIST else np.fromiter(items, object, number)
     memcpy(&ndim, take(at, sizeof(long)), sizeof(long))
     memcpy(shape, take(at, ndim * sizeof(cnp.npy_intp)), ndim * sizeof(cnp.npy_intp))
     array = cnp.PyArray_EMPTY(ndim, shape, number, 0)
@@ -150,3 +154,28 @@ def batch_infos(list notes, add_info):
                     add_info(batch, {key: value}, position)
                     masks[key] = batch[f"_{key}"]
     return batch
+
+
+def join_infos(list parts, Py_ssize_t size):
+    """One batched info of `size` rows, from (slice, batched info) pairs. Where a key is missing it is 0 or None."""
+    joined = {}
+    for key in {key: None for _, info in parts for key in info}:
+        found = [(span, info[key]) for span, info in parts if key in info]
+        if isinstance(found[0][1], dict):
+            joined[key] = join_infos(found, size)
+            continue
+        found = [(span, as_batch(value, span.stop - span.start)) for span, value in found]
+        dtype = np.result_type(*[value for _, value in found])
+        joined[key] = np.full((size, *found[0][1].shape[1:]), None if dtype == object else 0, dtype)
+        for span, value in found:
+            joined[key][span] = value
+    return joined
+
+
+cdef object as_batch(value, Py_ssize_t count):
+    """A value that is not an array with a row for each env is the whole batch's, and each env gets it."""
+    if isinstance(value, ndarray) and value.shape[:1] == (count,):
+        return value
+    if isinstance(value, (int, float, ndarray, *number_types)):
+        return np.broadcast_to(value, (count, *np.shape(value)))
+    return np.fromiter(value if isinstance(value, (list, tuple)) and len(value) == count else [value] * count, object)

@@ -1,28 +1,33 @@
 """Whole [T, B] rollouts, for the built-in learners and for the caller's own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import gymnasium as gym
 import numpy as np
 
-from asyncrl._csampler import Op
-from asyncrl.core.checks import Mismatch, WorkerError, same_keys, whole
+from asyncrl._csampler import Op, Tape
+from asyncrl.core.checks import Mismatch, conform, same_keys, whole
+from asyncrl.core.spaces import nest
+from asyncrl.sampler.backends import Options
 from asyncrl.sampler.pool import Pool, Replaced
-from asyncrl.sampler.spaces import nest
-from asyncrl.sampler.vector import VectorEnv
+from asyncrl.sampler.spaces import blank
+from asyncrl.sampler.vector import VectorEnv, guarded
 
-# (observation leaves, columns, first, t) -> (action leaves, extras). The observations are views into the ring.
-Act = Callable[[list[np.ndarray], Any, np.ndarray, int], tuple[list[Any], Mapping[str, Any]]]
+Columns: TypeAlias = Any  # a slice; with `by_env`, perhaps an array
+Extras: TypeAlias = Mapping[str, np.ndarray]
+# (observation leaves, columns, first, acting, t) -> (action leaves, extras). The observations are views into the ring.
+Act: TypeAlias = Callable[[list[np.ndarray], Columns, np.ndarray, np.ndarray | None, int], tuple[list[Any], Extras]]
 
 
 @dataclass
 class Rollout:
-    """T transitions from each of B envs; a reset is never one. The arrays belong to the caller."""
+    """T steps of each of B envs. Every step that is `present` is a transition. The arrays belong to the caller."""
 
-    obs: Any  # [T, B, ...]; like actions, last_obs and final_obs, it is nested as its space is
+    obs: Any  # [T, B, ...]; like actions, last_obs, final_obs and next_obs, it is nested as its space is
     actions: Any  # [T, B, ...]
     rewards: np.ndarray  # [T, B] float32
     discounts: np.ndarray  # [T, B] float32: gamma, or 0 where an episode terminated
@@ -33,178 +38,308 @@ class Rollout:
     final_obs: Any  # [K, ...]: the true last observation of each truncation, in the order of `rewards[truncated]`
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # [T, B, ...]: what `act` recorded
     episodes: list[dict[str, float]] = field(default_factory=list)  # those that ended: "return", "length", "env"
+    present: np.ndarray = field(default_factory=lambda: np.array(True))  # [T, B]: the step completes a transition
+    infos: dict[str, np.ndarray] = field(default_factory=dict)  # [T, B, ...]: each info key, and under "_key" its mask
+    next_obs: Any = None  # [T, B, ...], if asked for: what each step led to, an episode's last observation included
 
 
-class Share(NamedTuple):
+class Group(NamedTuple):
     """Envs that step together."""
 
-    ids: np.ndarray
-    rows: np.ndarray
-    span: slice  # the same rows
-    columns: Any  # where they go in a rollout
+    envs: np.ndarray
+    rows: np.ndarray  # the first of each env's
+    views: list[np.ndarray]  # all of those rows
+    columns: Columns  # where they go in a rollout
 
 
 class Collector:
     """Makes rollouts whose observations and actions are lists of leaves.
 
     Each worker's envs form two groups, so one steps while `act` sees the other. Columns go group by group, which
-    lets slices do the copying, unless `by_env` asks for env order. Without `keep_obs`, `act` keeps them itself.
+    lets slices do the copying, unless `by_env` asks for the slots' order. Without `record`, `act` keeps the
+    observations, actions and extras itself. `info_keys` and `next_obs` are as in `collect`.
     """
 
-    def __init__(self, pool: Pool, length: int, gamma: float, *, by_env: bool = False, keep_obs: bool = True) -> None:
-        self.pool, self.length, self.gamma, self.keep_obs = pool, length, gamma, keep_obs
-        parity = np.zeros(pool.size, np.int64)
+    def __init__(
+        self,
+        pool: Pool,
+        length: int,
+        gamma: float,
+        *,
+        record: bool = True,
+        by_env: bool = False,
+        info_keys: Sequence[str] = (),
+        next_obs: bool = False,
+    ) -> None:
+        self.pool = pool
+        self.length = length
+        self.gamma = np.float32(gamma)
+        self.record = record
+        self.info_keys = tuple(info_keys)
+        self.next_obs = next_obs
+        self.held: dict[Hashable, np.ndarray] = {}  # by column: the records of the last move
+        widths = np.diff(pool.starts)
+        parity = np.zeros(len(widths), np.int64)
         if pool.workers:
             for first, end in pairwise(pool.bounds):
                 parity[first:end] = np.sort(np.arange(first, end) % 2)
         order = np.argsort(parity, kind="stable")
-        self.rows, middle = np.argsort(order), pool.size - int(parity.sum())
-        self.column_of = np.arange(pool.size) if by_env else self.rows
-        self.groups = [
-            Share(order[span], np.arange(pool.size)[span], span, order[span] if by_env and pool.workers else span)
-            for span in (slice(0, middle), slice(middle, pool.size))
-            if len(order[span])
-        ]
-        self.first = np.ones(pool.size, bool)  # by column
+        self.rows = (widths[order].cumsum() - widths[order])[np.argsort(order)]  # by env
+        self.columns = pool.starts[:-1] if by_env else self.rows  # by env
+        self.groups = []
+        for envs in (np.flatnonzero(parity == 0), np.flatnonzero(parity == 1)):
+            if len(envs):
+                span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
+                columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
+                self.groups.append(Group(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
         """Carries on from the envs' present state, and resets those that have none, or all of them."""
         pool = self.pool
-        seeds = [None if seed is None else seed + env for env in range(pool.size)]
+        seeds: list[int | None] = [None] * pool.size if seed is None else list(range(seed, seed + pool.size))
         while True:
             with suppress(Replaced):
+                pool.report_also(self.info_keys, self.next_obs)
                 pool.wait()
+                pool.needs_reset = False
                 pool.move_obs(self.rows)
-                ids = np.flatnonzero(~pool.cells["running"] | restart | (seed is not None))
-                if len(ids):
-                    pool.reset(ids, self.rows[ids], Op.ROLLOUT_RESET, seeds)
+                chosen = ~pool.board.cells["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
+                if not pool.can_be_absent:
+                    chosen |= ~pool.board.slots["acting"]
+                if chosen.any():
+                    envs = pool.reset(chosen, self.rows, Op.ROLLOUT_RESET, seeds)
                     pool.wait()
-                break
-        self.first[self.column_of] = pool.cells["length"] == 0
+                    pool.dispatcher.results(envs)  # for the variable-size observations
+                if not pool.needs_reset:
+                    return
 
     def rollout(self, act: Act, meanwhile: Callable[[int], object] | None = None) -> Rollout:
         """`meanwhile(t)` runs while every env takes step t. If a worker is replaced, the rollout starts again."""
         while True:
-            try:
-                return self._rollout(act, meanwhile)
-            except Replaced:
+            if self.pool.needs_reset:
                 self.resume()
+            with suppress(Replaced):
+                return self._rollout(act, meanwhile)
 
     def _rollout(self, act: Act, meanwhile: Callable[[int], object] | None) -> Rollout:
-        pool, shape = self.pool, (self.length, self.pool.size)
-        obs = [np.empty((*shape, *leaf.shape), leaf.dtype) for leaf in pool.layout.obs if self.keep_obs]
-        rewards, terminated, truncated = np.empty(shape, np.float32), np.zeros(shape, bool), np.zeros(shape, bool)
-        first = np.zeros((shape[0] + 1, shape[1]), bool)
-        first[0] = self.first
-        records: dict[Any, np.ndarray] = {}  # action leaves by number, and extras by name
-        finals, episodes = {}, []
-
-        def finish(t: int, group: Share) -> None:
-            pool.wait(group.ids)
-            rewards[t, group.columns], _, _, notes = pool.dispatcher.results(group.ids)
-            for position, (episode, final) in notes:
-                column = self.column_of[group.ids[position]]
-                first[t + 1, column] = True
-                (terminated if final is None else truncated)[t, column] = True
-                if final is not None:
-                    finals[t, column] = final
-                if episode:
-                    episodes.append({**episode, "env": int(group.ids[position])})
+        pool = self.pool
+        wait = pool.dispatcher.wait
+        submit = pool.dispatcher.submit
+        check = pool.check
+        op = Op.ROLLOUT_STEP
+        tape = Tape(pool.board, self.length, self.columns)
+        obs = [np.empty((self.length, pool.size, *x.shape[1:]), x.dtype) for x in pool.obs if self.record]
+        records: dict[Hashable, np.ndarray] = {}  # action leaves by number, and extras by name
 
         for t in range(self.length):
-            for group in self.groups:
+            for envs, rows, views, columns in self.groups:
                 if t:
-                    finish(t - 1, group)
-                views = [array[group.span] for array in pool.obs]
-                for kept, view in zip(obs, views, strict=False):
-                    kept[t, group.columns] = view
-                actions, extras = act(views, group.columns, first[t, group.columns], t)
-                pool.submit(group.ids, group.rows, Op.ROLLOUT_STEP, actions)
-                for name, value in (*enumerate(actions), *extras.items()):
-                    if name not in records:
-                        records[name] = np.empty((*shape, *value.shape[1:]), value.dtype)
-                    records[name][t, group.columns] = value
+                    wait(envs, check)
+                    tape.write(t - 1, envs)
+                acting = tape.acting[t, columns] if pool.can_be_absent else None
+                actions, extras = act(views, columns, tape.first[t, columns], acting, t)
+                if self.record:  # before the order, since the workers will overwrite what these may be views of
+                    for kept, view in zip(obs, views, strict=True):
+                        kept[t, columns] = view
+                    actions = self._record(records, actions, extras, t, columns, acting)
+                submit(envs, rows, op, actions)
             if meanwhile:
                 meanwhile(t)
+                if pool.needs_reset:
+                    raise Replaced
         last_obs = [np.empty((pool.size, *array.shape[1:]), array.dtype) for array in pool.obs]
-        for group in self.groups:
-            finish(self.length - 1, group)
-            for last, array in zip(last_obs, pool.obs, strict=True):
-                last[group.columns] = array[group.span]
-        self.first = first[-1].copy()
-        ordered = [finals[key] for key in sorted(finals)]
-        return Rollout(
+        for envs, _, views, columns in self.groups:
+            wait(envs, check)
+            tape.write(self.length - 1, envs)
+            for last, view in zip(last_obs, views, strict=True):
+                last[columns] = view
+
+        rollout = Rollout(
             obs=obs,
-            actions=[records.pop(index) for index in range(len(pool.layout.actions))],
-            rewards=rewards,
-            discounts=np.float32(self.gamma) * ~terminated,
-            terminated=terminated,
-            truncated=truncated,
-            first=first[:-1],
+            actions=[records.pop(index) for index in range(len(pool.action_space.leaves)) if self.record],
+            rewards=tape.rewards,
+            discounts=self.gamma * ~tape.terminated,
+            terminated=tape.terminated,
+            truncated=tape.truncated,
+            first=tape.first[:-1],
             last_obs=last_obs,
-            final_obs=[np.concatenate([last[:0], *leaves]) for last, *leaves in zip(last_obs, *ordered, strict=True)],
-            extras=records,
-            episodes=episodes,
+            final_obs=[last[:0] for last in last_obs],
+            extras={str(name): record for name, record in records.items()},
+            episodes=tape.episodes,
+            present=tape.present,
         )
+        if self.next_obs:
+            rollout.next_obs = [
+                np.concatenate([kept[1:], last[None]]) for kept, last in zip(obs, last_obs, strict=True)
+            ]
+        if tape.notes or self.info_keys:
+            self._add_finals(rollout, tape)
+            self._add_reports(rollout, tape)
+        return rollout
+
+    def _record(
+        self,
+        records: dict[Hashable, np.ndarray],
+        actions: list[Any],
+        extras: Extras,
+        t: int,
+        columns: Columns,
+        acting: np.ndarray | None,
+    ) -> list[np.ndarray]:
+        """Returns the actions in their space's dtype. A slot that is not acting repeats what it last recorded."""
+        count = columns.stop - columns.start if isinstance(columns, slice) else len(columns)
+        leaves = zip(self.pool.action_space.leaves, actions, strict=True)
+        actions = [conform(f"actions{leaf.label}", value, (count, *leaf.shape), leaf.dtype) for leaf, value in leaves]
+        for name, value in (*enumerate(actions), *extras.items()):
+            _store(records, name, (self.length, self.pool.size), (t, columns), _rows(name, value, count))
+            if acting is not None:
+                _store(self.held, name, (self.pool.size,), np.r_[columns][acting], np.asarray(value)[acting])
+        if acting is not None:
+            for name, held in self.held.items():
+                _store(records, name, (self.length, self.pool.size), (t, columns), held[columns])
+        return actions
+
+    def _add_finals(self, rollout: Rollout, tape: Tape) -> None:
+        noted = [(t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in tape.notes if finals]
+        if not noted:
+            return
+        places = np.concatenate([start + slots for start, (slots, _) in noted])  # in the flattened [T, B]
+        order = np.argsort(places)
+        truncations = order[rollout.truncated.flat[places[order]]]
+        for index in range(len(rollout.last_obs)):
+            rows = np.concatenate([leaves[index] for _, (_, leaves) in noted])
+            rollout.final_obs[index] = rows[truncations]
+            if self.next_obs:
+                rollout.next_obs[index][divmod(places, self.pool.size)] = rows
+
+    def _add_reports(self, rollout: Rollout, tape: Tape) -> None:
+        shape = rollout.rewards.shape
+        names = self.pool.options.logged
+        infos: dict[Hashable, np.ndarray] = {f"_{key}": np.zeros(shape, bool) for key in self.info_keys}
+        for t, env, episode, (_, report) in tape.notes:
+            logged, picked = report or (None, [])
+            if logged:
+                values, seen = logged
+                for row, index in np.argwhere(seen[:, : len(names)]).tolist():
+                    rollout.episodes[episode + row][names[index]] = values.item(row, index)
+            for key, slots, found in picked:
+                columns = np.atleast_1d(self.columns[env] + slots)
+                _store(infos, key, shape, (t, columns), np.asarray([found] if isinstance(slots, int) else found))
+                infos[f"_{key}"][t, columns] = True
+        rollout.infos = {key: np.zeros(shape) for key in self.info_keys} | {str(key): infos[key] for key in infos}
+
+
+def _rows(name: Hashable, value: Any, count: int) -> np.ndarray:
+    array = np.asarray(value)
+    if array.shape[:1] != (count,):
+        raise Mismatch(f"extras[{name!r}] needs a row for each of {count} envs, got shape {array.shape}")
+    return array
+
+
+def _store(
+    arrays: dict[Hashable, np.ndarray], name: Hashable, lead: tuple[int, ...], at: Any, rows: np.ndarray
+) -> None:
+    """The first rows fix an array's shape. Its dtype widens to hold whatever comes."""
+    if (array := arrays.get(name)) is None:
+        array = arrays[name] = np.zeros((*lead, *rows.shape[1:]), rows.dtype)
+    if rows.shape[1:] != array.shape[len(lead) :]:
+        raise Mismatch(f"the rows of {name!r} had shape {array.shape[len(lead) :]}, and now have {rows.shape[1:]}")
+    if rows.dtype != array.dtype and not np.can_cast(rows.dtype, array.dtype):
+        array = arrays[name] = array.astype(np.result_type(array, rows))
+    array[at] = rows
+
+
+def _on_leaves(act: Callable[..., Any], pool: Pool, stateful: bool, copy: bool) -> Act:
+    """The caller's `act` as a collector's. It sees only the slots that are acting."""
+    slots = np.arange(pool.size)
+    names: list[str] | None = None  # of the extras, which every call must give
+
+    def on_rows(views: list[np.ndarray], ids: np.ndarray, first: np.ndarray) -> tuple[list[Any], Extras]:
+        nonlocal names
+        leaves = [tuple(view) if view.dtype.hasobject else view.copy() if copy else view for view in views]
+        obs = nest(pool.layout.ring_tree, leaves)
+        result = act(obs, ids.copy(), first.copy()) if stateful else act(obs)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise TypeError("act must return (actions, extras), where extras is a dict, perhaps an empty one")
+        extras = {str(name): _rows(name, value, len(ids)) for name, value in result[1].items()}
+        names = list(extras) if names is None else names
+        same_keys(extras, names)
+        return pool.action_space.split(result[0], "actions"), extras
+
+    def on_leaves(
+        views: list[np.ndarray], columns: Columns, first: np.ndarray, acting: np.ndarray | None, t: int
+    ) -> tuple[list[Any], Extras]:
+        if pool.on_wait:
+            pool.on_wait()  # a rollout may be long, and never wait
+        if acting is None or acting.all():
+            return on_rows(views, slots[columns], first)
+        actions = [blank(leaf, len(acting)) for leaf in pool.action_space.leaves]
+        extras: dict[Hashable, Any] = {}
+        if count := int(acting.sum()):
+            chosen, given = on_rows([view[acting] for view in views], slots[columns][acting], first[acting])
+            for leaf, rows, value in zip(pool.action_space.leaves, actions, chosen, strict=True):
+                rows[acting] = conform(f"actions{leaf.label}", value, (count, *leaf.shape), leaf.dtype)
+            for name, value in given.items():
+                _store(extras, name, acting.shape, acting, value)
+        return actions, {str(name): rows for name, rows in extras.items()}
+
+    return on_leaves
 
 
 def collect(
-    envs: VectorEnv,
+    envs: gym.vector.VectorEnv,
     act: Callable[..., tuple[Any, Mapping[str, Any]]],
     *,
     length: int = 32,
     gamma: float = 0.99,
     seed: int | None = None,
     stateful: bool = False,
+    info_keys: Sequence[str] = (),
+    next_obs: bool = False,
 ) -> Iterator[Rollout]:
     """Yields rollouts for ever. No env steps between them, so each comes from one version of the caller's policy.
 
     Args:
-        envs: from `make_vec` or `make_atari`, in any autoreset mode. They carry on from their present state.
+        envs: any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are fastest, and
+            carry on from their present state; any other is reset first.
         act: `act(obs) -> actions, extras`, where extras is a dict of arrays to record, one row for each env. It
-            sees half of the envs at a time, while the other half step.
+            sees half of the envs at a time, while the other half step, and none whose action would not be used.
         length: T, the steps from each env.
         gamma: fills `Rollout.discounts`.
         seed: first resets every env, with this seed plus its number.
         stateful: calls `act(obs, env_ids, first)` instead, for a policy with memory.
+        info_keys: the keys of each step's info that fill `Rollout.infos`. A dot goes into a nested dict.
+        next_obs: fills `Rollout.next_obs`.
     """
-    if not isinstance(envs, VectorEnv):
-        raise TypeError(f"collect needs what make_vec returns, got {type(envs).__name__}; wrap each env in its factory")
+    if not isinstance(envs, gym.vector.VectorEnv):
+        raise TypeError(f"collect needs a gymnasium VectorEnv, as make_vec returns; got {type(envs).__name__}")
     if envs.closed:
         raise ValueError("this vector env is closed")
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
-    collector = Collector(envs._pool, whole("length", length), gamma, by_env=True)
-    layout = envs._pool.layout
-    names: list[str] | None = None  # of the extras, which every call must give
+    if isinstance(info_keys, str) or not all(isinstance(key, str) for key in info_keys):
+        raise TypeError(f"info_keys must be a list of strings, got {info_keys!r}")
+    length = whole("length", length)
+    seed = seed if seed is None else whole("seed", seed, 0)
+    ours = envs
+    if not isinstance(ours, VectorEnv):  # it is never closed, since that would close the caller's envs
+        pool = Pool([lambda num_envs: envs] * envs.num_envs, 0, options=Options(batched=True))
+        ours = VectorEnv(pool, None, True, gym.vector.AutoresetMode.NEXT_STEP)
+    collector = Collector(ours._pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
+    on_leaves = _on_leaves(act, ours._pool, stateful, ours.copy)
+    layout = ours._pool.layout
 
-    def on_leaves(views: list[np.ndarray], columns: Any, first: np.ndarray, t: int) -> Any:
-        nonlocal names
-        obs = nest(layout.obs_tree, [view.copy() for view in views] if envs.copy else views)
-        result = act(obs, envs._all[columns].copy(), first.copy()) if stateful else act(obs)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise TypeError("act must return (actions, extras), where extras is a dict, perhaps an empty one")
-        # Copies, since these may be views of rows that the workers are about to overwrite.
-        extras = {str(name): np.asarray(value).copy() for name, value in result[1].items()}
-        names = list(extras) if names is None else names
-        same_keys(extras, names)
-        for name, value in extras.items():
-            if value.shape[:1] != first.shape:
-                raise Mismatch(f"extras[{name!r}] needs a row for each of {len(first)} envs, got shape {value.shape}")
-        return [np.asarray(leaf).copy() for leaf in layout.split_actions(result[0])], extras
+    def one_rollout(ours: VectorEnv, seed: int | None) -> Rollout:
+        collector.resume(seed, restart=ours._hand_over(collector))
+        rollout = collector.rollout(on_leaves)
+        names = ("obs", "last_obs", "final_obs", "next_obs")[: 3 + bool(next_obs)]
+        nested = {name: nest(layout.ring_tree, getattr(rollout, name)) for name in names}
+        return replace(rollout, actions=nest(layout.action_tree, rollout.actions), **nested)
 
-    def rollouts(seed: int | None) -> Iterator[Rollout]:
+    def rollouts(ours: VectorEnv, seed: int | None) -> Iterator[Rollout]:
         while not envs.closed:
-            try:
-                envs._settle()
-                collector.resume(seed, restart=envs._scattered)
-                envs._started, envs._scattered, seed = True, False, None
-                rollout = collector.rollout(on_leaves)
-            except WorkerError:
-                envs.close(patient=False)
-                raise
-            nested = {name: nest(layout.obs_tree, getattr(rollout, name)) for name in ("obs", "last_obs", "final_obs")}
-            yield replace(rollout, actions=nest(layout.action_tree, rollout.actions), **nested)
+            yield (guarded(one_rollout) if ours is envs else one_rollout)(ours, seed)
+            seed = None
         raise ValueError("this vector env is closed")
 
-    return rollouts(seed if seed is None else whole("seed", seed, 0))
+    return rollouts(ours, seed)

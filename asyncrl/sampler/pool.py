@@ -1,9 +1,8 @@
 """The pool of env workers: what `VectorEnv` and `collect` both stand on."""
 
 import pickle
-import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,11 +15,15 @@ from asyncrl.core.child import BUSY, Worker, dumps
 from asyncrl.core.group import Group
 from asyncrl.core.host import bind, cpu_count
 from asyncrl.core.segment import PrivateSegment, Segment
-from asyncrl.sampler.host import EnvHost, Factory, Traits
+from asyncrl.sampler.backends.slots import Options, Traits
+from asyncrl.sampler.factories import Factory
+from asyncrl.sampler.shard import Shard
 from asyncrl.sampler.spaces import Layout
 
 # Longer than the parent takes to turn round, because waking an idle core costs more than a cheap env's step.
 SPIN_SECONDS = 300e-6
+TICK_SECONDS = 0.1
+READY = "ready"
 
 
 class Replaced(Exception):
@@ -29,19 +32,30 @@ class Replaced(Exception):
 
 def _serve(
     factories: Sequence[Factory],
-    bounds: list[int],
-    board: Callable[[Layout], Board],
-    strict: bool,
+    shares: list[int],
+    options: Options,
+    first_number: int,
+    make_board: Callable[..., Board],
     pin: bool,
     worker: Worker,
 ) -> None:
     if pin:
         bind(worker.rank)
-    first, end = bounds[worker.rank : worker.rank + 2]
-    host = EnvHost(factories[first:end], first, worker, worker.cleanup)
-    worker.send(host.traits)
-    layout, spin = pickle.loads(worker.channel.recv_bytes())
-    Stepper(board(layout), worker.rank, host, strict).serve(spin)
+    first, end = shares[worker.rank : worker.rank + 2]
+    shard = Shard(factories[first:end], options, first_number + first, worker, worker.cleanup)
+    worker.send(shard.traits)
+    layout, starts, bounds, rows, spin, attributes, reported = pickle.loads(worker.channel.recv_bytes())
+    shard.prepare(layout)
+    shard.report_also(*reported)
+    for name, values in attributes.items():
+        shard.answer("set_attr", (name, _share(values, first, end)))
+    stepper = Stepper(make_board(layout, starts, bounds, rows), worker.rank, shard)
+    worker.send(READY)
+    stepper.serve(spin)
+
+
+def _share(values: Any, first: int, end: int) -> Any:
+    return list(values[first:end]) if isinstance(values, list | tuple) else values
 
 
 def _raise(error: WorkerError) -> None:
@@ -49,159 +63,232 @@ def _raise(error: WorkerError) -> None:
 
 
 class Pool:
-    """Envs on `workers` processes, or in this one if that is 0, with an observation ring of `rows` rows.
+    """Envs on `workers` processes, or in this one if that is 0.
 
-    `strict` refuses values that are not finite. `forgive` is told of each failed worker, which is replaced unless
-    it raises. `inside` and `first_number` name the envs of a pool that lives in another group's worker.
+    An *env* here is one object that takes orders: a gymnasium env, a game, or a worker's batch of copies. Env e has
+    the slots from `starts[e]`, and worker w has the envs from `bounds[w]`.
+
+    Args:
+        factories: one for each gymnasium env, game, or copy of a batched env.
+        on_worker_error: is told of each failed worker, which is replaced unless it raises.
+        on_wait: is called at every tick of a wait for workers, and may raise.
+        inside, first_number: name the envs of a pool that lives in another group's worker.
+        ring_rows: gives the size of the observation ring from the number of slots; by default a row for each.
     """
 
     def __init__(
         self,
         factories: Sequence[Factory],
         workers: int,
-        rows: int,
         *,
+        options: Options = Options(),  # noqa: B008 (it is frozen)
         seed: int | None = None,
         pin: bool = False,
-        strict: bool = False,
         stall_limit: float | None = None,
-        forgive: Callable[[WorkerError], None] = _raise,
+        on_worker_error: Callable[[WorkerError], None] = _raise,
+        on_wait: Callable[[], object] | None = None,
         inside: Worker | None = None,
         first_number: int = 0,
+        ring_rows: Callable[[int], int] = int,
     ) -> None:
-        self.size, self.workers, self._forgive = len(factories), min(workers, len(factories)), forgive
+        self.workers = min(workers, len(factories))
+        self.options = options
+        self.on_wait = on_wait
+        self.needs_reset = True  # some worker's envs are new
+        self._on_worker_error = on_worker_error
+        # A worker's replacement is told these again:
+        self._attributes: dict[str, Any] = {}
+        self._reported: tuple[tuple[str, ...], bool] = ((), False)
         lanes = max(self.workers, 1)
-        self.bounds = [-(-self.size * lane // lanes) for lane in range(lanes + 1)]
-        self.waited = 0.0  # seconds spent waiting for envs, or stepping them here
+        self._shares = [-(-len(factories) * lane // lanes) for lane in range(lanes + 1)]  # of the factories
         self._group: Group | None = None
-        self._local: Stepper | None = None
         self._cleanup = ExitStack()
         try:
             kind = Segment if self.workers else PrivateSegment
-            segment, notes = kind("the sampler", "Use fewer envs"), kind("the infos", "Put less in them")
+            segment = kind("the sampler", "Use fewer envs")
             self._cleanup.callback(segment.close)
+            notes = kind("the infos", "Put less in them")
             self._cleanup.callback(notes.close)
-            board = partial(Board, segment, notes, bounds=self.bounds, rows=rows)
+            make_board = partial(Board, segment, notes)
             if self.workers:
-                task = partial(_serve, factories, self.bounds, board, strict, pin)
+                task = partial(_serve, factories, self._shares, options, first_number, make_board, pin)
                 self._group = Group(task, self.workers, seed=seed, stall=stall_limit)
                 self._cleanup.callback(self._group.close)
                 self._unready = set(range(self.workers))
-                self.traits: Traits = self._hello(0)
-            else:
-                self._host = EnvHost(factories, first_number, inside, inside.cleanup if inside else self._cleanup)
-                self.traits = self._host.traits
-            self.layout = Layout(self.traits.observation_space, self.traits.action_space)
-            self._board = board(self.layout)
-            self.obs = [column.array for column in self._board.obs]
-            self.cells = self._board.arrays["cells"]
-            self.dispatcher = Dispatcher(self._board, SPIN_SECONDS if self.workers < cpu_count() else 0)
-            if self.workers:
+                while not self._group.inbox[0]:
+                    self._poll(TICK_SECONDS)
+                self._lay_out(self._group.inbox[0][0], make_board, ring_rows)
                 self._admit()
             else:
-                self._local = Stepper(self._board, 0, self._host, strict)
+                cleanup = inside.cleanup if inside else self._cleanup
+                self._shard = Shard(factories, options, first_number, inside, cleanup)
+                self._lay_out(self._shard.traits, make_board, ring_rows)
+                self._shard.prepare(self.layout)
+                self.dispatcher.local = Stepper(self.board, 0, self._shard)
         except BaseException:
             self.close()
             raise
 
-    def _hello(self, rank: int) -> Traits:
-        """Waits until a worker has built its envs, and leaves its report in the inbox."""
-        assert self._group
-        while not self._group.inbox[rank]:
-            self._poll(0.1)
-        return self._group.inbox[rank][0]
+    def _lay_out(self, traits: Traits, make_board: Callable[..., Board], ring_rows: Callable[[int], int]) -> None:
+        self.traits = traits
+        self.layout = Layout(traits.observation_space, traits.action_space, bool(traits.mask), self.options.strict)
+        self.observation_space = self.layout.obs
+        self.action_space = self.layout.actions
+        self.left_out = self.layout.left_out
+        self.mask = traits.mask
+        self.metadata = traits.metadata
+        self.can_be_absent = traits.can_be_absent
+        self.size = self._shares[-1] * traits.agents
+        self.rows = ring_rows(self.size)
+        batched = self.options.batched
+        self.starts = np.array(self._shares) if batched else np.arange(0, self.size + 1, traits.agents)
+        self.bounds = list(range(len(self._shares))) if batched else self._shares
+        self.board = make_board(self.layout, self.starts, self.bounds, self.rows)
+        self.obs = self.board.obs
+        self.dispatcher = Dispatcher(self.board, SPIN_SECONDS if self.workers < cpu_count() else 0)
+
+    @property
+    def waited(self) -> float:
+        """Seconds spent waiting for envs, or stepping them here."""
+        return self.dispatcher.waited
+
+    @waited.setter
+    def waited(self, seconds: float) -> None:
+        self.dispatcher.waited = seconds
 
     def _poll(self, timeout: float) -> None:
+        if self.on_wait:
+            self.on_wait()
         assert self._group
         try:
             self._group.poll(timeout)
         except WorkerError as error:
-            self._forgive(error)
+            self._on_worker_error(error)
             assert error.rank is not None
             self._group.start(error.rank)
             self._unready.add(error.rank)
 
-    def _admit(self) -> None:
-        """Tells each new worker the layout, once it has built its envs."""
+    def _admit(self) -> set[int]:
+        """Answers each new worker's traits with the layout, and waits until it is ready. Returns their ranks."""
         assert self._group
+        admitted = set()
         while self._unready:
-            rank = min(self._unready)
-            self.traits.require_same(self._hello(rank), (0, self.bounds[rank]))
-            self._group.inbox[rank].clear()
-            self._unready.remove(rank)
-            self.dispatcher.clear_lane(rank)
-            self._group.send(rank, dumps((self.layout, SPIN_SECONDS if self.workers <= cpu_count() else 0)))
-
-    def submit(self, ids: np.ndarray, rows: np.ndarray | None, op: Op, actions: list[Any] | None = None) -> None:
-        self.dispatcher.submit(ids, rows, op, actions)
-        if self._local:
-            start = time.perf_counter()
-            self._local.drain()
-            self.waited += time.perf_counter() - start
-
-    def wait(self, ids: np.ndarray | None = None) -> None:
-        start = time.perf_counter()
-        while not self.dispatcher.wait(ids):
-            self.check()
-        self.waited += time.perf_counter() - start
+            self.needs_reset = True
+            rank = next((rank for rank in sorted(self._unready) if self._group.inbox[rank]), None)
+            if rank is None:
+                self._poll(TICK_SECONDS)
+            elif (message := self._group.inbox[rank].popleft()) == READY:
+                self._unready.remove(rank)
+                admitted.add(rank)
+            else:
+                self.traits.require_same(message, (0, self._shares[rank]))
+                self.dispatcher.clear_lane(rank)
+                spin = SPIN_SECONDS if self.workers <= cpu_count() else 0
+                plan = self.layout, self.starts, self.bounds, self.rows, spin, self._attributes, self._reported
+                self._group.send(rank, dumps(plan))
+        return admitted
 
     def check(self) -> None:
-        if self._local:
-            self._local.drain()  # what an interrupt left undone
-            return
+        """What a wait does at each tick."""
         self._poll(0)
-        if self._unready:
-            self._admit()
+        if self._admit():
             raise Replaced
 
-    def ask(self, method: str, arguments: Callable[[int, int], tuple[Any, ...]]) -> list[Any]:
-        """Calls a method of every EnvHost, with the arguments for its range of envs. Not for the per-step path."""
-        self.wait()
-        if not self._group:
-            return [getattr(self._host, method)(*arguments(0, self.size))]
-        requests = [dumps((method, arguments(first, end))) for first, end in pairwise(self.bounds)]
-        while any(channel.poll() for channel in self._group.channels.values()):
-            self.check()
-        for rank, request in enumerate(requests):
-            self._group.inbox[rank].clear()  # replies to a request that was interrupted
-            self.dispatcher.mail(rank)
-            self._group.send(rank, request)
-        while not all(self._group.inbox):
-            self._poll(0.1)
-            if self._unready:
-                self.check()
-        replies = [pickle.loads(inbox.popleft()) for inbox in self._group.inbox]
+    def wait(self, envs: np.ndarray | None = None, timeout: float | None = None) -> bool:
+        """Waits for the orders of `envs`, or for every order. False if the time runs out."""
+        return self.dispatcher.wait(envs, self.check, timeout)
+
+    def settle(self) -> None:
+        """Waits for every order that is not lost with a worker."""
+        while True:
+            with suppress(Replaced):
+                self.wait()
+                return
+
+    def ask(self, method: str, arguments: Callable[[int, int], tuple[Any, ...]], first_only: bool = False) -> list[Any]:
+        """Calls a method of each Shard, with the arguments for its range of factories. Not for the per-step path."""
+        self.settle()
+        if not (group := self._group):
+            return [self._shard.answer(method, arguments(0, self._shares[-1]))]
+        shares = pairwise(self._shares[:2] if first_only else self._shares)
+        requests = [dumps((method, arguments(first, end))) for first, end in shares]
+        while any(channel.poll() for channel in group.channels.values()):
+            self._poll(0)
+            self._admit()
+        inboxes = group.inbox[: len(requests)]
+        unasked = set(range(len(requests)))
+        while unasked or not all(inboxes):
+            for rank in unasked:
+                inboxes[rank].clear()  # replies to a request that was interrupted
+                self.dispatcher.mail(rank)
+                group.send(rank, requests[rank])
+            self._poll(TICK_SECONDS)
+            unasked = {rank for rank in self._admit() if rank < len(requests)}
+        replies = [pickle.loads(inbox.popleft()) for inbox in inboxes]
         for error, _ in replies:
             if error:
                 raise error
         return [value for _, value in replies]
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's result of a method, or its value of an attribute."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call({name!r}) would go behind the vector env's back: use its own {name}()")
+        return tuple(value for part in self.ask("call", lambda *_: (name, args, kwargs)) for value in part)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple gives each factory's env its own value; anything else goes to them all."""
+        if isinstance(values, list | tuple) and len(values) != self._shares[-1]:
+            raise ValueError(f"set_attr needs one value for each of the {self._shares[-1]} envs, got {len(values)}")
+        self.ask("set_attr", lambda first, end: (name, _share(values, first, end)))
+        self._attributes[name] = values
+
+    def report_also(self, info_keys: tuple[str, ...], terminal_obs: bool) -> None:
+        """Asks that rollouts have these keys of each info, and the last observations of terminated episodes too."""
+        if (info_keys, terminal_obs) != self._reported:
+            self.ask("report_also", lambda *_: (info_keys, terminal_obs))
+            self._reported = info_keys, terminal_obs
+
+    def render_first(self) -> np.ndarray:
+        return self.ask("render_first", lambda *_: (), first_only=True)[0]
+
+    def info_keys(self) -> set[str]:
+        """The keys of the first env's info after a reset, which spoils its episode."""
+        return self.ask("info_keys", lambda *_: (), first_only=True)[0]
+
     def reset(
-        self, ids: np.ndarray, rows: np.ndarray | None, op: Op, seeds: Sequence[int | None], options: Any = None
-    ) -> None:
-        """Orders resets. `seeds` has one entry for every env of the pool."""
+        self, chosen: np.ndarray, rows: np.ndarray | None, op: Op, seeds: list[int | None], options: Any = None
+    ) -> np.ndarray:
+        """Orders resets, and returns the envs concerned. `chosen` and `seeds` are by slot, and `rows` by env."""
 
         def arguments(first: int, end: int) -> tuple[Any, ...]:
-            chosen = ids[(ids >= first) & (ids < end)].tolist()
-            return {env - first: {"seed": seeds[env], "options": options} for env in chosen}, bool(self.workers)
+            span = slice(first * self.traits.agents, end * self.traits.agents)
+            return seeds[span], chosen[span], options, bool(self.workers)
 
-        if options or any(seed is not None for seed in seeds):
+        if options or seeds.count(None) < len(seeds):
             self.ask("prepare_reset", arguments)
         elif options is not None:  # all that is left of a reset_mask, which may come at every step
             op = Op.RESET_WITH_NO_OPTIONS
         self.wait()
-        self.submit(ids, rows, op)
+        self.board.slots["chosen"] = chosen
+        envs = np.flatnonzero(np.logical_or.reduceat(chosen, self.starts[:-1]))
+        self.dispatcher.submit(envs, None if rows is None else rows[envs], op, None)
+        return envs
 
     def move_obs(self, rows: np.ndarray) -> None:
-        """With every worker idle, puts each env's newest observation in its row."""
-        if (self.cells["row"] != rows).any():
+        """With every worker idle, puts each env's newest observations in the rows from `rows[env]`."""
+        now = self.board.cells["row"]
+        if (now != rows).any():
+            widths = np.diff(self.starts)
+            within = np.arange(self.size) - self.starts[:-1].repeat(widths)
             for array in self.obs:
-                array[rows] = array[self.cells["row"]]
-            self.cells["row"] = rows
+                array[rows.repeat(widths) + within] = array[now.repeat(widths) + within]
+            now[:] = rows
 
-    def close(self, *, patient: bool = False) -> None:
+    def close(self, graceful: bool = False) -> None:
+        """`graceful` gives the envs longer to close, unless one of them is in the middle of a call."""
         with self._cleanup:
-            if self._group and patient and not self._group.status[:, BUSY].any():
+            if self._group and graceful and not self._group.status[:, BUSY].any():
                 self._group.close(graceful=True)
-        for name in ("obs", "cells", "dispatcher", "_board", "_local"):  # the mappings go with their last view
+        for name in ("obs", "dispatcher", "board"):  # the mappings go with their last view
             vars(self).pop(name, None)

@@ -1,80 +1,126 @@
-"""A space as a flat list of leaves, each an array of fixed shape, and the way back."""
+"""From gymnasium's spaces to the package's own and back, and how an env's values are laid out in the ring."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from asyncrl.core.checks import Mismatch
+from asyncrl.core.checks import conform
+from asyncrl.core.spaces import Leaf, Path, Space, Tree, label
 
-Tree = Any  # dicts and tuples shaped like the space, with each leaf's index in its place
-
-
-class Leaf(NamedTuple):
-    path: tuple[Any, ...]
-    space: Any
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def label(self) -> str:
-        return _label(self.path)
+FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def _label(path: tuple[Any, ...]) -> str:
-    return "".join(f"[{key!r}]" for key in path)
+def _parts(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
+            yield from _parts(part, (*path, key))
+    else:
+        yield path, space
 
 
-def flatten(space: Space, name: str) -> tuple[list[Leaf], Tree]:
-    leaves: list[Leaf] = []
-
-    def visit(space: Any, path: tuple[Any, ...]) -> Tree:
-        if isinstance(space, spaces.Dict):
-            return {key: visit(part, (*path, key)) for key, part in space.spaces.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(visit(part, (*path, index)) for index, part in enumerate(space.spaces))
-        if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-            raise ValueError(
-                f"{name}{_label(path)} is a {type(space).__name__}, which has no fixed size in shared memory. "
-                "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
-            )
-        leaves.append(Leaf(path, space, tuple(space.shape or ()), np.dtype(space.dtype)))
-        return len(leaves) - 1
-
-    return leaves, visit(space, ())
+def _tree(space: spaces.Space, paths: Sequence[Path], path: Path = ()) -> Tree:
+    """A part that is not in `paths` leaves its Dict. In a Tuple it becomes (), so that the others keep their places."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: _tree(part, paths, (*path, key)) for key, part in space.spaces.items()}
+        return {key: tree for key, tree in parts.items() if tree != () or isinstance(space.spaces[key], spaces.Tuple)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_tree(part, paths, (*path, index)) for index, part in enumerate(space.spaces))
+    return paths.index(path) if path in paths else ()
 
 
-def nest(tree: Tree, leaves: Sequence[Any]) -> Any:
-    if isinstance(tree, int):
-        return leaves[tree]
-    if isinstance(tree, dict):
-        return {key: nest(part, leaves) for key, part in tree.items()}
-    return tuple(nest(part, leaves) for part in tree)
+def _bound(values: Any, dtype: np.dtype) -> np.ndarray:
+    array = np.asarray(values, dtype)
+    return np.array(array.flat[0] if array.size and (array == array.flat[0]).all() else array)
 
 
-def _in_order_of(space: Any, tree: Tree) -> Tree:
-    if isinstance(tree, dict):
-        return {key: _in_order_of(part, tree[key]) for key, part in space.spaces.items()}
-    return tuple(map(_in_order_of, space.spaces, tree)) if isinstance(tree, tuple) else tree
+def _leaf(path: Path, space: Any) -> Leaf:
+    shape = tuple(int(side) for side in space.shape)
+    dtype = np.dtype(space.dtype)
+    if isinstance(space, spaces.Box):
+        return Leaf(path, "Box", shape, dtype, _bound(space.low, dtype), _bound(space.high, dtype))
+    if isinstance(space, spaces.MultiBinary):
+        return Leaf(path, "MultiBinary", shape, dtype, _bound(0, dtype), _bound(1, dtype))
+    low = _bound(space.start, dtype)
+    if isinstance(space, spaces.Discrete):
+        return Leaf(path, "Discrete", shape, dtype, low, _bound(space.start + (space.n - 1), dtype))
+    return Leaf(path, "MultiDiscrete", shape, dtype, low, _bound(space.start + (space.nvec - 1), dtype))
+
+
+def describe(space: spaces.Space) -> Space:
+    """The parts of a gymnasium space that have a fixed size."""
+    leaves = tuple(_leaf(path, part) for path, part in _parts(space) if isinstance(part, FIXED_SIZE))
+    return Space(leaves, _tree(space, [leaf.path for leaf in leaves]))
+
+
+def to_gymnasium(space: Space) -> spaces.Space:
+    def build(tree: Tree) -> spaces.Space:
+        if isinstance(tree, dict):
+            parts: Any = [(key, build(part)) for key, part in tree.items()]  # a list, since a dict would be sorted
+            return spaces.Dict(parts)
+        if isinstance(tree, tuple):
+            return spaces.Tuple(map(build, tree))
+        leaf = space.leaves[tree]
+        low, high = (bound.reshape(leaf.shape) for bound in leaf.bounds())
+        if leaf.kind == "Box":
+            return spaces.Box(low, high, dtype=leaf.dtype.type)
+        if leaf.kind == "MultiBinary":
+            return spaces.MultiBinary(leaf.shape[0] if len(leaf.shape) == 1 else leaf.shape)
+        if leaf.kind == "Discrete":
+            return spaces.Discrete(leaf.counts()[0], start=int(low), dtype=leaf.dtype.type)
+        return spaces.MultiDiscrete(np.reshape(leaf.counts(), leaf.shape), leaf.dtype.type, start=low)
+
+    return build(space.tree)
+
+
+def blank(leaf: Leaf, count: int) -> np.ndarray:
+    """`count` rows of the leaf's value that is nearest to zero."""
+    if leaf.dtype == object:
+        return np.full(count, None)
+    return np.zeros((count, *leaf.shape), leaf.dtype).clip(leaf.low, leaf.high)
+
+
+def as_rows(leaf: Leaf, values: Any, count: int) -> np.ndarray:
+    """`count` observations of a leaf, as one contiguous array."""
+    if leaf.dtype == object:
+        return np.fromiter(values, object, count)
+    return conform(f"its observation{leaf.label}", values, (count, *leaf.shape), leaf.dtype)
 
 
 class Layout:
-    def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
-        self.obs, self.obs_tree = flatten(observation_space, "observation_space")
-        self.actions, tree = flatten(action_space, "action_space")
-        self.action_tree = _in_order_of(batch_space(action_space), tree)  # the order that gymnasium hands an env
+    """`ring` has the observation's fixed-size leaves, then any action mask, then the variable-size parts.
 
-    def split_actions(self, actions: Any) -> list[Any]:
-        values = []
-        for leaf in self.actions:
-            value = actions
-            try:
-                for key in leaf.path:
-                    value = value[key]
-            except (LookupError, TypeError):
-                raise Mismatch(f"actions{leaf.label} is missing") from None
-            values.append(value)
-        return values
+    Those last are leaves of dtype object, which travel beside the ring. With `strict` they are left out.
+    """
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, masked: bool, strict: bool) -> None:
+        for path, part in _parts(action_space):
+            if not isinstance(part, FIXED_SIZE):
+                raise ValueError(
+                    f"action_space{label(path)} is a {type(part).__name__}, which has no fixed size in shared memory. "
+                    "Use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+                )
+        self.strict = strict
+        self.obs = describe(observation_space)
+        if strict and not self.obs.leaves:
+            raise ValueError(
+                f"the observation_space, {observation_space}, has no part of a fixed size to learn from. "
+                "Wrap the env to encode it as numbers."
+            )
+        variable = [path for path, part in _parts(observation_space) if not isinstance(part, FIXED_SIZE)]
+        self.left_out = [label(path) for path in variable if strict]
+        self.actions = describe(action_space)
+        # Gymnasium hands an env the keys in the batched space's order.
+        self.action_tree = _tree(batch_space(action_space), [leaf.path for leaf in self.actions.leaves])
+        self.choices = [count for leaf in self.actions.leaves if leaf.kind != "Box" for count in leaf.counts()]
+
+        zero = np.array(0, np.int8)
+        mask = [Leaf(("action mask",), "MultiBinary", (sum(self.choices),), zero.dtype, zero, zero + 1)] * masked
+        objects = [Leaf(path, "Box", (), np.dtype(object), zero, zero) for path in variable if not strict]
+        self.mask_index = len(self.obs.leaves)
+        self.ring = [*self.obs.leaves, *mask, *objects]
+        self.carried = Space((*self.obs.leaves, *objects), ())  # what is taken from the env's own observation
+        paths: list[Any] = [None if leaf in mask else leaf.path for leaf in self.ring]
+        self.ring_tree = _tree(observation_space, paths)

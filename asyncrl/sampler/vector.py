@@ -1,8 +1,10 @@
 """`make_vec`: the pool as a gymnasium VectorEnv, in lockstep or with `send` and `recv`."""
 
 import functools
+import multiprocessing
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Literal, Self, TypeAlias, TypeVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -12,48 +14,92 @@ from gymnasium.vector.utils import batch_space
 from asyncrl._csampler import Op
 from asyncrl.core.checks import WorkerError, whole
 from asyncrl.core.host import cpu_count
-from asyncrl.sampler._cinfo import batch_infos
+from asyncrl.core.spaces import nest
+from asyncrl.sampler._cinfo import batch_infos, join_infos
+from asyncrl.sampler.backends import Options
 from asyncrl.sampler.factories import EnvLike, factories_for
 from asyncrl.sampler.pool import Pool
-from asyncrl.sampler.spaces import nest
 
-Seed = int | Sequence[int | None] | None
+Seed: TypeAlias = int | Sequence[int | None] | None
+Info: TypeAlias = dict[str, Any]
+StepResult: TypeAlias = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def closes_on_failure(method: Method) -> Method:
+def _require_open(closing: threading.Event) -> None:
+    if closing.is_set():
+        raise gym.error.ClosedEnvironmentError("this vector env is closed")
+
+
+def guarded(method: Method) -> Method:
+    """Admits one thread at a time, and closes the vector env when a worker fails."""
+
     @functools.wraps(method)
-    def guarded(self: "VectorEnv", *args: Any, **kwargs: Any) -> Any:
-        if self.closed:
-            raise gym.error.ClosedEnvironmentError("this vector env is closed")
+    def guard(self: "VectorEnv", /, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_use.acquire(False):
+            _require_open(self._closing)
+            raise RuntimeError("another thread is using this vector env: take turns, or give each thread its own")
         try:
+            if self.closed:
+                raise gym.error.ClosedEnvironmentError("this vector env is closed")
             return method(self, *args, **kwargs)
         except WorkerError:
-            self.close(patient=False)
+            self.close(graceful=False)
             raise
+        finally:
+            self._in_use.release()
 
-    return cast(Method, guarded)
+    return cast(Method, guard)
 
 
 class VectorEnv(gym.vector.VectorEnv):
-    """What `make_vec` returns.
+    """What `make_vec` returns. Its `num_envs` are the pool's slots.
 
     The observation ring has two halves, so that what `recv` returned is not overwritten while the next steps run.
     """
 
-    def __init__(self, pool: Pool, batch_size: int, copy: bool, autoreset_mode: AutoresetMode) -> None:
-        self._pool, self.batch_size, self.copy, self.autoreset_mode = pool, batch_size, copy, autoreset_mode
-        self.num_envs, self.workers = pool.size, pool.workers
-        self.single_observation_space, self.single_action_space, metadata, self.render_mode = pool.traits
-        self.metadata = {**metadata, "autoreset_mode": autoreset_mode}
-        self._op = Op.STEP_AND_RESET if autoreset_mode is AutoresetMode.SAME_STEP else Op.STEP
-        self._all = np.arange(pool.size)
-        self._half = len(pool.obs[0]) // 2
-        self._rows = self._all  # where the last whole batch lies
+    def __init__(self, pool: Pool, batch_size: int | None, copy: bool, autoreset_mode: AutoresetMode) -> None:
+        self.num_envs = pool.size
+        self.workers = pool.workers
+        self.batch_size = batch_size or pool.size
+        self.copy = copy
+        self.autoreset_mode = pool.traits.autoreset_mode or autoreset_mode
+        self.single_observation_space = pool.traits.observation_space
+        self.single_action_space = pool.traits.action_space
+        self.render_mode = pool.traits.render_mode
+        self.metadata = {**pool.metadata, "autoreset_mode": self.autoreset_mode}
+        self._pool = pool
+        self._widths = np.diff(pool.starts)
+        self._check_options(autoreset_mode)
+        self._op = Op.STEP_AND_RESET if self.autoreset_mode is AutoresetMode.SAME_STEP else Op.STEP
+        self._all = np.arange(len(self._widths))  # the pool's envs
+        self._starts = pool.starts[:-1]
+        self._half = pool.rows // 2
+        self._rows = self._starts  # by env: where the last whole batch lies
         self._next = self._half  # the first row of the next `recv`
-        self._pending = np.zeros(pool.size, bool)
-        self._waiting = 0  # the count of pending envs
-        self._started = self._scattered = False
+        self._pending = np.zeros(len(self._all), bool)
+        self._waiting = 0  # the count of pending slots
+        self._awaited: Literal["reset", "step"] | None = None  # what `reset_async` or `step_async` has begun
+        self._resetting = self._all
+        self._started = False
+        self._scattered = False  # the newest observations are not one whole batch
+        self._collector: object = None  # that which took the last step, if one did
+        self._in_use = threading.RLock()
+        self._closing = threading.Event()
+        pool.on_wait = functools.partial(_require_open, self._closing)
+
+    def _check_options(self, asked: AutoresetMode) -> None:
+        if asked not in (self.autoreset_mode, AutoresetMode.NEXT_STEP):
+            raise ValueError(f"this env has its own autoreset_mode, {self.autoreset_mode.value}; got {asked.value}")
+        if self.batch_size == self.num_envs:
+            return
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError("a batch_size below num_envs needs envs that reset themselves: use another autoreset_mode")
+        if len(widths := set(self._widths.tolist())) > 1 or self.batch_size % max(widths):
+            raise ValueError(
+                f"these envs step {' or '.join(map(str, sorted(widths)))} at a time. That must be one number, and "
+                f"batch_size a multiple of it; got {self.batch_size}"
+            )
 
     # Built on demand: a batched Box holds four arrays of the batch's size, more memory than the ring itself.
     @functools.cached_property
@@ -64,145 +110,231 @@ class VectorEnv(gym.vector.VectorEnv):
     def action_space(self) -> gym.Space:  # type: ignore[override]
         return batch_space(self.single_action_space, self.num_envs)
 
-    @closes_on_failure
-    def reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    @guarded
+    def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Any, Info]:
         """Resets every env, or those in `options["reset_mask"]`. Steps that are under way are dropped."""
-        seeds, ids = self._seeds(seed), self._all
-        if options is not None and "reset_mask" in options:
-            options = dict(options)  # vector wrappers look for the mask afterwards
-            ids = self._masked(options.pop("reset_mask"))
-        self._settle()
-        self._pool.move_obs(self._rows)
-        self._pool.reset(ids, self._rows[ids], Op.RESET, seeds, options)
-        self._pool.wait()
-        self._started, self._scattered = True, False
-        notes = [(ids[position], infos) for position, infos in self._pool.dispatcher.results(ids)[3]]
-        return self._observations(self._rows[0], self.num_envs), batch_infos(notes, self._add_info)
+        self._begin_reset(seed, options)
+        return self.reset_wait()
 
-    @closes_on_failure
-    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    @guarded
+    def reset_async(self, seed: Seed = None, options: Info | None = None) -> None:
+        """The first half of `reset`, as in gymnasium's AsyncVectorEnv."""
+        self._require_awaited(None)
+        self._begin_reset(seed, options)
+
+    @guarded
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
+        """The second half of `reset`. After a `multiprocessing.TimeoutError` it may be called again."""
+        self._finish("reset", timeout)
+        self._started = True
+        envs = self._resetting
+        noted = [(env, self._pool.dispatcher.results(envs[i : i + 1])[3]) for i, env in enumerate(envs)]
+        infos = self._infos([(self._starts[env], notes[0][1]) for env, notes in noted if notes], self._all)
+        return self._observations(self._rows[0], self.num_envs), infos
+
+    @guarded
+    def step(self, actions: Any) -> StepResult:
         """Steps every env and waits for them all."""
-        if self._waiting:
-            raise RuntimeError(f"{self._waiting} envs are still stepping: call recv() or reset() before step()")
-        self._check_running(self._all)
-        if self.batch_size < self.num_envs:
-            self._settle()
-        self._pool.submit(self._all, self._rows, self._op, self._pool.layout.split_actions(actions))
+        self._begin_step(actions)
         try:
-            self._pool.wait(self._all)
+            self._finish("step", None)
         except KeyboardInterrupt:
             self._started = False  # the step's results are lost
+            self._awaited = None
             raise
-        self._scattered = False
         return self._results(self._rows[0], self._all)
 
-    @closes_on_failure
-    def async_reset(self, *, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+    @guarded
+    def step_async(self, actions: Any) -> None:
+        """The first half of `step`, as in gymnasium's AsyncVectorEnv."""
+        self._begin_step(actions)
+
+    @guarded
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """The second half of `step`. After a `multiprocessing.TimeoutError` it may be called again."""
+        self._finish("step", timeout)
+        return self._results(self._rows[0], self._all)
+
+    def _begin_reset(self, seed: Seed, options: Info | None) -> None:
+        seeds = self._seeds(seed)
+        chosen = np.ones(self.num_envs, bool)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)  # vector wrappers look for the mask afterwards
+            chosen = self._checked_mask(options.pop("reset_mask"))
+        self._settle()
+        self._pool.move_obs(self._rows)
+        self._started = False
+        self._collector = None
+        self._resetting = self._pool.reset(chosen, self._rows, Op.RESET, seeds, options)
+        self._awaited = "reset"
+
+    def _begin_step(self, actions: Any) -> None:
+        if self._waiting:
+            raise RuntimeError(f"{self._waiting} envs are still stepping: call recv() or reset() before step()")
+        self._check_running(None)
+        if self.batch_size < self.num_envs:
+            self._settle()
+        self._submit(self._all, self._rows, actions)
+        self._awaited = "step"
+
+    def _submit(self, envs: np.ndarray, rows: np.ndarray | None, actions: Any) -> None:
+        self._collector = None
+        self._pool.dispatcher.submit(envs, rows, self._op, self._pool.action_space.split(actions, "actions"))
+
+    def _finish(self, call: Literal["reset", "step"], timeout: float | None) -> None:
+        if self._awaited != call:
+            self._require_awaited(call)
+        if not self._pool.wait(None, timeout):
+            raise multiprocessing.TimeoutError(f"{call}_wait() has waited {timeout:g} s; the envs are still at work")
+        self._awaited = None
+        self._scattered = False
+
+    def _require_awaited(self, call: str | None) -> None:
+        if call and self._awaited != call:
+            raise gym.error.NoAsyncCallError(f"call {call}_async() before {call}_wait()", call)
+        if self._awaited and not call:
+            text = f"a {self._awaited} is under way: call {self._awaited}_wait() first"
+            raise gym.error.AlreadyPendingCallError(text, self._awaited)
+
+    @guarded
+    def async_reset(self, *, seed: Seed = None, options: Info | None = None) -> None:
         """Starts a reset of every env, for `recv` to collect."""
         seeds = self._seeds(seed)
         self._settle()
-        self._pool.reset(self._all, self._rows_for(self._all), Op.RESET, seeds, options)
-        self._pending[:], self._waiting, self._started = True, self.num_envs, True
+        self._collector = None
+        self._pool.reset(np.ones(self.num_envs, bool), self._rows_for(self._all), Op.RESET, seeds, options)
+        self._pending[:] = True
+        self._waiting = self.num_envs
+        self._started = True
 
-    @closes_on_failure
+    @guarded
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Starts a step of the envs in `env_ids` (all by default), for `recv` to collect."""
-        ids = self._all if env_ids is None else np.asarray(env_ids)
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        ids = np.arange(self.num_envs) if env_ids is None else np.asarray(env_ids)
+        if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
             raise ValueError(f"env_ids must be a list of integers, got {env_ids!r:.80}")
         ids = np.ascontiguousarray(ids, np.int64)
-        if not self._pool.dispatcher.are_free(ids, self._pending):
+        envs = self._pool.dispatcher.free_envs(ids, self._pending)
+        if envs is None:
+            whole_runs = "; those that step together go together, in order" * (len(self._all) < self.num_envs)
             raise ValueError(
                 f"env_ids must be from 0 to {self.num_envs - 1}, and each env must come back from recv() before its "
-                f"next action; got {ids}"
+                f"next action{whole_runs}; got {ids}"
             )
         self._check_running(ids)
-        self._pool.submit(ids, self._rows_for(ids), self._op, self._pool.layout.split_actions(actions))
-        self._pending[ids] = True
+        self._submit(envs, self._rows_for(envs), actions)
+        self._pending[envs] = True
         self._waiting += len(ids)
 
-    @closes_on_failure
-    def recv(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any], np.ndarray]:
+    @guarded
+    def recv(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info, np.ndarray]:
         """As `step` returns, for the first `batch_size` envs that are ready, followed by their ids."""
         if self._waiting < self.batch_size:
             raise RuntimeError(
                 f"recv() needs {self.batch_size} envs under way and {self._waiting} are: "
                 "call async_reset() or send() first"
             )
-        start, ids = self._next, self._all[: self.batch_size].copy()
+        pool = self._pool
+        start = self._next
         if self.batch_size == self.num_envs:
-            self._pool.wait()
-            self._rows = start + self._all
+            pool.wait()
+            envs = self._all
+            self._rows = start + self._starts
         else:
-            while not self._pool.dispatcher.take_rows(start, ids):
-                self._pool.check()
+            envs = pool.dispatcher.take_rows(start, self.batch_size, pool.check)
             self._scattered = True
         self._next = (start + self.batch_size) % (2 * self._half)
-        self._pending[ids] = False
+        self._pending[envs] = False
         self._waiting -= self.batch_size
-        return (*self._results(start, ids), ids)
+        return (*self._results(start, envs), pool.dispatcher.slots_of(envs))
 
-    def _rows_for(self, ids: np.ndarray) -> np.ndarray | None:
-        return self._next + ids if self.batch_size == self.num_envs else None
+    def _rows_for(self, envs: np.ndarray) -> np.ndarray | None:
+        return self._next + self._starts[envs] if self.batch_size == self.num_envs else None
 
     def _settle(self) -> None:
         """Lets the steps under way finish, and forgets them."""
         self._pool.wait()
-        self._pending[:], self._waiting = False, 0
-        self._rows, self._next = self._all, self._half
+        self._pending[:] = False
+        self._waiting = 0
+        self._awaited = None
+        self._rows = self._starts
+        self._next = self._half
         self._pool.dispatcher.rewind(self._half)
 
+    def _hand_over(self, collector: object) -> bool:
+        """Readies the pool for a rollout. True if the envs cannot carry on from where they are."""
+        if self._waiting or self._awaited:
+            self._pool.wait()
+            self._pool.dispatcher.results(self._all)  # for the variable-size observations
+        self._settle()
+        restart = self._scattered or (self._pool.traits.holds and collector is not self._collector)
+        self._collector = collector
+        self._started = True
+        self._scattered = False
+        return restart
+
     def _seeds(self, seed: Any) -> list[int | None]:
-        if seed is None or np.ndim(seed) == 0:
-            seed = [None if seed is None else whole("seed", seed, 0) + env for env in range(self.num_envs)]
+        if seed is None:
+            return [None] * self.num_envs
+        if np.ndim(seed) == 0:
+            return list(range(whole("seed", seed, 0), int(seed) + self.num_envs))
         if len(seed) != self.num_envs:
             raise ValueError(f"a list of seeds must have one for each of the {self.num_envs} envs, got {len(seed)}")
         return [None if each is None else whole("seed", each, 0) for each in seed]
 
-    def _masked(self, mask: Any) -> np.ndarray:
+    def _checked_mask(self, mask: Any) -> np.ndarray:
         if not isinstance(mask, np.ndarray) or mask.dtype != bool:
             raise TypeError(f"reset_mask must be a numpy array of bool, got {mask!r:.80}")
         if mask.shape != (self.num_envs,) or not mask.any():
             raise ValueError(f"reset_mask must have shape ({self.num_envs},) and at least one True, got {mask!r:.80}")
-        if not mask.all() and (self._scattered or self._waiting or not self._started):
+        if not mask.all() and (self._scattered or self._waiting or self._awaited or not self._started):
             raise RuntimeError("reset_mask needs every env's last observation: use it after reset() or step()")
-        return np.flatnonzero(mask)
+        return mask
 
-    def _check_running(self, ids: np.ndarray) -> None:
+    def _check_running(self, ids: np.ndarray | None) -> None:
+        if self._awaited:
+            self._require_awaited(None)
         if not self._started:
             raise gym.error.ResetNeeded("call reset() or async_reset() before stepping")
-        if self.autoreset_mode is AutoresetMode.DISABLED and not (running := self._pool.cells["running"][ids]).all():
-            raise gym.error.ResetNeeded(f"envs {ids[~running].tolist()} have finished: reset them with a reset_mask")
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            finished = np.flatnonzero(~self._pool.board.slots["acting"])
+            if len(finished) and len(finished := finished if ids is None else np.intersect1d(finished, ids)):
+                raise gym.error.ResetNeeded(f"envs {finished.tolist()} have finished: reset them with a reset_mask")
 
     def _observations(self, start: int, count: int) -> Any:
-        views = [array[start : start + count] for array in self._pool.obs]
-        return nest(self._pool.layout.obs_tree, [view.copy() for view in views] if self.copy else views)
+        leaves: list[Any] = []
+        for array in self._pool.obs:
+            view = array[start : start + count]
+            leaves.append(tuple(view) if view.dtype.hasobject else view.copy() if self.copy else view)
+        return nest(self._pool.layout.ring_tree, leaves)
 
-    def _results(self, start: int, ids: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        rewards, terminated, truncated, notes = self._pool.dispatcher.results(ids)
-        infos = batch_infos(notes, self._add_info)
-        if infos and len(ids) < self.num_envs:
-            infos = _first(infos, len(ids))
-        return self._observations(start, len(ids)), rewards, terminated, truncated, infos
+    def _infos(self, notes: list[tuple[int, list[Info]]], envs: np.ndarray) -> Info:
+        """`notes` give the position of an env's first slot among those of `envs`."""
+        if not notes:
+            return {}
+        if self._pool.traits.autoreset_mode is None:
+            infos = batch_infos(notes, self._add_info)
+            return infos if len(envs) == self.num_envs else _first(infos, len(envs))
+        ends = self._widths[envs].cumsum()  # each of these envs batches its own infos
+        spans = [slice(start, ends[ends.searchsorted(start, "right")]) for start, _ in notes]
+        return join_infos([(span, info) for span, (_, own) in zip(spans, notes, strict=True) for info in own], ends[-1])
 
-    @closes_on_failure
+    def _results(self, start: int, envs: np.ndarray) -> StepResult:
+        rewards, terminated, truncated, notes = self._pool.dispatcher.results(envs)
+        return self._observations(start, len(rewards)), rewards, terminated, truncated, self._infos(notes, envs)
+
+    @guarded
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's result of a method, or its value of an attribute."""
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would go behind the vector env's back: use its own {name}()")
-        return tuple(value for part in self._pool.ask("call", lambda *_: (name, args, kwargs)) for value in part)
+        return self._pool.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
-    @closes_on_failure
+    @guarded
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple gives each env its own value; anything else goes to them all."""
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"set_attr needs one value for each of the {self.num_envs} envs, got {len(values)}")
-        self._pool.ask("set_attr", lambda first, end: (name, values[first:end]))
+        self._pool.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -210,18 +342,21 @@ class VectorEnv(gym.vector.VectorEnv):
     np_random = property(lambda self: self.call("np_random"))
     np_random_seed = property(lambda self: self.call("np_random_seed"))
 
-    def close_extras(self, patient: bool = True, **kwargs: Any) -> None:
-        self.closed = True
-        self._pool.close(patient=patient)
+    def close_extras(self, graceful: bool = True, **kwargs: Any) -> None:
+        """Any thread may close. One that is waiting for the envs gets a ClosedEnvironmentError."""
+        self._closing.set()
+        with self._in_use:
+            self.closed = True
+            self._pool.close(graceful)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
-        self.close(patient=kind is None)
+        self.close(graceful=kind is None)
 
 
-def _first(infos: dict[str, Any], count: int) -> dict[str, Any]:
+def _first(infos: Info, count: int) -> Info:
     return {key: _first(value, count) if isinstance(value, dict) else value[:count] for key, value in infos.items()}
 
 
@@ -236,27 +371,39 @@ def make_vec(
     env_kwargs: Mapping[str, Any] | None = None,
     pin: bool = False,
     stall_limit: float | None = None,
+    batched: bool = False,
 ) -> VectorEnv:
     """A gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
 
     Args:
-        env: a gymnasium id, "file.py:factory", a factory, or a list of them with one for each env.
-        num_envs: 1 by default, or the list's length.
+        env: a gymnasium id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of them with one
+            for each env. A factory may return a PettingZoo game, each of whose agents then gets a row.
+        num_envs: 1 by default, or the list's length. For PettingZoo it counts games.
         workers: processes; by default one for each usable core. 0 steps the envs in this process.
-        batch_size: how many envs `recv` waits for; all by default.
+        batch_size: how many rows `recv` waits for; all by default.
         copy: False returns observations as views, valid until the next `step`, `reset` or `recv`.
-        autoreset_mode: as in gymnasium.
+        autoreset_mode: as in gymnasium. A batched env keeps its own, and a game resets in the same step.
         env_kwargs: passed to `gymnasium.make` or to the factory.
         pin: binds each worker to one core.
         stall_limit: seconds after which an env that has not returned raises WorkerError, with its stack.
+        batched: each worker builds one gymnasium VectorEnv for its share of `num_envs`, as `factory(num_envs=k)` or
+            from the id's `vector_entry_point`.
     """
-    factories = factories_for(env, num_envs, env_kwargs)
-    size, mode = len(factories), AutoresetMode(autoreset_mode)
+    factories = factories_for(env, num_envs, env_kwargs, batched)
+    mode = AutoresetMode(autoreset_mode)
     workers = cpu_count() if workers is None else whole("workers", workers, 0)
-    batch_size = size if batch_size is None else whole("batch_size", batch_size)
-    if batch_size > size:
-        raise ValueError(f"batch_size must be at most num_envs, {size}; got {batch_size}")
-    if batch_size < size and mode is AutoresetMode.DISABLED:
-        raise ValueError("a batch_size below num_envs needs envs that reset themselves: use another autoreset_mode")
-    half = -(-size // batch_size) * batch_size  # so that no batch wraps around the ring
-    return VectorEnv(Pool(factories, workers, 2 * half, pin=pin, stall_limit=stall_limit), batch_size, copy, mode)
+    batch_size = None if batch_size is None else whole("batch_size", batch_size)
+
+    def ring_rows(size: int) -> int:
+        batch = batch_size or size
+        if batch > size:
+            raise ValueError(f"batch_size must be at most num_envs, {size}; got {batch}")
+        return 2 * -(-size // batch) * batch  # so that no batch wraps around the ring
+
+    options = Options(batched=batched)
+    pool = Pool(factories, workers, options=options, pin=pin, stall_limit=stall_limit, ring_rows=ring_rows)
+    try:
+        return VectorEnv(pool, batch_size, copy, mode)
+    except BaseException:
+        pool.close()
+        raise

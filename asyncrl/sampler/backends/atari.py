@@ -1,5 +1,6 @@
 """Atari games with native preprocessing."""
 
+import warnings
 from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
@@ -8,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from asyncrl.core.checks import unknown, whole
+from asyncrl.core.checks import Mismatch, unknown, whole
 from asyncrl.sampler._catari import Frames
-from asyncrl.sampler.factories import EnvLike, find_spec
-from asyncrl.sampler.host import Factory
+from asyncrl.sampler.backends.single import Single
+from asyncrl.sampler.factories import EnvLike, Factory, find_spec
 from asyncrl.sampler.vector import VectorEnv, make_vec
 
 GAME_OPTIONS = (
@@ -59,10 +60,23 @@ def _survey(game: str, full_action_space: bool) -> tuple[list[Any], tuple[int, i
     return ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet(), ale.getScreenDims()
 
 
+class Lives(Single):
+    """A lost life may end an episode for the learner, but a score is a whole game's."""
+
+    @property
+    def goes_on(self) -> bool:
+        return self.env.unwrapped.game_goes_on
+
+    @goes_on.setter
+    def goes_on(self, value: bool) -> None:
+        self.env.unwrapped.game_goes_on = value
+
+
 class Atari(gym.Env[np.ndarray, int]):
     """For the same seed it plays the same game as gymnasium's AtariPreprocessing. It reuses its observation array."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+    asyncrl_backend = Lives
 
     def __init__(
         self,
@@ -80,9 +94,14 @@ class Atari(gym.Env[np.ndarray, int]):
         if not (0 <= top <= bottom - size[0] <= height - size[0] and 0 <= left <= right - size[1] <= width - size[1]):
             raise ValueError(f"size {size} must fit in crop {crop}, and that in the {height}×{width} screen")
         self._tables = area_weights(top, bottom, size[0]), area_weights(left, right, size[1])
-        self._game, self._stack, self._skip, self._noop_max = game, stack, frame_skip, noop_max
+        self._game = game
+        self._stack = stack
+        self._skip = frame_skip
+        self._noop_max = noop_max
+        self._noop = type(self._actions[0]).NOOP  # some games' action sets lack it
         self._fire = [action for action in self._actions if fire_on_reset and action.name == "FIRE"]
-        self._life_loss, self.game_goes_on = life_loss, False
+        self._life_loss = life_loss
+        self.game_goes_on = False
         self.observation_space = gym.spaces.Box(0, 255, (stack, *size), np.uint8)
         self.action_space: gym.Space = gym.spaces.Discrete(len(self._actions))
         self.render_mode = game.get("render_mode")
@@ -110,20 +129,24 @@ class Atari(gym.Env[np.ndarray, int]):
             ale.reset_game()
             self._score = 0.0
             for _ in range(self.np_random.integers(1, self._noop_max + 1) if self._noop_max else 0):
-                ale.act(self._actions[0])
+                ale.act(self._noop)
                 if ale.game_over():
                     ale.reset_game()
         self._owed = sum(ale.act(fire) for fire in self._fire * self._skip)  # paid with the next step
-        self._lives, self.game_goes_on = ale.lives(), False
+        self._lives = ale.lives()
+        self.game_goes_on = False
         self._frames.restart()
         return self._frames.obs, self._info()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        if action < 0:
-            raise IndexError(f"action {action} is not in {self.action_space}")
+        if not 0 <= action < len(self._actions) or isinstance(action, float | np.floating):
+            raise Mismatch(f"the action {action} is not in its action space, {self.action_space}")
         reward = self._frames.step(self._actions[action], self._skip) + self._owed
-        self._owed, self._score = 0, self._score + reward
-        terminated, truncated, lives = self.ale.game_over(False), self.ale.game_truncated(), self.ale.lives()
+        self._owed = 0
+        self._score += reward
+        terminated = self.ale.game_over(False)
+        truncated = self.ale.game_truncated()
+        lives = self.ale.lives()
         self.game_goes_on = self._life_loss and 0 < lives < self._lives and not (terminated or truncated)
         self._lives = lives
         return self._frames.obs, reward, terminated or self.game_goes_on, truncated, self._info()
@@ -157,6 +180,19 @@ def atari_factory(
     game = {**spec.kwargs, **(env_kwargs or {}), **({} if sticky is None else {"repeat_action_probability": sticky})}
     if not 0 <= game["repeat_action_probability"] <= 1:
         raise ValueError(f"sticky must be from 0 to 1, got {game['repeat_action_probability']}")
+    if np.shape(size) not in ((), (1,), (2,)):
+        raise ValueError(f"size must be a side, or (height, width); got {size!r}")
+    if crop is not None:
+        if np.shape(crop) != (4,):
+            raise ValueError(f"crop must be four numbers, (top, bottom, left, right); got {crop!r}")
+        for edge in crop:
+            whole("each edge of crop", edge, 0)
+    if isinstance(skips := game.get("frameskip"), tuple):
+        warnings.warn(
+            f"{spec.id} skips {skips[0]} to {skips[1] - 1} frames at random, but here every step is {frame_skip} "
+            f"frames, as in {spec.name}NoFrameskip-v{spec.version}. For random dynamics use ALE/{spec.name}-v5.",
+            stacklevel=3,
+        )
     height, width = (whole("size", side) for side in np.broadcast_to(size, 2))
     counts = whole("stack", stack), whole("frame_skip", frame_skip), whole("noop_max", noop_max, 0)
     return partial(Atari, game, (height, width), crop, *counts, fire_on_reset, life_loss)

@@ -1,0 +1,178 @@
+"""A gymnasium VectorEnv, which steps many copies in one call. Nothing here loops over the copies."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from asyncrl.core.checks import Mismatch, conform
+from asyncrl.core.spaces import nest
+from asyncrl.sampler.backends.infos import Found, locate
+from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, reset_result, step_result
+from asyncrl.sampler.spaces import as_rows
+
+BOOL = np.dtype(bool)
+FLOAT = np.dtype(float)
+
+
+class Batched(Batch):
+    """The env resets its copies in the mode that it declares.
+
+    In next-step mode a copy is absent for the step that resets it: no env says whether it honours a `reset_mask`,
+    and one that does not would restart every copy. With `metadata["can_be_absent"]`, its info says who is absent.
+    """
+
+    def __init__(self, env: gym.vector.VectorEnv, copies: int, options: Options) -> None:
+        super().__init__(env, options)
+        if env.num_envs != copies:
+            raise Mismatch(f"its factory was given num_envs={copies}, and returned {env.num_envs} envs")
+        if "autoreset_mode" not in env.metadata:
+            raise Mismatch('its metadata must say when it resets a copy, as in {"autoreset_mode": "NextStep"}')
+        self.num_slots = copies
+        self.mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self.marks_absence = bool(env.metadata.get("can_be_absent"))
+        self.traits = Traits(
+            env.single_observation_space,
+            env.single_action_space,
+            dict(env.metadata),
+            env.render_mode,
+            options.mask,
+            can_be_absent=self.marks_absence or self.mode is AutoresetMode.NEXT_STEP,
+            holds=self.marks_absence,
+            autoreset_mode=self.mode,
+        )
+        self.acting = np.ones(copies, bool)
+        self.lengths = np.zeros(copies, np.int64)  # counted only under a limit
+
+    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
+        if not chosen.all():
+            options = {**(options or {}), "reset_mask": chosen.copy()}
+        obs, info = reset_result(self.env.reset(seed=seed, options=options))
+        self.acting = self._flags("info['acting']", info["acting"]) if self.marks_absence else self.acting | chosen
+        leaves = self._leaves(obs, info, self.acting & chosen)
+        if self.mask and not chosen.all():  # the info is of the chosen copies alone
+            leaves[self.layout.mask_index][~chosen] = self.obs[self.layout.mask_index][~chosen]
+        self.obs = leaves
+        self.lengths[chosen] = 0
+        self.log.take(np.flatnonzero(chosen))
+        return info
+
+    def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
+        obs, rewards, terminated, truncated, info = step_result(self.env.step(nest(self.layout.action_tree, actions)))
+        rewards = conform("its reward", rewards, self.acting.shape, FLOAT)
+        terminated = self._flags("its terminated", terminated)
+        truncated = self._flags("its truncated", truncated)
+        self.present = self.acting
+        self.ended = terminated | truncated
+        if self.marks_absence:
+            self.present = self._flags("info['present']", info["present"])
+            self.acting = self._flags("info['acting']", info["acting"])
+        elif self.mode is not AutoresetMode.SAME_STEP:
+            self.acting = ~self.ended
+        self.obs = self._leaves(obs, info, self.acting)
+        if not rollout:
+            return Step(rewards, terminated, truncated, self.present, info)
+
+        self.log.add(info, self.find)
+        over = self.ended & self.present
+        if self.options.max_episode_steps:
+            self.lengths += self.present
+            cut = (self.lengths == self.options.max_episode_steps) & ~over
+            self.log.mark_cut(cut)
+            truncated = truncated | cut
+            over |= cut
+            self.lengths[over] = 0
+        finals = self._finals(self.wanted_finals(terminated, truncated & self.present), info)
+        report = self.report(info, np.flatnonzero(over))
+        # Copies, since the env may clear its own arrays as it resets.
+        step = Step(rewards.copy(), terminated.copy(), truncated.copy(), self.present, report, finals)
+        if over.any() if self.mode is AutoresetMode.DISABLED else over.all() and not self.ended.all():
+            self.reset(over)
+        elif self.mask and not self.marks_absence:
+            self.obs[self.layout.mask_index][~self.acting] = 1
+        return step
+
+    def _flags(self, name: str, values: Any) -> np.ndarray:
+        return conform(name, values, (self.num_slots,), BOOL)
+
+    def _leaves(self, obs: Any, info: dict[str, Any], needs_mask: np.ndarray) -> list[np.ndarray]:
+        carried = self.layout.carried
+        parts = zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
+        leaves = [as_rows(leaf, part, self.num_slots) for leaf, part in parts]
+        if self.mask:
+            leaves.insert(self.layout.mask_index, self.mask.read(obs, info, self._mask_from, needs_mask))
+        return leaves
+
+    def _mask_from(self, method: str) -> Any:
+        masks = self.call(method)
+        return np.fromiter(masks, object) if hasattr(self.env.unwrapped, "call") else masks[0]
+
+    def _finals(self, slots: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]] | None:
+        if not len(slots):
+            return None
+        finals = [leaf[slots] for leaf in self.obs]
+        if self.mode is AutoresetMode.SAME_STEP and (replaced := self.ended[slots]).any():
+            for final, rows in zip(finals, self._from_final_obs(slots[replaced], info), strict=True):
+                final[replaced] = rows
+        return slots, finals
+
+    def _from_final_obs(self, slots: np.ndarray, info: dict[str, Any]) -> list[np.ndarray]:
+        if "final_obs" not in info:
+            raise Mismatch("it resets in the same step, so its info must have an ended episode's 'final_obs'")
+        final_obs = info["final_obs"]
+        carried = self.layout.carried
+        if getattr(final_obs, "dtype", None) == np.dtype(object):  # one observation, or None, for each copy
+            parts: Any = zip(*(carried.split(obs, "its final_obs") for obs in final_obs[slots]), strict=True)
+        else:
+            parts = [np.asarray(part)[slots] for part in carried.split(final_obs, "its final_obs")]
+        leaves = [as_rows(leaf, part, len(slots)) for leaf, part in zip(carried.leaves, parts, strict=True)]
+        if self.mask:  # a method would give the next episode's mask, so that one is all true
+            unneeded = np.zeros(self.num_slots, bool)
+            if self.mask.kind == "obs":
+                rows = self.mask.read(self.layout.obs.nest(leaves), {}, lambda name: None, unneeded[slots])
+            else:
+                rows = self.mask.read(None, info.get("final_info", {}), lambda name: None, unneeded)[slots]
+            leaves.insert(self.layout.mask_index, rows)
+        return leaves
+
+    def find(self, info: Any, key: str) -> Iterator[Found]:
+        sources = [(info, self.present)]
+        if self.mode is AutoresetMode.SAME_STEP and "final_info" in info:
+            sources = [(info, self.present & ~self.ended), (info["final_info"], self.ended)]
+        for source, wanted in sources:
+            if found := locate(source, key):
+                holder, name = found
+                slots = np.flatnonzero(wanted & holder.get(f"_{name}", True))
+                values = np.asarray(holder[name])
+                if values.shape[:1] != wanted.shape:
+                    raise Mismatch(f"its info[{key!r}] needs a row for each of {len(wanted)} envs, got {values!r:.80}")
+                if len(slots):  # gymnasium keeps numpy's booleans in an array of objects
+                    yield slots, np.array(values[slots].tolist()) if values.dtype == object else values[slots]
+
+    def first_info(self) -> dict[str, Any]:
+        info = reset_result(self.env.reset())[1]
+        return {key: value for key, value in info.items() if not (key[:1] == "_" and key[1:] in info)}
+
+    def seed_from(self, seeds: list[int | None]) -> Seed:
+        """One number stands for consecutive seeds, and is the only form that most batched envs take."""
+        first = seeds[0]
+        usual = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
+        return first if seeds == usual else seeds
+
+    def who(self, number: int, slot: int | None) -> str:
+        return f"the batch of envs from {number}" if slot is None else f"env {number + slot}"
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """One result for each copy, if the env has a `call` of its own or renders; otherwise one for them all."""
+        if hasattr(self.env.unwrapped, "call"):
+            return list(self.env.unwrapped.call(name, *args, **kwargs))
+        results = super().call(name, *args, **kwargs)
+        return list(results[0]) if name == "render" and results[0] is not None else results
+
+    def set_attr(self, name: str, values: Any) -> None:
+        if hasattr(self.env.unwrapped, "set_attr"):
+            self.env.unwrapped.set_attr(name, values)
+        else:
+            setattr(self._owner(name), name, np.array(values) if isinstance(values, list) else values)

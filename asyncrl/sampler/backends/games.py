@@ -1,0 +1,262 @@
+"""PettingZoo's games: each possible agent is a slot, which is absent while the agent is out of the game."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator
+from operator import getitem
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from asyncrl.core.checks import Mismatch, conform
+from asyncrl.core.spaces import nest
+from asyncrl.sampler._cinfo import batch_infos
+from asyncrl.sampler.backends.infos import Found, locate
+from asyncrl.sampler.backends.masks import SlotMismatch
+from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, as_reward, reset_result, step_result
+from asyncrl.sampler.spaces import Layout, blank, describe
+
+
+class Game(Batch):
+    """A slot that has moved keeps its observation until the move's outcome arrives. A finished game resets at once."""
+
+    holds = False
+
+    def __init__(self, env: Any, options: Options) -> None:
+        super().__init__(env, options)
+        if not getattr(env, "possible_agents", None):
+            raise Mismatch("it must list its possible_agents, since each of them gets a slot")
+        self.agents = list(env.possible_agents)
+        self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
+        self.num_slots = len(self.agents)
+        observation_space = self._shared_space("observation_space")
+        action_space = self._shared_space("action_space")
+        self.traits = Traits(
+            observation_space,
+            action_space,
+            {**getattr(env, "metadata", {}), "can_be_absent": True},
+            getattr(env, "render_mode", None),
+            options.mask or self._own_mask(observation_space, action_space),
+            agents=self.num_slots,
+            can_be_absent=True,
+            holds=self.holds,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+        )
+
+    def _shared_space(self, name: str) -> gym.Space:
+        first, *others = (getattr(self.env, name)(agent) for agent in self.agents)
+        for agent, space in zip(self.agents[1:], others, strict=True):
+            if space != first:
+                raise Mismatch(
+                    f"its agents share one policy, but the {name} of {agent!r} is {space} and that of "
+                    f"{self.agents[0]!r} is {first}. Pad them to one size, as SuperSuit's pad_observations_v0 and "
+                    "pad_action_space_v0 do."
+                )
+        return first
+
+    def _own_mask(self, observation_space: gym.Space, action_space: gym.Space) -> str:
+        if all(leaf.kind == "Box" for leaf in describe(action_space).leaves):
+            return ""
+        if isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces:
+            return "obs:action_mask"
+        return "info:action_mask" if "action_mask" in self.first_info() else ""
+
+    def prepare(self, layout: Layout) -> None:
+        super().prepare(layout)
+        self.obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
+        self.final_obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
+        in_mask = self.mask.path if self.mask and self.mask.kind == "obs" else None
+        self.masks = [  # the ring's own, and the one that the observation holds
+            rows
+            for index, (leaf, rows) in enumerate(zip(layout.ring, self.obs, strict=True))
+            if (self.mask and index == layout.mask_index) or (in_mask and leaf.path[: len(in_mask)] == in_mask)
+        ]
+
+    @abstractmethod
+    def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
+        """Resets the env, and calls `arrive` for the agents that move first."""
+
+    @abstractmethod
+    def play(self, moves: dict[Hashable, Any]) -> None:
+        """Makes the moves, and calls `arrive` for each agent that is to move next or whose episode has ended."""
+
+    def interrupt(self, agent: Hashable) -> None:
+        """Truncates the episode of an agent that is waiting for an outcome."""
+        self.arrive(agent, None, 0, False, True, {})
+
+    def arrive(self, agent: Hashable, obs: Any, reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
+        """A reward that comes before an agent's first move is paid with that move."""
+        if agent not in self.slots:
+            raise Mismatch(f"its agent {agent!r} is not one of its possible_agents")
+        slot = self.slots[agent]
+        try:
+            self.owed[slot] += as_reward(reward)
+            if not (terminated or truncated):
+                self._observe(self.obs, slot, obs, info)
+                self.acting[slot] = True
+                self.infos[slot] = info
+            elif obs is not None and self.moved[slot]:
+                self._observe(self.final_obs, slot, obs, info)
+            elif self.moved[slot]:
+                self._keep_as_final(slot)
+        except Mismatch as error:
+            raise SlotMismatch(str(error), slot) from None
+        if self.moved[slot]:
+            self.moved[slot] = False
+            self.lengths[slot] += 1
+            self.outcome.present[slot] = True
+            self.outcome.rewards[slot] = self.owed[slot]
+            self.outcome.terminated[slot] = terminated
+            self.outcome.truncated[slot] = truncated
+            self.outcome_infos[slot] = dict(info)
+            self.owed[slot] = 0
+        if terminated or truncated:
+            self.owed[slot] = 0
+            self.lengths[slot] = 0
+
+    def _observe(self, into: list[np.ndarray], slot: int, obs: Any, info: Any) -> None:
+        carried = self.layout.carried
+        values = [
+            value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
+            for leaf, value in zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
+        ]
+        if self.mask:
+            needed = np.array([into is self.obs])
+            mask = self.mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
+            values.insert(self.layout.mask_index, mask[0])
+        for rows, value in zip(into, values, strict=True):
+            rows[slot] = value
+
+    def _keep_as_final(self, slots: int | np.ndarray) -> None:
+        for final, rows in zip(self.final_obs, self.obs, strict=True):
+            final[slots] = rows[slots]
+
+    def _begin(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
+        self.acting = np.zeros(self.num_slots, bool)
+        self.moved = np.zeros(self.num_slots, bool)  # and is waiting for the outcome
+        self.owed = np.zeros(self.num_slots)
+        self.lengths = np.zeros(self.num_slots, np.int64)
+        self.infos: dict[int, Any] = {}  # by slot: what came with the observation that it is to act on
+        self.start(seed, options)
+        if not self.acting.any():
+            raise Mismatch("its reset left no agent to move")
+
+    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
+        if not chosen.all():
+            raise Mismatch("a reset_mask must choose all of a game's agents, or none of them")
+        self.log.take(np.flatnonzero(chosen))
+        self._clear_outcome()
+        self._begin(seed, options)
+        self._unmask_absent()
+        return self._batched_info()
+
+    def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
+        movers = np.flatnonzero(self.acting).tolist()
+        self.moved |= self.acting
+        self.acting = np.zeros(self.num_slots, bool)
+        self.infos = {}
+        outcome = self._clear_outcome()
+        tree = self.layout.action_tree
+        self.play({self.agents[slot]: nest(tree, [leaf[slot] for leaf in actions]) for slot in movers})
+        if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
+            self._cut()
+        if not self.acting.any():
+            for slot in np.flatnonzero(self.moved).tolist():  # the game is over, and never told them
+                self.arrive(self.agents[slot], None, 0, True, False, {})
+            self._begin()
+        self._unmask_absent()
+        if not rollout:
+            return outcome._replace(info=self._batched_info())
+        self.log.add(self.outcome_infos, self.find)
+        slots = self.wanted_finals(outcome.terminated, outcome.truncated)
+        return outcome._replace(
+            info=self.report(self.outcome_infos, np.flatnonzero(outcome.terminated | outcome.truncated)),
+            finals=(slots, [rows[slots] for rows in self.final_obs]) if len(slots) else None,
+        )
+
+    def _clear_outcome(self) -> Step:
+        terminated, truncated, present = np.zeros((3, self.num_slots), bool)
+        self.outcome = Step(np.zeros(self.num_slots), terminated, truncated, present, None)
+        self.outcome_infos: dict[int, Any] = {}
+        return self.outcome
+
+    def _cut(self) -> None:
+        """One agent has reached the limit, which ends the game for them all."""
+        arrived = self.acting & (self.lengths > 0)
+        self.log.mark_cut(arrived | self.moved)
+        self._keep_as_final(arrived)
+        self.outcome.truncated[arrived] = True
+        self.acting[:] = False
+        for slot in np.flatnonzero(self.moved).tolist():
+            self.interrupt(self.agents[slot])
+
+    def _unmask_absent(self) -> None:
+        for rows in self.masks:
+            rows[~(self.acting | self.moved)] = 1
+
+    def _batched_info(self) -> dict[str, Any]:
+        notes: list[tuple[int, list[Any]]] = [(slot, [info]) for slot, info in self.infos.items()]
+        for slot in np.flatnonzero(self.outcome.terminated | self.outcome.truncated).tolist():
+            obs = nest(self.layout.ring_tree, [rows[[slot]][0] for rows in self.final_obs])
+            notes.append((slot, [{"final_obs": obs, "final_info": self.outcome_infos[slot]}]))
+        batcher: gym.vector.VectorEnv = gym.vector.VectorEnv()
+        batcher.num_envs = self.num_slots
+        return {**batch_infos(notes, batcher._add_info), "present": self.outcome.present, "acting": self.acting}
+
+    def find(self, info: Any, key: str) -> Iterator[Found]:
+        for slot, own in info.items():
+            if found := locate(own, key):
+                yield slot, getitem(*found)
+
+    def who(self, number: int, slot: int | None) -> str:
+        return f"env {number}" if slot is None else f"agent {self.agents[slot]!r} of env {number}"
+
+
+class ParallelGame(Game):
+    def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
+        obs, infos = reset_result(self.env.reset(seed=seed, options=options))
+        for agent in self.env.agents:
+            self.arrive(agent, obs.get(agent), 0, False, False, infos.get(agent, {}))
+
+    def play(self, moves: dict[Hashable, Any]) -> None:
+        obs, rewards, terminations, truncations, infos = step_result(self.env.step(moves))
+        playing = dict.fromkeys(self.env.agents)
+        for agent in moves | playing:
+            truncated = bool(truncations.get(agent))
+            terminated = bool(terminations.get(agent)) or not (truncated or agent in playing)
+            self.arrive(agent, obs.get(agent), rewards.get(agent, 0), terminated, truncated, infos.get(agent, {}))
+
+    def first_info(self) -> dict[str, Any]:
+        return next(iter(reset_result(self.env.reset())[1].values()), {})
+
+
+class TurnBasedGame(Game):
+    holds = True
+
+    def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
+        self.env.reset(seed=seed, options=options)
+        self._next_turn()
+
+    def play(self, moves: dict[Hashable, Any]) -> None:
+        self.env.step(*moves.values())
+        self._next_turn()
+
+    def _next_turn(self) -> None:
+        while self.env.agents:
+            obs, reward, terminated, truncated, info = self.env.last()
+            self.arrive(self.env.agent_selection, obs, reward, terminated, truncated, info)
+            if not (terminated or truncated):
+                return
+            self.env.step(None)  # which takes a finished agent out of the game
+
+    def interrupt(self, agent: Hashable) -> None:
+        env = self.env
+        if agent not in env.agents:
+            return super().interrupt(agent)
+        reward = env._cumulative_rewards[agent]  # what `last` would give at its turn
+        return self.arrive(agent, env.observe(agent), reward, env.terminations[agent], True, env.infos[agent])
+
+    def first_info(self) -> dict[str, Any]:
+        self.env.reset()
+        return self.env.infos[self.env.agent_selection]

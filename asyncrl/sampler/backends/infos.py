@@ -1,0 +1,54 @@
+"""Reading infos: nested keys, and the values that an episode logs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from asyncrl.core.checks import Mismatch
+
+Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
+
+
+def locate(info: Any, key: str) -> tuple[Mapping[str, Any], str] | None:
+    """The dict that holds a key, and the key's name there. A dot goes into a nested dict, or is part of a name."""
+    if not isinstance(info, Mapping):
+        return None
+    if key in info:
+        return info, key
+    for index, letter in enumerate(key):
+        if letter == "." and (found := locate(info.get(key[:index]), key[index + 1 :])):
+            return found
+    return None
+
+
+class EpisodeLog:
+    """For each slot's episode: the last value of some info keys, the sum of others, and whether it was cut."""
+
+    def __init__(self, last: Sequence[str], summed: Sequence[str], slots: int) -> None:
+        self.keys = [*last, *summed]
+        self.summed = np.array([False] * len(last) + [True] * len(summed) + [False])
+        self.values = np.zeros((slots, len(self.summed)))
+        self.seen = np.zeros((slots, len(self.summed)), bool)
+
+    def add(self, info: Any, find: Callable[[Any, str], Iterator[Found]]) -> None:
+        for index, key in enumerate(self.keys):
+            for slots, found in find(info, key):
+                shape = () if isinstance(slots, int) else slots.shape
+                values = np.asarray(found)
+                if values.size != (shape[0] if shape else 1) or values.dtype.kind not in "biuf":
+                    raise Mismatch(f"its info[{key!r}] must be one number to be logged, got {found!r:.80}")
+                before = self.values[slots, index] if self.summed[index] else 0
+                self.values[slots, index] = before + values.reshape(shape)
+                self.seen[slots, index] = True
+
+    def mark_cut(self, slots: int | np.ndarray) -> None:
+        self.values[slots, -1] = 1
+        self.seen[slots, -1] = True
+
+    def take(self, slots: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and which of them count, each [slots, keys], and starts anew. A sum that was once seen stays."""
+        taken = self.values[slots], self.seen[slots]
+        self.values[slots] = 0
+        self.seen[slots] &= self.summed
+        return taken

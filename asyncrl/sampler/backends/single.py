@@ -1,0 +1,67 @@
+"""One gymnasium env in one slot."""
+
+from collections.abc import Iterator
+from operator import getitem
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from asyncrl.sampler.backends.infos import Found, locate
+from asyncrl.sampler.backends.slots import Backend, Options, Traits, reset_result, step_result
+from asyncrl.sampler.spaces import Layout
+
+
+class Single(Backend):
+    """`reset` and `step` are as gymnasium's, and `paths` lead from their observation to each of the ring's leaves."""
+
+    def __init__(self, env: gym.Env, options: Options) -> None:
+        super().__init__(env, options)
+        self.traits = Traits(env.observation_space, env.action_space, dict(env.metadata), env.render_mode, options.mask)
+        self.length = 0
+
+    def prepare(self, layout: Layout) -> None:
+        super().prepare(layout)
+        self.paths = [leaf.path for leaf in layout.carried.leaves]
+        if self.mask:  # observations become (observation, mask)
+            self.paths = [(0, *path) for path in self.paths]
+            self.paths.insert(layout.mask_index, (1,))
+        plain = not (self.mask or self.options.logged)
+        self.reset = self.env.reset if plain else self._reset
+        self.step = self.env.step if plain else self._step
+
+    def _reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        if arguments.get("seed") is not None or not self.goes_on:
+            self.length = 0
+            self.log.take([0])
+        obs, info = reset_result(self.env.reset(**arguments))
+        return self._with_mask(obs, info, needed=True), info
+
+    def _step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = step_result(self.env.step(action))
+        self.log.add(info, self.find)
+        self.length += 1
+        if self.length == self.options.max_episode_steps and (self.goes_on or not (terminated or truncated)):
+            truncated = True
+            self.goes_on = False
+            self.log.mark_cut(0)
+        return self._with_mask(obs, info, needed=not (terminated or truncated)), reward, terminated, truncated, info
+
+    def _with_mask(self, obs: Any, info: dict[str, Any], needed: bool) -> Any:
+        if not self.mask:
+            return obs
+        return obs, self.mask.read(obs, info, lambda name: self.call(name)[0], np.array([needed]))[0]
+
+    def find(self, info: Any, key: str) -> Iterator[Found]:
+        if found := locate(info, key):
+            yield 0, getitem(*found)
+
+    def first_info(self) -> dict[str, Any]:
+        return reset_result(self.env.reset())[1]
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        value = self.env.get_wrapper_attr(name)
+        return [value(*args, **kwargs) if callable(value) else value]
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self.env.set_wrapper_attr(name, values[0] if isinstance(values, list) else values)

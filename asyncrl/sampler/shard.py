@@ -1,0 +1,148 @@
+"""The envs of one worker: building them, calling them by name, closing them, and naming the one at fault."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from asyncrl.core.checks import Mismatch, WorkerError
+from asyncrl.core.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
+from asyncrl.sampler.backends import Backend, Options, backend_for
+from asyncrl.sampler.factories import Factory
+from asyncrl.sampler.spaces import Layout
+
+
+class Shard:
+    """Builds only its first env until `prepare`, so that a pool that is too large is refused early.
+
+    Errors number the envs from `first_number`. `worker` is None in the user's own process.
+    """
+
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        options: Options,
+        first_number: int,
+        worker: Worker | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self.factories = factories
+        self.options = options
+        self.first_number = first_number
+        self.worker = worker
+        self.cleanup = cleanup
+        self.status = worker.status if worker else np.zeros(STATUS_WORDS, np.int64)
+        self.reset_arguments: dict[int, dict[str, Any]] = {}
+        self.backends: list[Backend] = []
+        with self._inside(0):
+            self.traits = self._build(0).traits
+
+    def _build(self, index: int) -> Backend:
+        copies = len(self.factories)
+        env = self.factories[index](**({"num_envs": copies} if self.options.batched else {}))
+        if hasattr(env, "close"):
+            self.cleanup.callback(env.close)
+        self.backends.append(backend_for(env, copies, self.options))
+        return self.backends[-1]
+
+    def prepare(self, layout: Layout) -> None:
+        numbers: dict[int, int] = {}  # by the identity of each env
+        for index in range(1 if self.options.batched else len(self.factories)):
+            with self._inside(index):
+                backend = self._build(index) if index else self.backends[0]
+                number = self.first_number + index
+                if (other := numbers.setdefault(id(backend.env.unwrapped), number)) != number:
+                    raise Mismatch(
+                        f"it is the same object as env {other}. A factory must build a new env each time: write "
+                        "`lambda: MyEnv()`, not `lambda: env`."
+                    )
+                self.traits.require_same(backend.traits, (self.first_number, number))
+                backend.prepare(layout)
+
+    def _enter(self, index: int) -> None:
+        self.status[BUSY] = self.first_number + index + 1
+        self.status[CALLS] += 1
+
+    @contextmanager
+    def _inside(self, index: int) -> Iterator[None]:
+        self._enter(index)
+        try:
+            yield
+        except Exception as error:
+            raise self.blame(index, error) from error
+        self.status[BUSY] = 0
+
+    def blame(self, index: int, error: Exception) -> WorkerError:
+        number = self.first_number + index
+        slot = getattr(error, "slot", None) if isinstance(error, Mismatch) else None
+        who = self.backends[index].who(number, slot) if index < len(self.backends) else f"env {number}"
+        if self.worker:
+            who += f" (worker {self.worker.rank})"
+        return WorkerError(f"{who}: {error}" if isinstance(error, Mismatch) else describe(who, error))
+
+    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        finally:
+            self.status[BUSY] = 0
+
+    def read_mail(self) -> None:
+        """A request that fails is the caller's error to handle: the worker lives on."""
+        assert self.worker
+        data = self.worker.channel.recv_bytes()
+        try:
+            reply = dumps((None, self.answer(*pickle.loads(data))))
+        except Exception as error:
+            text = describe(f"worker {self.worker.rank}", error)
+            error.add_note(text)
+            try:
+                reply = dumps((error, None))
+                pickle.loads(reply)
+            except Exception:
+                reply = dumps((WorkerError(text), None))
+        self.worker.send(reply)
+
+    # The requests.
+
+    def prepare_reset(self, seeds: list[int | None], chosen: np.ndarray, options: Any, reseed: bool) -> None:
+        """`seeds` and `chosen` have an entry for each slot."""
+        self.reset_arguments = {}
+        for index, backend in enumerate(self.backends):
+            span = slice(index * backend.num_slots, (index + 1) * backend.num_slots)
+            if chosen[span].any():
+                self.reset_arguments[index] = {"seed": backend.seed_from(seeds[span]), "options": options}
+        given = [seed for seed, used in zip(seeds, chosen, strict=True) if used and seed is not None]
+        if given and reseed:
+            seed_globals(*given)
+
+    def report_also(self, info_keys: Sequence[str], terminal_obs: bool) -> None:
+        for backend in self.backends:
+            backend.info_keys = info_keys
+            backend.terminal_obs = terminal_obs
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        results = []
+        for index, backend in enumerate(self.backends):
+            self._enter(index)
+            results += backend.call(name, *args, **kwargs)
+        return results
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list has one value for each factory."""
+        spread = isinstance(values, list) and not self.options.batched
+        for index, backend in enumerate(self.backends):
+            self._enter(index)
+            backend.set_attr(name, values[index : index + 1] if spread else values)
+
+    def render_first(self) -> np.ndarray:
+        self._enter(0)
+        frame = self.backends[0].call("render")[0]
+        if not isinstance(frame, np.ndarray):
+            raise ValueError(f"a video needs the env's render() to return an image, got {frame!r:.80}")
+        return frame
+
+    def info_keys(self) -> set[str]:
+        with self._inside(0):
+            return set(self.backends[0].first_info())

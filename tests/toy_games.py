@@ -1,0 +1,149 @@
+"""Batched envs and games of several agents, with known answers."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from pettingzoo import AECEnv, ParallelEnv
+
+
+class Counters(gym.vector.VectorEnv):
+    """Each copy observes (episode, step), and is paid its action. It reuses all of its arrays.
+
+    The copy that is seeded with s takes `lengths[s % len(lengths)]` steps, and is truncated if s is odd. In
+    `info["legal"]` the action `step % 3` is illegal, and at an episode's end all are. `info["stats"]["step"]` counts.
+    """
+
+    single_observation_space = spaces.Box(0, np.inf, (2,), np.float32)
+    single_action_space = spaces.Discrete(3)
+
+    def __init__(self, num_envs, mode="NextStep", lengths=(2, 3, 5), render_mode=None):
+        self.num_envs, self.mode, self.all_lengths = num_envs, AutoresetMode(mode), np.array(lengths)
+        self.metadata, self.render_mode = {"autoreset_mode": self.mode}, render_mode
+        self.obs, self.rewards = np.zeros((num_envs, 2), np.float32), np.zeros(num_envs)
+        self.over, self.ids, self.bonus = np.zeros(num_envs, bool), np.arange(num_envs), 0
+
+    def restart(self, chosen):
+        self.obs[chosen] = self.obs[chosen] * [1, 0] + [1, 0]
+        self.over[chosen] = False
+
+    def info(self):
+        legal = (self.obs[:, 1:] % 3 != np.arange(3)) & ~self.over[:, None]
+        return {"legal": legal, "stats": {"step": self.obs[:, 1].copy()}}
+
+    def action_masks(self):
+        return self.info()["legal"]
+
+    def reset(self, *, seed=None, options=None):
+        self.restart((options or {}).get("reset_mask", slice(None)))
+        self.rewards[:] = 0
+        if seed is not None:
+            self.ids, self.obs[:] = seed + np.arange(self.num_envs), 0
+        return self.obs, self.info()
+
+    def step(self, actions):
+        resetting = self.over.copy()
+        assert self.mode is AutoresetMode.NEXT_STEP or not resetting.any()
+        self.obs[:, 1] += 1
+        self.restart(resetting)
+        self.rewards[:] = (actions + self.bonus) * ~resetting
+        self.over = self.obs[:, 1] == self.all_lengths[self.ids % len(self.all_lengths)]
+        terminated, truncated, info = self.over & (self.ids % 2 == 0), self.over & (self.ids % 2 == 1), self.info()
+        if self.mode is AutoresetMode.SAME_STEP and self.over.any():
+            final = {"final_obs": self.obs.copy(), "final_info": info}
+            self.restart(self.over.copy())
+            info = self.info() | final
+        return self.obs, self.rewards, terminated, truncated, info
+
+    def render(self):
+        return [np.full((8, 8, 3), number, np.uint8) for number in self.ids]
+
+
+class Relay(ParallelEnv):
+    """Agents that die and join in a game of 6 steps. Each observes (its number, the step).
+
+    "early" plays steps 0 and 1 and dies; "whole" plays all six, and "late" the last three, and they are truncated.
+    Agent n is paid n + 1 a step for action 1, and nothing for action 0. So the best returns are 2, 12 and 9.
+    """
+
+    metadata = {"name": "relay"}  # noqa: RUF012
+    possible_agents = ["early", "whole", "late"]  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode, self.bonus = render_mode, 0
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 6, (2,), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agents):
+        return {agent: np.array([self.possible_agents.index(agent), self.t], np.float32) for agent in agents}
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["early", "whole"]
+        return self.observe(self.agents), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.t += 1
+        seen = self.agents + ["late"] * (self.t == 3)
+        rewards = {a: (self.possible_agents.index(a) + 1) * actions[a] + self.bonus for a in actions}
+        terminations = {agent: agent == "early" and self.t == 2 for agent in seen}
+        truncations = dict.fromkeys(seen, self.t == 6)
+        self.agents = [agent for agent in seen if not (terminations[agent] or truncations[agent])]
+        return self.observe(seen), rewards, terminations, truncations, {a: {"stats": {"step": self.t}} for a in seen}
+
+    def render(self):
+        return np.full((8, 8, 3), self.t, np.uint8)
+
+
+class Nim(AECEnv):
+    """Two players take one or two stones in turn (action 0 or 1), and who takes the last wins 1 from the other.
+
+    Leaving a multiple of three wins, so from the default heap the first player should. `tip` is paid to the player
+    who waits, for each stone taken. The mask is in the observation, or with `mask_in="info"` in the info.
+    """
+
+    metadata = {"name": "nim"}  # noqa: RUF012
+    possible_agents = ["first", "second"]  # noqa: RUF012
+
+    def __init__(self, stones=7, tip=0.0, mask_in="obs"):
+        self.stones, self.tip, self.mask_in = stones, tip, mask_in
+
+    def observation_space(self, agent):
+        heap = spaces.Discrete(self.stones + 1)
+        return spaces.Dict(action_mask=spaces.MultiBinary(2), heap=heap) if self.mask_in == "obs" else heap
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def legal(self):
+        return (self.heap > np.arange(2)).astype(np.int8)
+
+    def observe(self, agent):
+        return {"heap": self.heap, "action_mask": self.legal()} if self.mask_in == "obs" else self.heap
+
+    def tell(self):
+        self.infos = {agent: {"action_mask": self.legal()} if self.mask_in == "info" else {} for agent in self.agents}
+
+    def reset(self, seed=None, options=None):
+        self.heap, self.agents, self.agent_selection = self.stones, list(self.possible_agents), "first"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.tell()
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        assert self.legal()[action], "illegal move"
+        self.heap -= action + 1
+        self.agent_selection = "second" if mover == "first" else "first"
+        won = int(self.heap == 0)
+        self.rewards = {mover: won, self.agent_selection: self.tip * (action + 1) - won}
+        self._cumulative_rewards[mover] = 0
+        self._accumulate_rewards()
+        self.terminations = dict.fromkeys(self.agents, bool(won))
+        self.tell()
