@@ -68,7 +68,7 @@ def test_the_core_runs_without_proc_and_without_dev_shm(mount):
 
 
 def test_a_proc_of_another_namespace_or_an_old_kernel_misleads_nobody(tmp_path, monkeypatch):
-    (tmp_path / "self").symlink_to("1")
+    (tmp_path / "self").symlink_to(str(os.getpid() + 1))
     (tmp_path / "meminfo").write_text("MemTotal: 1 kB\n")
     (tmp_path / str(os.getpid())).mkdir()
     (tmp_path / f"{os.getpid()}/stat").write_text(f"1 (other) Z {os.getpid()}")

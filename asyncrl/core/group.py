@@ -9,7 +9,6 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, BinaryIO
@@ -35,16 +34,13 @@ def fork_would_break_torch() -> bool:
     return any(read_text(name).startswith("pt_autograd") for name in PROC.glob("self/task/*/comm"))
 
 
-def _stop(owner: int, control: socket.socket, pid: int, reap: Callable[[], object], grace: list[float]) -> None:
+def _stop(owner: int, control: socket.socket, pid: int, grace: list[float]) -> None:
     if os.getpid() == owner:
         with control, suppress(OSError):
             control.send(pickle.dumps(grace[0]))
         with suppress(ChildProcessError):  # the host may ignore SIGCHLD, or reap children itself
-            flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT
-            while (event := os.waitid(os.P_PID, pid, flags)) and event.si_code == os.CLD_STOPPED:
+            while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
                 os.kill(pid, signal.SIGCONT)
-        with suppress(ChildProcessError):
-            reap()
 
 
 class Group:
@@ -78,10 +74,10 @@ class Group:
         # Blocked until the template has its own handlers, and until this process knows how to stop it.
         with signals_blocked(), theirs, closing(segment):
             if start == "spawn" or (start == "auto" and fork_would_break_torch()):
-                self.template, reap = template.spawn(task, theirs, segment, count)
+                self.template = template.spawn(task, theirs, segment, count)
             else:
-                self.template, reap = template.fork(task, theirs, self.status)
-            self.stop = weakref.finalize(self, _stop, self.owner, self.control, self.template, reap, self.grace)
+                self.template = template.fork(task, theirs, self.status)
+            self.stop = weakref.finalize(self, _stop, self.owner, self.control, self.template, self.grace)
         try:
             for rank in range(count):
                 self.start(rank)

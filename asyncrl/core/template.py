@@ -28,7 +28,6 @@ from asyncrl.core.host import GROUP_SIGNALS, children
 from asyncrl.core.segment import Segment
 
 Task = Callable[[Worker], Any]
-Started = tuple[int, Callable[[], object]]
 GRACE_SECONDS = 1.0  # between SIGTERM and SIGKILL, unless the parent asks for more
 
 
@@ -36,8 +35,8 @@ def status_array(segment: Segment, count: int) -> np.ndarray:
     return segment.arrays({"status": ((count, STATUS_WORDS), np.int64)})["status"]
 
 
-def fork(task: Task, control: socket.socket, status: np.ndarray) -> Started:
-    """Starts a template as a copy of this process. Returns its pid, and the function that reaps it."""
+def fork(task: Task, control: socket.socket, status: np.ndarray) -> int:
+    """Starts a template as a copy of this process. Returns its pid."""
     parent = os.getpid()
     flush_output()
     with warnings.catch_warnings():
@@ -45,7 +44,7 @@ def fork(task: Task, control: socket.socket, status: np.ndarray) -> Started:
         pid = os.fork()
     if pid == 0:
         Template(lambda: task, control, status, parent).serve()
-    return pid, lambda: os.waitpid(pid, 0)
+    return pid
 
 
 class _Inherited(list[int]):
@@ -58,7 +57,7 @@ class _Inherited(list[int]):
         return fd
 
 
-def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> Started:
+def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> int:
     """Starts a template as a fresh interpreter. Each worker unpickles the task, so the template imports no torch."""
     import cloudpickle
 
@@ -73,7 +72,8 @@ def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> St
         file.seek(0)
         code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as t; t.resume()"
         process = subprocess.Popen([sys.executable, "-c", code], stdin=file, pass_fds=inherited)
-    return process.pid, process.wait
+    process.returncode = 0  # the group reaps it, so Popen must neither do so nor warn
+    return process.pid
 
 
 def resume() -> NoReturn:
