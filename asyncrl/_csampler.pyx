@@ -41,6 +41,7 @@ cpdef enum Op:
 
 cdef enum:
     MAIL = -1  # in a lane, in place of an env: read a message from the channel
+    SLOT_BYTES = 16  # a slot's share of Slots
 
 cdef struct Header:
     Bell results
@@ -59,21 +60,22 @@ cdef struct Cell:
     int64_t note_start, note_size, note_room
     int64_t padding[3]
 
-cdef struct Slot:
-    double reward
-    uint8_t chosen  # for the reset that is ordered
-    uint8_t acting  # its next action will be used
-    uint8_t first  # no transition of its episode is complete
-    uint8_t present  # the last step completed a transition
-    uint8_t terminated, truncated
-    uint8_t finished  # the last step completed an Episode
+# The state of one env's slots: arrays, end to end, so that a batch is copied whole and two envs share no bytes.
+cdef struct Slots:
+    double* reward
+    uint8_t* chosen  # for the reset that is ordered
+    uint8_t* acting  # its next action will be used
+    uint8_t* first  # no transition of its episode is complete
+    uint8_t* present  # the last step completed a transition
+    uint8_t* terminated
+    uint8_t* truncated
+    uint8_t* finished  # the last step completed an Episode
 
 cdef struct Episode:
     double score
     int64_t length
 
 CELL = np.dtype({"names": ["row", "started"], "formats": ["i8", "?"], "offsets": [0, 8], "itemsize": sizeof(Cell)})
-SLOT = np.dtype({"names": ["chosen", "acting"], "formats": ["?", "?"], "offsets": [8, 9], "itemsize": sizeof(Slot)})
 
 
 cdef inline int64_t* numbers(cnp.ndarray array) noexcept:
@@ -84,14 +86,27 @@ cdef inline cnp.ndarray empty(cnp.npy_intp size, int typenum):
     return cnp.PyArray_EMPTY(1, &size, typenum, 0)
 
 
-cdef class Board:
-    """One process's view of everything shared. Env e has the slots from `starts[e]`; worker w the envs from `bounds[w]`.
+cdef inline int copy_from(cnp.ndarray array, void* to, Py_ssize_t size) except -1:
+    assert cnp.PyArray_ISCARRAY_RO(array) and cnp.PyArray_NBYTES(array) == size
+    memcpy(to, array.data, size)
+    return 0
 
-    `obs` has an array for each of the ring's leaves. Those of objects are private, and are filled from the notes.
+
+cdef inline void clear(Slots slots, int64_t width) noexcept:
+    """What a reset leaves: no reward, and nothing from `present` on."""
+    memset(slots.reward, 0, width * sizeof(double))
+    memset(slots.present, 0, 4 * width)
+
+
+cdef class Board:
+    """One process's view of everything shared.
+
+    Env e has the slots from `starts[e]`, and worker w the envs from `bounds[w]`. `obs` has an array for each of the
+    ring's leaves. Those of objects are private, and are filled from the notes.
     """
 
     cdef readonly list obs
-    cdef readonly cnp.ndarray cells, slots
+    cdef readonly cnp.ndarray cells
     cdef dict arrays
     cdef list actions, objects
     cdef object layout, notes
@@ -99,7 +114,7 @@ cdef class Board:
     cdef Header* header
     cdef Lane* lanes
     cdef Cell* cell
-    cdef Slot* slot
+    cdef char* slot_bytes
     cdef Episode* finished  # by slot: its last
     cdef int64_t* starts
     cdef int64_t* bounds
@@ -118,7 +133,7 @@ cdef class Board:
         fields = {
             "control": ((sizeof(Header) + self.workers * sizeof(Lane),), np.uint8),
             "cells": ((self.envs,), CELL),
-            "slots": ((self.size,), SLOT),
+            "slots": ((self.size, <int>SLOT_BYTES), np.uint8),
             "finished": ((self.size, sizeof(Episode)), np.uint8),
             "entries": ((self.envs + self.workers,), np.int64),
             "arrived": ((rows,), np.int64),
@@ -135,11 +150,10 @@ cdef class Board:
         self.obs = [self.arrays["obs", index] for index in range(len(fixed))] + self.objects
         self.actions = [Column(self.arrays["actions", i], leaf.label) for i, leaf in enumerate(layout.actions.leaves)]
         self.cells = self.arrays["cells"]
-        self.slots = self.arrays["slots"]
         self.header = <Header*>self.pointer("control")
         self.lanes = <Lane*>(self.header + 1)
         self.cell = <Cell*>self.cells.data
-        self.slot = <Slot*>self.slots.data
+        self.slot_bytes = self.pointer("slots")
         self.finished = <Episode*>self.pointer("finished")
         self.starts = <int64_t*>self.pointer("starts")
         self.bounds = <int64_t*>self.pointer("bounds")
@@ -153,6 +167,25 @@ cdef class Board:
 
     cdef inline int64_t width(self, int64_t env) noexcept:
         return self.starts[env + 1] - self.starts[env]
+
+    cdef inline Slots slots(self, int64_t env) noexcept:
+        cdef int64_t n = self.width(env)
+        cdef double* rewards = <double*>(self.slot_bytes + SLOT_BYTES * self.starts[env])
+        cdef uint8_t* at = <uint8_t*>(rewards + n)
+        return Slots(rewards, at, at + n, at + 2 * n, at + 3 * n, at + 4 * n, at + 5 * n, at + 6 * n)
+
+    def choose(self, cnp.ndarray chosen):
+        """Says which slots the next reset is for, from a contiguous array of bool."""
+        cdef int64_t env
+        for env in range(self.envs):
+            memcpy(self.slots(env).chosen, chosen.data + self.starts[env], self.width(env))
+
+    def acting(self):
+        cdef cnp.ndarray acting = empty(self.size, cnp.NPY_BOOL)
+        cdef int64_t env
+        for env in range(self.envs):
+            memcpy(acting.data + self.starts[env], self.slots(env).acting, self.width(env))
+        return acting
 
     cdef int64_t count_slots(self, cnp.ndarray envs) noexcept:
         cdef int64_t i
@@ -278,100 +311,95 @@ cdef class Stepper:
 
     cdef object run_single(self, int64_t env, Cell* cell, bint resets):
         """Returns the observation."""
-        cdef int64_t number = self.board.starts[env]
-        cdef Slot* slot = self.board.slot + number
+        cdef Slots slot = self.board.slots(env)
         cdef bint ended
         backend = self.backends[env - self.first]
-        if resets or not slot.acting:
-            self.clear(slot)
+        if resets or not slot.acting[0]:
+            clear(slot, 1)
             obs, info = self.reset_single(env, cell)
         else:
             result = self.steps[env - self.first](self.action(env))
             if type(result) is not tuple or len(<tuple>result) != 5:
                 result = step_result(result)
             obs, reward, terminated, truncated, info = <tuple>result
-            slot.reward = reward if isinstance(reward, (float, int)) else as_reward(reward)
-            slot.terminated = <bint>terminated
-            slot.truncated = <bint>truncated
-            slot.present = True
-            ended = slot.terminated or slot.truncated
-            slot.acting = not ended
-            self.count(number, 0, ended and not backend.goes_on)
+            slot.reward[0] = reward if isinstance(reward, (float, int)) else as_reward(reward)
+            slot.terminated[0] = <bint>terminated
+            slot.truncated[0] = <bint>truncated
+            slot.present[0] = True
+            ended = slot.terminated[0] or slot.truncated[0]
+            slot.acting[0] = not ended
+            self.count(env, slot, 1, ended and backend.goes_on)
             # Encoding makes a copy, so an env that reuses its arrays cannot overwrite these as it resets.
             if cell.op == STEP_AND_RESET and ended:
                 self.encoder.add({"final_obs": obs, "final_info": info}, 0)
             elif cell.op == ROLLOUT_STEP and (ended or self.picks_infos):
-                wanted = ended and (not slot.terminated or backend.terminal_obs)
+                wanted = ended and (not slot.terminated[0] or backend.terminal_obs)
                 finals = (np.zeros(1, np.int64), self.as_batch(obs)) if wanted else None
-                self.note_for_rollout(finals, backend.report(info, [0] if slot.finished else []))
+                self.note_for_rollout(finals, backend.report(info, [0] if slot.finished[0] else []))
             if ended and cell.op != STEP:
                 obs, info = self.reset_single(env, cell)
         self.note_info(cell, info)
         return obs
 
     cdef tuple reset_single(self, int64_t env, Cell* cell):
-        cdef int64_t number = self.board.starts[env]
         backend = self.backends[env - self.first]
         arguments = self.reset_arguments(env, cell)
         if arguments.get("seed") is not None or not backend.goes_on:
-            self.so_far[number] = Episode(0, 0)
+            self.so_far[self.board.starts[env]] = Episode(0, 0)
         result = reset_result(backend.reset(**arguments))
-        self.board.slot[number].acting = True
-        self.board.slot[number].first = True
+        self.board.slots(env).acting[0] = True
+        self.board.slots(env).first[0] = True
         return result
 
     cdef list run_batch(self, int64_t env, Cell* cell, bint resets):
         """Returns the observations' leaves."""
         cdef int64_t i
-        cdef int64_t start = self.board.starts[env]
         cdef int64_t width = self.board.width(env)
-        cdef Slot* slots = self.board.slot + start
-        cdef cnp.ndarray rewards, terminated, truncated, present, acting
+        cdef Slots slots = self.board.slots(env)
         backend = self.backends[env - self.first]
         if resets:
-            info = backend.reset(self.board.slots["chosen"][start : start + width], **self.reset_arguments(env, cell))
+            info = backend.reset(np.frombuffer(slots.chosen[:width], bool), **self.reset_arguments(env, cell))
+            clear(slots, width)
             for i in range(width):
-                self.clear(slots + i)
-                if slots[i].chosen:
-                    slots[i].first = True
-                    self.so_far[start + i] = Episode(0, 0)
+                if slots.chosen[i]:
+                    slots.first[i] = True
+                    self.so_far[self.board.starts[env] + i] = Episode(0, 0)
         else:
             actions = [self.action_leaf(env, i) for i in range(len(self.board.actions))]
-            rewards, terminated, truncated, present, info, finals = backend.step(actions, cell.op == ROLLOUT_STEP)
-            for i in range(width):
-                slots[i].reward = (<double*>rewards.data)[i]
-                slots[i].terminated = terminated.data[i]
-                slots[i].truncated = truncated.data[i]
-                slots[i].present = present.data[i]
-                slots[i].finished = False
-                if slots[i].present:
-                    self.count(start + i, i, slots[i].terminated or slots[i].truncated)
+            step = backend.step(actions, cell.op == ROLLOUT_STEP)
+            copy_from(step.rewards, slots.reward, width * sizeof(double))
+            copy_from(step.terminated, slots.terminated, width)
+            copy_from(step.truncated, slots.truncated, width)
+            copy_from(step.present, slots.present, width)
+            self.count(env, slots, width, False)
+            info = step.info
             if cell.op == ROLLOUT_STEP:
-                self.note_for_rollout(finals, info)
-        acting = backend.acting
-        for i in range(width):
-            slots[i].acting = acting.data[i]
+                self.note_for_rollout(step.finals, info)
+        copy_from(backend.acting, slots.acting, width)
         self.note_info(cell, info)
         return backend.obs
 
-    cdef inline void clear(self, Slot* slot) noexcept:
-        slot.reward = 0
-        slot.terminated = slot.truncated = slot.present = slot.finished = False
-
-    cdef inline int count(self, int64_t number, int64_t within, bint finished) except -1:
-        """Adds a slot's transition to its episode. `within` is the slot's place in its env."""
-        cdef Slot* slot = self.board.slot + number
-        cdef Episode* episode = self.so_far + number
-        if self.strict and not fabs(slot.reward) <= FLT_MAX:
-            fault = "is beyond float32's range" if isfinite(slot.reward) else "is not finite"
-            raise SlotMismatch(f"its reward {fault}: {slot.reward}", within)
-        episode.score += slot.reward
-        episode.length += 1
-        slot.first = slot.terminated or slot.truncated
-        slot.finished = finished
-        if finished:
-            self.board.finished[number] = episode[0]
-            episode[0] = Episode(0, 0)
+    cdef inline int count(self, int64_t env, Slots slots, int64_t width, bint goes_on) except -1:
+        """Adds a step to the slots' episodes."""
+        cdef Episode* so_far = self.so_far + self.board.starts[env]
+        cdef Episode* finished = self.board.finished + self.board.starts[env]
+        cdef int64_t i
+        cdef uint8_t ended
+        for i in range(width if self.strict else 0):
+            if not fabs(slots.reward[i]) <= FLT_MAX and slots.present[i]:
+                fault = "is beyond float32's range" if isfinite(slots.reward[i]) else "is not finite"
+                raise SlotMismatch(f"its reward {fault}: {slots.reward[i]}", i)
+        for i in range(width):  # with no branch, so that it is vectorised
+            ended = slots.present[i] & (slots.terminated[i] | slots.truncated[i])
+            slots.finished[i] = ended & (not goes_on)
+            slots.first[i] = ended | (slots.first[i] & ~slots.present[i])
+        for i in range(width):
+            if slots.present[i]:
+                so_far[i].score += slots.reward[i]
+                so_far[i].length += 1
+                if slots.finished[i]:
+                    finished[i] = so_far[i]
+                    so_far[i] = Episode(0, 0)
         return 0
 
     cdef dict reset_arguments(self, int64_t env, Cell* cell):
@@ -634,19 +662,19 @@ cdef class Dispatcher:
         cdef cnp.ndarray terminated = empty(count, cnp.NPY_BOOL)
         cdef cnp.ndarray truncated = empty(count, cnp.NPY_BOOL)
         cdef list notes = []
-        cdef int64_t i, j, env
+        cdef int64_t i, env, width
         cdef int64_t position = 0
-        cdef Slot* slots
+        cdef Slots slots
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
             if self.board.cell[env].note_size:
                 notes.append((position, self.board.read_note(env)))
-            slots = self.board.slot + self.board.starts[env]
-            for j in range(self.board.width(env)):
-                (<double*>rewards.data)[position] = slots[j].reward
-                terminated.data[position] = slots[j].terminated
-                truncated.data[position] = slots[j].truncated
-                position += 1
+            slots = self.board.slots(env)
+            width = self.board.width(env)
+            memcpy(<double*>rewards.data + position, slots.reward, width * sizeof(double))
+            memcpy(terminated.data + position, slots.terminated, width)
+            memcpy(truncated.data + position, slots.truncated, width)
+            position += width
         return rewards, terminated, truncated, notes
 
 
@@ -663,7 +691,7 @@ cdef class Tape:
     cdef cnp.ndarray columns
 
     def __init__(self, Board board, int64_t length, cnp.ndarray columns):
-        cdef int64_t env, j
+        cdef int64_t env
         self.board = board
         self.columns = columns
         self.rewards = np.zeros((length, board.size), np.float32)
@@ -675,34 +703,43 @@ cdef class Tape:
         self.episodes = []
         self.notes = []
         for env in range(board.envs):
-            for j in range(board.width(env)):
-                self.first.data[numbers(columns)[env] + j] = board.slot[board.starts[env] + j].first
-                self.acting.data[numbers(columns)[env] + j] = board.slot[board.starts[env] + j].acting
+            self.write_state(env, numbers(columns)[env])
+
+    cdef inline void write_state(self, int64_t env, int64_t at) noexcept:
+        memcpy(self.first.data + at, self.board.slots(env).first, self.board.width(env))
+        memcpy(self.acting.data + at, self.board.slots(env).acting, self.board.width(env))
 
     def write(self, int64_t t, cnp.ndarray envs):
         """Takes down the step that `envs` have just finished."""
-        cdef int64_t i, env, number, at
-        cdef int64_t size = self.board.size
-        cdef Slot* slot
-        cdef Episode* episode
+        cdef int64_t i, env, at
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
             if self.board.cell[env].note_size:
                 for note in self.board.read_note(env):
                     self.notes.append((t, env, len(self.episodes), note))
-            at = t * size + numbers(self.columns)[env]
-            for number in range(self.board.starts[env], self.board.starts[env + 1]):
-                slot = self.board.slot + number
-                self.first.data[at + size] = slot.first
-                self.acting.data[at + size] = slot.acting
-                if slot.present:
-                    if fabs(slot.reward) > FLT_MAX and isfinite(slot.reward):
-                        raise Mismatch(f"a reward of env {number} is beyond float32's range: {slot.reward}")
-                    (<float*>self.rewards.data)[at] = slot.reward
-                    self.terminated.data[at] = slot.terminated
-                    self.truncated.data[at] = slot.truncated and not slot.terminated
-                    self.present.data[at] = True
-                if slot.finished:
-                    episode = self.board.finished + number
-                    self.episodes.append({"return": episode.score, "length": episode.length, "env": number})
-                at += 1
+            at = t * self.board.size + numbers(self.columns)[env]
+            self.write_outcome(env, at)
+            self.write_state(env, at + self.board.size)
+
+    cdef int write_outcome(self, int64_t env, int64_t at) except -1:
+        cdef Slots slots = self.board.slots(env)
+        cdef float* rewards = <float*>self.rewards.data + at
+        cdef char* terminated = self.terminated.data + at
+        cdef char* truncated = self.truncated.data + at
+        cdef int64_t start = self.board.starts[env]
+        cdef int64_t i
+        cdef Episode episode
+        memcpy(self.present.data + at, slots.present, self.board.width(env))
+        for i in range(self.board.width(env)):
+            if not slots.present[i]:
+                continue
+            if fabs(slots.reward[i]) > FLT_MAX and isfinite(slots.reward[i]):
+                raise Mismatch(f"a reward of env {start + i} is beyond float32's range: {slots.reward[i]}")
+            rewards[i] = slots.reward[i]
+            if slots.terminated[i] or slots.truncated[i]:
+                terminated[i] = slots.terminated[i]
+                truncated[i] = not slots.terminated[i]
+            if slots.finished[i]:
+                episode = self.board.finished[start + i]
+                self.episodes.append({"return": episode.score, "length": episode.length, "env": start + i})
+        return 0

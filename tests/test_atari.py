@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import ale_py
 import cv2
 import gymnasium as gym
@@ -5,7 +7,11 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from asyncrl import collect, make_atari
+from asyncrl import WorkerError, collect, make_vec
+from asyncrl.sampler.backends import Options
+from asyncrl.sampler.backends.atari import atari_factory, make_atari
+from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.pool import Pool
 
 gym.register_envs(ale_py)
 
@@ -16,7 +22,7 @@ gym.register_envs(ale_py)
 )
 def test_frames_are_within_one_grey_level_of_gymnasiums(game, size, stack):
     theirs = FrameStackObservation(AtariPreprocessing(gym.make(game, frameskip=1), screen_size=size), stack)
-    with make_atari(game, size=size, stack=stack) as ours:
+    with make_atari(game, size=size, stack=stack, workers=0) as ours:
         assert ours.single_observation_space == theirs.observation_space
         got, expected = ours.reset(seed=3)[0], theirs.reset(seed=3)[0]
         for action in np.random.default_rng(0).integers(theirs.action_space.n, size=400):
@@ -39,12 +45,15 @@ def test_crop_and_a_frame_skip_of_one():
         assert envs.render()[0].shape == (210, 160, 3)
 
 
-def test_a_lost_life_cuts_the_return_but_the_score_is_the_whole_games():
+def test_a_lost_life_begins_an_episode_but_the_score_is_the_whole_games():
     def first_game(**options):
-        with make_atari("ALE/SpaceInvaders-v5", **options) as envs:
-            endings = total = 0
+        game = atari_factory("ALE/SpaceInvaders-v5", **options)
+        with make_vec(lambda: gym.Wrapper(game()), workers=0) as envs:
+            endings, total, ended = 0, 0, True
             for rollout in collect(envs, lambda obs: ([1], {}), length=1, seed=0):
-                endings, total = endings + rollout.terminated.sum(), total + rollout.rewards.sum()
+                assert rollout.first == ended
+                ended = rollout.terminated.item()
+                endings, total = endings + ended, total + rollout.rewards.sum()
                 if rollout.episodes:
                     assert rollout.episodes[0]["return"] == total > 30
                     return endings, rollout.episodes
@@ -53,10 +62,38 @@ def test_a_lost_life_cuts_the_return_but_the_score_is_the_whole_games():
     assert (lives, one, cut) == (3, 1, whole)
 
 
+def test_the_episode_limit_counts_a_whole_game_and_restarts_it():
+    options = Options(info_last=("lives",), max_episode_steps=60)
+    with closing(Pool([atari_factory("ALE/Breakout-v5", life_loss=True)], 0, options=options)) as pool:
+        collector = Collector(pool, 60, 1, record=False)
+        collector.resume(0)
+        rollout = collector.rollout(lambda *_: ([[1]], {}))
+        (episode,) = rollout.episodes
+        assert (episode["length"], episode["cut"]) == (60, 1)
+        assert episode["info/lives"] == 5 - rollout.terminated.sum() < 5 == pool.call("ale")[0].lives()
+
+
+def test_the_idle_start_presses_nothing_where_action_0_is_fire():
+    class Watched:
+        def __getattr__(self, name):
+            return getattr(ale, name)
+
+        def act(self, action):
+            pressed.add(action.name)
+            return ale.act(action)
+
+    env, pressed = atari_factory("ALE/Backgammon-v5")(), set()
+    ale, env.ale = env.ale, Watched()
+    env.reset(seed=0)
+    assert pressed == {"NOOP"}
+    env.step(0)
+    assert pressed == {"NOOP", "FIRE"}
+
+
 @pytest.mark.parametrize("fire", [False, True])
 def test_fire_on_reset_serves_the_ball_and_the_frame_limit_truncates(fire):
     options = {"fire_on_reset": fire, "sticky": 0, "env_kwargs": {"max_num_frames_per_episode": 400}}
-    with make_atari("ALE/Breakout-v5", noop_max=0, **options) as envs:
+    with make_atari("ALE/Breakout-v5", noop_max=0, workers=0, **options) as envs:
         envs.reset(seed=0)
         _, _, terminated, truncated, info = [envs.step([3]) for _ in range(100 - fire)][-1]
         assert (info["lives"][0], terminated[0], truncated[0]) == (5 - fire, False, True)
@@ -68,6 +105,12 @@ def test_bad_options_are_named():
         ("ALE/Pong-v5", {"sticky": 2}, "sticky"),
         ("ALE/Pong-v5", {"env_kwargs": {"dificulty": 1}}, "'difficulty'"),
         ("ALE/Pong-v5", {"crop": (0, 300, 0, 160)}, "must fit"),
+        ("ALE/Pong-v5", {"crop": (34, 194)}, "four numbers"),
     ):
         with pytest.raises((ValueError, RuntimeError), match=cause):
-            make_atari(env, **options)
+            make_atari(env, workers=0, **options)
+    with pytest.warns(UserWarning, match="skips 2 to 4 frames at random"):
+        envs = make_atari("Pong-v4", workers=0)
+    envs.reset()
+    with pytest.raises(WorkerError, match=r"action 99 is not in .*Discrete\(6\)"):
+        envs.step([99])

@@ -296,7 +296,7 @@ class Undeclared(Counters):
         ("Pendulum-v1", {"batched": True}, "no vector_entry_point"),
         (Counters, {"batched": True, "autoreset_mode": "SameStep"}, "its own autoreset_mode, NextStep"),
         (Counters, {"batched": True, "batch_size": 2}, "step 4 at a time"),
-        (Unequal, {}, r"observation_space of 'late' is Discrete\(4\).*Pad"),
+        (Unequal, {}, r"observation_space of 'late' is Discrete\(4\).*padding"),
     ],
 )
 def test_what_cannot_be_a_backend_is_told_why(env, options, cause):

@@ -4,8 +4,10 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -14,10 +16,11 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TOYS, open_resources, python
+from support import TOYS, open_resources, python, wait_until
 from toys import Counter, Faulty, Slow
 
-from asyncrl import WorkerError, make_vec
+from asyncrl import WorkerError, collect, make_vec
+from asyncrl.sampler.factories import factory_for, find_spec
 
 
 class Returns(gym.Env):
@@ -42,7 +45,7 @@ def step_once(factory, **options):
 @pytest.mark.parametrize("obs", [[1, 2], np.array([1.0, 2.0]), np.array([1, 0, 2], "f4")[::2], np.array([1, 2], ">f4")])
 @pytest.mark.parametrize("reward", [np.array([2.0]), np.float32(2), 2])
 def test_loose_observations_and_rewards(obs, reward):
-    result = step_once(partial(Returns, obs, reward))
+    result = step_once(partial(Returns, obs, reward), workers=0)
     assert (result[0].tolist(), result[0].dtype, result[1].tolist()) == ([[1, 2]], np.float32, [2])
 
 
@@ -59,8 +62,8 @@ def test_loose_observations_and_rewards(obs, reward):
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(kwargs, cause):
-    with pytest.raises(WorkerError, match=rf"env \d \(worker \d\): .*{cause}"):
-        step_once(partial(Returns, **kwargs), num_envs=2, workers=2)
+    with pytest.raises(WorkerError, match=rf"env 0 \(worker 0\): .*{cause}"):
+        step_once(partial(Returns, **kwargs), workers=1)
 
 
 def test_actions_of_variable_size_are_refused_by_name():
@@ -116,11 +119,56 @@ def test_classes_and_ids_from_the_main_script_and_no_close():
 
 
 def test_ways_to_name_an_env():
-    assert step_once(f"{TOYS}:Counter", env_kwargs={"length": 1})[2].all()
-    assert step_once("ale_py:ALE/Pong-v5")[0].shape == (1, 210, 160, 3)
-    for name, cause in (("CartPol-v1", "'CartPole-v1'"), (f"{TOYS}:Countr", "'Counter'"), ("no.py:x", "no file")):
+    assert step_once(f"{TOYS}:Counter", env_kwargs={"length": 1}, workers=0)[2].all()
+    assert step_once("toys:Counter", env_kwargs={"length": 1}, workers=0)[2].all()
+    assert find_spec("ale_py:ALE/Pong-v5") is find_spec("ALE/Pong") is gym.spec("ALE/Pong-v5")
+    assert find_spec("CartPole").id == "CartPole-v1"
+    for name, cause in (
+        ("CartPol-v1", "'CartPole-v1'.*module:CartPol-v1"),
+        (f"{TOYS}:Countr", "'Counter'"),
+        ("toys:Countr", "'Counter'"),
+        ("no.py:x", "no file"),
+        ("no_such_module:x", "cannot be imported"),
+    ):
         with pytest.raises(ValueError, match=cause):
             make_vec(name)
+    with pytest.raises(ValueError, match="takes no argument 'render_mode'"):
+        factory_for(Counter, {"render_mode": "rgb_array"})
+
+
+def test_a_module_in_the_current_folder_is_found_last_and_its_own_id_wins(tmp_path, monkeypatch):
+    (tmp_path / "nearby_envs.py").write_text(
+        "import gymnasium, toys\n"
+        "class Mine(toys.Counter): pass\n"
+        "class CartPole(toys.Counter): pass\n"
+        "gymnasium.register('Mine-v3', 'nearby_envs:Mine', kwargs={'length': 9})\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    before = list(sys.path)
+    assert factory_for("nearby_envs:Mine")().unwrapped.length == 9
+    assert isinstance(factory_for("nearby_envs:CartPole")(), Counter)
+    assert sys.path == [*before, str(tmp_path)]
+    del gym.registry["Mine-v3"], sys.modules["nearby_envs"]
+
+
+def test_one_object_for_two_envs_is_refused():
+    env = Counter()
+    with pytest.raises(WorkerError, match=r"env 1 .*same object as env 0.*lambda: MyEnv\(\)"):
+        make_vec(lambda: gym.Wrapper(env), num_envs=2, workers=1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pool_that_is_too_large_is_refused_after_one_env(workers):
+    built = []
+
+    def large():
+        assert not built
+        built.append(Returns(space=spaces.MultiBinary(10**9)))
+        return built[0]
+
+    with pytest.raises(OSError, match=r"needs 200 TB.*fewer envs"):
+        make_vec(large, num_envs=100_000, workers=workers)
 
 
 def test_workers_follow_affinity_and_pinning_is_opt_in():
@@ -138,7 +186,7 @@ def test_workers_follow_affinity_and_pinning_is_opt_in():
         os.sched_setaffinity(0, cores)
 
 
-@given(count=st.integers(2, 9), workers=st.integers(0, 4), batch=st.integers(1, 9), copy=st.booleans())
+@given(count=st.integers(2, 9), workers=st.sampled_from([0, 0, 1, 2, 4]), batch=st.integers(1, 9), copy=st.booleans())
 def test_send_and_recv_keep_each_envs_order_and_views_last_until_the_next_recv(count, workers, batch, copy):
     batch, steps, sent = min(batch, count), np.zeros(count), np.zeros(count)
     with make_vec(partial(Counter, 1000), num_envs=count, workers=workers, batch_size=batch, copy=copy) as envs:
@@ -179,6 +227,7 @@ def test_calls_out_of_order_are_errors_that_spoil_nothing():
     for ids in ([0, 0], [0, 2], [-1, 0], [0.0, 1.0]):
         with pytest.raises(ValueError, match="env"):
             envs.send([0, 0], ids)
+    envs.send([], [])
     envs.send([1, 2])
     with pytest.raises(RuntimeError, match="recv"):
         envs.step([0, 0])
@@ -198,13 +247,52 @@ def test_calls_out_of_order_are_errors_that_spoil_nothing():
     [
         ("raise", "raised ZeroDivisionError: the simulator broke.*Traceback"),
         ("segfault", "was killed by SIGSEGV.*toys.py"),
-        ("hang", "has not answered for 0.5 s.*stuck_in_the_simulator"),
+        ("hang", "has not answered for 0.3 s.*stuck_in_the_simulator"),
     ],
 )
 def test_a_failing_env_is_named(place, fault, cause):
     healthy = partial(Faulty, place="nowhere")
     with pytest.raises(WorkerError, match=rf"(?s)^env 3 \(worker 1\) {cause}"):
-        step_once([healthy] * 3 + [partial(Faulty, fault, place, 1)], workers=2, stall_limit=0.5)
+        step_once([healthy] * 3 + [partial(Faulty, fault, place, 1)], workers=2, stall_limit=0.3)
+
+
+def test_the_async_halves_come_in_pairs_and_can_time_out():
+    with make_vec(partial(Slow, 0.2), workers=1) as envs:
+        with pytest.raises(gym.error.NoAsyncCallError):
+            envs.reset_wait()
+        envs.reset(seed=0)
+        envs.step_async([2])
+        for wrong in (envs.reset_async, partial(envs.step_async, [0]), partial(envs.send, [0])):
+            with pytest.raises(gym.error.AlreadyPendingCallError, match="step_wait"):
+                wrong()
+        with pytest.raises(multiprocessing.TimeoutError):
+            envs.step_wait(0.01)
+        assert envs.step_wait(10)[1] == 2
+        with pytest.raises(gym.error.NoAsyncCallError):
+            envs.step_wait()
+
+
+@pytest.mark.parametrize("way", ["step", "recv", "collect"])
+def test_a_second_thread_is_refused_and_close_wakes_the_first(way, tmp_path):
+    class Stuck(Counter):
+        def step(self, action):
+            (tmp_path / "stuck").touch()
+            time.sleep(1000)
+
+    waits = {
+        "step": lambda: envs.step([0]),
+        "recv": lambda: (envs.send([0]), envs.recv()),
+        "collect": lambda: next(collect(envs, lambda obs: ([0], {}))),
+    }
+    with ThreadPoolExecutor() as threads, make_vec(Stuck, workers=1) as envs:
+        envs.reset()
+        waiter = threads.submit(waits[way])
+        wait_until((tmp_path / "stuck").exists)
+        time.sleep(0.05)  # from `send` to `recv`
+        with pytest.raises(RuntimeError, match="another thread"):
+            envs.recv()
+        envs.close()
+        assert isinstance(waiter.exception(5), gym.error.ClosedEnvironmentError)
 
 
 def test_an_interrupted_step_can_be_followed_by_a_reset():

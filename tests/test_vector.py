@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from toys import Counter
 
 from asyncrl import make_vec
+from asyncrl.sampler.spaces import describe, to_gymnasium
 
 DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
@@ -24,15 +25,29 @@ leaves = st.one_of(
     ),
     st.builds(spaces.Discrete, st.integers(1, 9), start=st.integers(-5, 5), dtype=st.sampled_from(["i2", "i8"])),
     st.builds(lambda shape: spaces.MultiDiscrete(np.full(shape, 4), start=np.full(shape, -1)), shapes.filter(len)),
-    st.builds(spaces.MultiBinary, shapes.filter(len)),
+    st.builds(spaces.MultiBinary, st.integers(1, 3) | shapes.filter(lambda shape: len(shape) > 1)),
 )
-any_space = st.recursive(
-    leaves,
-    lambda parts: (
-        st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple)
-        | st.dictionaries(st.sampled_from("cab"), parts, min_size=1).map(lambda found: spaces.Dict(list(found.items())))
-    ),
-    max_leaves=5,
+
+
+def nested(leaves):
+    return st.recursive(
+        leaves,
+        lambda parts: (
+            st.lists(parts, min_size=1, max_size=3).map(spaces.Tuple)
+            | st.dictionaries(st.sampled_from("cab"), parts, min_size=1).map(lambda d: spaces.Dict(list(d.items())))
+        ),
+        max_leaves=5,
+    )
+
+
+any_space = nested(leaves)
+variable_size = st.sampled_from(
+    [
+        spaces.Text(5),
+        spaces.Sequence(spaces.Discrete(3)),
+        spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+        spaces.Graph(spaces.Discrete(3), None),
+    ]
 )
 Point = collections.namedtuple("Point", "x y")
 
@@ -48,7 +63,7 @@ def assert_same(ours, theirs):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)
     else:
-        np.testing.assert_array_equal(ours, theirs)
+        assert np.array_equal(ours, theirs), (ours, theirs)
 
 
 class Chatty(gym.Env):
@@ -94,11 +109,11 @@ class Chatty(gym.Env):
 
 @settings(max_examples=100)
 @given(
-    observations=any_space,
+    observations=any_space | nested(leaves | variable_size),
     actions=any_space,
     mode=st.sampled_from(AutoresetMode),
     count=st.integers(1, 5),
-    workers=st.integers(0, 3),
+    workers=st.sampled_from([0, 0, 0, 0, 1, 2, 3]),  # processes are slow to start
     seed=st.integers(0, 1000),
     copied=st.booleans(),
 )
@@ -108,18 +123,38 @@ def test_equal_to_sync_vector_env(observations, actions, mode, count, workers, s
     with make_vec(factories, workers=workers, autoreset_mode=mode, copy=copied) as ours:
         for name in ("single_observation_space", "observation_space", "action_space", "metadata", "render_mode"):
             assert getattr(ours, name) == getattr(theirs, name)
-        assert_same(ours.reset(seed=seed, options={"hint": 1}), theirs.reset(seed=seed, options={"hint": 1}))
+        ours.reset_async(seed, {"hint": 1})
+        assert_same(ours.reset_wait(), theirs.reset(seed=seed, options={"hint": 1}))
         theirs.action_space.seed(seed)
         for t in range(12):
             action = theirs.action_space.sample()
             expected = theirs.step(action)
             if t % 4 == 1:
                 ours.send(action)
-            assert_same(ours.recv()[:5] if t % 4 == 1 else ours.step(action), expected)
+                assert_same(ours.recv()[:5], expected)
+            elif t % 4 == 2:
+                ours.step_async(action)
+                assert_same(ours.step_wait(), expected)
+            else:
+                assert_same(ours.step(action), expected)
             mask = expected[2] | expected[3] if mode is AutoresetMode.DISABLED else np.arange(count) == t % 8
             if mask.any():
                 seeds, options = [None if env % 2 else t for env in range(count)], {"reset_mask": mask}
                 assert_same(ours.reset(seed=seeds, options=options), theirs.reset(seed=seeds, options=options))
+
+
+@given(any_space)
+def test_a_described_space_can_be_rebuilt(space):
+    described = describe(space)
+    assert to_gymnasium(described) == space
+    assert all(leaf.low.ndim == leaf.high.ndim == 0 for leaf in described.leaves)
+    sample = space.sample()
+    assert_same(described.nest(described.split(sample, "")), sample)
+
+
+def test_bounds_that_differ_are_kept():
+    for space in (spaces.Box(np.float32([0, -1]), np.inf), spaces.MultiDiscrete([[2, 3]], "u1", start=[[0, 253]])):
+        assert to_gymnasium(describe(space)) == space
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -43,7 +43,7 @@ class Rollout:
     next_obs: Any = None  # [T, B, ...], if asked for: what each step led to, an episode's last observation included
 
 
-class Group(NamedTuple):
+class Share(NamedTuple):
     """Envs that step together."""
 
     envs: np.ndarray
@@ -91,7 +91,7 @@ class Collector:
             if len(envs):
                 span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
                 columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
-                self.groups.append(Group(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
+                self.groups.append(Share(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
         """Carries on from the envs' present state, and resets those that have none, or all of them."""
@@ -105,7 +105,7 @@ class Collector:
                 pool.move_obs(self.rows)
                 chosen = ~pool.board.cells["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
                 if not pool.can_be_absent:
-                    chosen |= ~pool.board.slots["acting"]
+                    chosen |= ~pool.board.acting()
                 if chosen.any():
                     envs = pool.reset(chosen, self.rows, Op.ROLLOUT_RESET, seeds)
                     pool.wait()
@@ -321,25 +321,25 @@ def collect(
         raise TypeError(f"info_keys must be a list of strings, got {info_keys!r}")
     length = whole("length", length)
     seed = seed if seed is None else whole("seed", seed, 0)
-    ours = envs
-    if not isinstance(ours, VectorEnv):  # it is never closed, since that would close the caller's envs
+    if isinstance(envs, VectorEnv):
+        pool = envs._pool
+    else:  # this pool is never closed, since that would close the caller's envs
         pool = Pool([lambda num_envs: envs] * envs.num_envs, 0, options=Options(batched=True))
-        ours = VectorEnv(pool, None, True, gym.vector.AutoresetMode.NEXT_STEP)
-    collector = Collector(ours._pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
-    on_leaves = _on_leaves(act, ours._pool, stateful, ours.copy)
-    layout = ours._pool.layout
+    collector = Collector(pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
+    on_leaves = _on_leaves(act, pool, stateful, copy=not isinstance(envs, VectorEnv) or envs.copy)
 
-    def one_rollout(ours: VectorEnv, seed: int | None) -> Rollout:
-        collector.resume(seed, restart=ours._hand_over(collector))
+    def one_rollout(envs: gym.vector.VectorEnv, seed: int | None) -> Rollout:
+        collector.resume(seed, restart=isinstance(envs, VectorEnv) and envs._hand_over(collector))
         rollout = collector.rollout(on_leaves)
-        names = ("obs", "last_obs", "final_obs", "next_obs")[: 3 + bool(next_obs)]
-        nested = {name: nest(layout.ring_tree, getattr(rollout, name)) for name in names}
-        return replace(rollout, actions=nest(layout.action_tree, rollout.actions), **nested)
+        names = ["obs", "last_obs", "final_obs", "next_obs"] if next_obs else ["obs", "last_obs", "final_obs"]
+        nested = {name: nest(pool.layout.ring_tree, getattr(rollout, name)) for name in names}
+        return replace(rollout, actions=nest(pool.layout.action_tree, rollout.actions), **nested)
 
-    def rollouts(ours: VectorEnv, seed: int | None) -> Iterator[Rollout]:
+    def rollouts(seed: int | None) -> Iterator[Rollout]:
+        take = guarded(one_rollout) if isinstance(envs, VectorEnv) else one_rollout
         while not envs.closed:
-            yield (guarded(one_rollout) if ours is envs else one_rollout)(ours, seed)
+            yield take(envs, seed)
             seed = None
         raise ValueError("this vector env is closed")
 
-    return rollouts(ours, seed)
+    return rollouts(seed)

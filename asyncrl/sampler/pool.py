@@ -94,6 +94,7 @@ class Pool:
         self.workers = min(workers, len(factories))
         self.options = options
         self.on_wait = on_wait
+        self.closed = False
         self.needs_reset = True  # some worker's envs are new
         self._on_worker_error = on_worker_error
         # A worker's replacement is told these again:
@@ -150,7 +151,7 @@ class Pool:
     @property
     def waited(self) -> float:
         """Seconds spent waiting for envs, or stepping them here."""
-        return self.dispatcher.waited
+        return self._waited_in_all if self.closed else self.dispatcher.waited
 
     @waited.setter
     def waited(self, seconds: float) -> None:
@@ -207,6 +208,8 @@ class Pool:
 
     def ask(self, method: str, arguments: Callable[[int, int], tuple[Any, ...]], first_only: bool = False) -> list[Any]:
         """Calls a method of each Shard, with the arguments for its range of factories. Not for the per-step path."""
+        if self.closed:
+            raise ValueError("the envs are closed")
         self.settle()
         if not (group := self._group):
             return [self._shard.answer(method, arguments(0, self._shares[-1]))]
@@ -270,7 +273,7 @@ class Pool:
         elif options is not None:  # all that is left of a reset_mask, which may come at every step
             op = Op.RESET_WITH_NO_OPTIONS
         self.wait()
-        self.board.slots["chosen"] = chosen
+        self.board.choose(np.ascontiguousarray(chosen))
         envs = np.flatnonzero(np.logical_or.reduceat(chosen, self.starts[:-1]))
         self.dispatcher.submit(envs, None if rows is None else rows[envs], op, None)
         return envs
@@ -287,6 +290,9 @@ class Pool:
 
     def close(self, graceful: bool = False) -> None:
         """`graceful` gives the envs longer to close, unless one of them is in the middle of a call."""
+        if hasattr(self, "dispatcher"):
+            self._waited_in_all = self.dispatcher.waited
+        self.closed = True
         with self._cleanup:
             if self._group and graceful and not self._group.status[:, BUSY].any():
                 self._group.close(graceful=True)

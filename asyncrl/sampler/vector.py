@@ -297,7 +297,7 @@ class VectorEnv(gym.vector.VectorEnv):
         if not self._started:
             raise gym.error.ResetNeeded("call reset() or async_reset() before stepping")
         if self.autoreset_mode is AutoresetMode.DISABLED:
-            finished = np.flatnonzero(~self._pool.board.slots["acting"])
+            finished = np.flatnonzero(~self._pool.board.acting())
             if len(finished) and len(finished := finished if ids is None else np.intersect1d(finished, ids)):
                 raise gym.error.ResetNeeded(f"envs {finished.tolist()} have finished: reset them with a reset_mask")
 

@@ -50,8 +50,8 @@ class Game(Batch):
             if space != first:
                 raise Mismatch(
                     f"its agents share one policy, but the {name} of {agent!r} is {space} and that of "
-                    f"{self.agents[0]!r} is {first}. Pad them to one size, as SuperSuit's pad_observations_v0 and "
-                    "pad_action_space_v0 do."
+                    f"{self.agents[0]!r} is {first}. Make them equal by padding, with the PadObservations and "
+                    "PadActionSpace wrappers in pettingzoo.utils.wrappers."
                 )
         return first
 
