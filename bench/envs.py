@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+BATCHED = "batched CartPole"  # gymnasium's numpy one
+
 
 class Free(gym.Env):
     """Costs nothing but its 4×84×84 observation, so that the transport is all there is to measure."""

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 
 from asyncrl.core.host import cpu_count
-from bench.envs import make, random_actions
+from bench.envs import BATCHED, make, random_actions
 from bench.harness import Meter, meter
 
 
@@ -29,6 +29,12 @@ def _bare_envs(name: str, count: int) -> Callable[[], None]:
     return step
 
 
+def _bare_batch(name: str, count: int) -> Callable[[], object]:
+    envs, actions = gym.make_vec("CartPole-v1", count, "vector_entry_point"), random_actions(2, count)
+    envs.reset(seed=0)
+    return lambda: envs.step(next(actions))
+
+
 def _bare_emulators(name: str, count: int) -> Callable[[], None]:
     games: list[Any] = [gym.make(f"ale_py:{name}").unwrapped.ale for _ in range(count)]  # type: ignore[attr-defined]
     codes = games[0].getMinimalActionSet()
@@ -44,15 +50,16 @@ def _bare_emulators(name: str, count: int) -> Callable[[], None]:
     return step
 
 
-def bare(name: str, count: int, together: bool = False) -> Meter:
+def bare(name: str, count: int, together: bool = False, processes: int | None = None) -> Meter:
     """One process for each core, with no transport: the limit. `together` makes them all spin for the slowest."""
-    context, cores = multiprocessing.get_context("fork"), min(cpu_count(), count)
+    context, cores = multiprocessing.get_context("fork"), min(processes or cpu_count(), count)
     start, rates = context.Barrier(cores + 1), context.SimpleQueue()
 
     done = context.RawArray("q", cores)
 
     def work(rank: int) -> None:
-        step = (_bare_emulators if "Pong" in name else _bare_envs)(name, count // cores)
+        build = _bare_emulators if "Pong" in name else _bare_batch if name == BATCHED else _bare_envs
+        step = build(name, count // cores)
 
         def step_and_wait() -> None:
             step()
