@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncrl.algos.policy import Policy
+    from asyncrl.algos.algorithm import Algorithm
     from asyncrl.algos.returns import vtrace
     from asyncrl.core.arrays import SharedArrays
     from asyncrl.core.checks import WorkerError
@@ -16,19 +16,23 @@ if TYPE_CHECKING:
     from asyncrl.core.ring import Ring
     from asyncrl.core.store import Store
     from asyncrl.core.workers import Workers
-    from asyncrl.sampler.atari import make_atari
+    from asyncrl.nets.policy import Policy
+    from asyncrl.sampler.backends.atari import make_atari
     from asyncrl.sampler.collect import Rollout, collect
     from asyncrl.sampler.vector import make_vec
+    from asyncrl.train.attempt import Result, Run
     from asyncrl.train.evaluate import evaluate, load
-    from asyncrl.train.run import Result, run
+    from asyncrl.train.run import run
 
 __version__ = "0.1.0"
 __all__ = [
+    "Algorithm",
     "Policy",
     "ReplayMemory",
     "Result",
     "Ring",
     "Rollout",
+    "Run",
     "SharedAdam",
     "SharedArrays",
     "SharedRMSProp",
@@ -45,11 +49,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Policy": "algos.policy",
+    "Algorithm": "algos.algorithm",
+    "Policy": "nets.policy",
     "ReplayMemory": "core.replay",
-    "Result": "train.run",
+    "Result": "train.attempt",
     "Ring": "core.ring",
     "Rollout": "sampler.collect",
+    "Run": "train.attempt",
     "SharedAdam": "core.optim",
     "SharedArrays": "core.arrays",
     "SharedRMSProp": "core.optim",
@@ -59,7 +65,7 @@ _HOMES = {
     "collect": "sampler.collect",
     "evaluate": "train.evaluate",
     "load": "train.evaluate",
-    "make_atari": "sampler.atari",
+    "make_atari": "sampler.backends.atari",
     "make_vec": "sampler.vector",
     "run": "train.run",
     "vtrace": "algos.returns",
@@ -67,8 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":
-        return importlib.import_module("asyncrl.torch")
+    if name in ("algos", "torch"):
+        return importlib.import_module(f"asyncrl.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'asyncrl' has no attribute {name!r}")
     return getattr(importlib.import_module(f"asyncrl.{_HOMES[name]}"), name)

@@ -6,8 +6,8 @@ from numpy import ndarray
 
 from asyncrl.core.segment import Segment
 from asyncrl.sampler.backends.slots import Report
+from asyncrl.sampler.layout import Layout
 from asyncrl.sampler.shard import Shard
-from asyncrl.sampler.spaces import Layout
 
 class Op(IntEnum):
     RESET = 0

@@ -24,7 +24,7 @@ from asyncrl.core.child import BUSY, CALLS
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends.masks import SlotMismatch
 from asyncrl.sampler.backends.slots import as_reward, reset_result, step_result
-from asyncrl.sampler.spaces import as_rows
+from asyncrl.sampler.layout import as_rows
 
 cnp.import_array()
 

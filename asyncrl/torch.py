@@ -20,12 +20,12 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
-    """A module's parameters and buffers, from any device, as arrays: `Store(state_arrays(module))`."""
+    """The `module`'s parameters and buffers, from any device, as arrays: `Store(state_arrays(module))`."""
     return {name: _bits(tensor).cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
 def publish(store: Store, module: nn.Module) -> int:
-    """Publishes a module's parameters and buffers as one version, and returns its number."""
+    """Publishes the `module`'s parameters and buffers to `store` as one version, and returns its number."""
     for name, tensor in module.state_dict().items():
         if tensor.dtype == torch.bfloat16 and name in store._fields and store._fields[name][1] != np.int16:
             raise Mismatch(f"{name!r} is bfloat16 in the module and {store._fields[name][1]} in the Store")
@@ -33,7 +33,10 @@ def publish(store: Store, module: nn.Module) -> int:
 
 
 def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, timeout: float | None = None) -> int:
-    """Loads the newest version into a module on any device, and returns its number. It waits as `Store.pull` does."""
+    """Loads the newest version in `store` into a `module` on any device, and returns its number.
+
+    `newer_than` and `timeout` are as in `Store.pull`.
+    """
     state = {name: _bits(tensor) for name, tensor in module.state_dict().items()}
     # A tensor on another device goes through one on the CPU, so the Store checks every shape and dtype.
     staged = {name: x if x.is_cpu else torch.empty_like(x, device="cpu") for name, x in state.items()}
@@ -61,6 +64,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Shares one more `param_group`. It must come before the workers start."""
         super().add_param_group(param_group)
         params = param_group["params"]
         if not all(param.is_cpu and param.dtype == torch.float32 for param in params):
@@ -70,7 +74,10 @@ class _SharedOptimizer(torch.optim.Optimizer):
         self.shared.append(self._core(arrays, **{name: param_group[name] for name in self._options}))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A gradient that is not finite raises FloatingPointError, and no weight of its group changes."""
+        """Updates the shared weights and refreshes this process's, after calling `closure` if there is one.
+
+        A gradient that is not finite raises FloatingPointError, and no weight of its group changes.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         for group, shared in zip(self.param_groups, self.shared, strict=True):
@@ -95,7 +102,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
         return {**super().state_dict(), "shared": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also makes this process's parameters the shared weights, so load the module's state first."""
+        """Takes a `state_dict`, and makes this process's parameters the shared weights: load the module's first."""
         super().load_state_dict(state_dict)
         for group, shared, state in zip(self.param_groups, self.shared, state_dict["shared"], strict=True):
             shared.load_state_dict({name: tensor.numpy() for name, tensor in state.items()})
@@ -107,7 +114,10 @@ class _SharedOptimizer(torch.optim.Optimizer):
 
 
 class SharedRMSProp(_SharedOptimizer):
-    """`asyncrl.SharedRMSProp` for a module's parameters. `max_norm` clips each group's gradient."""
+    """`asyncrl.SharedRMSProp` for a module's `params`, with the same `lr`, `alpha`, `eps` and `bias_correction`.
+
+    `max_norm` clips each group's gradient.
+    """
 
     _core, _options = optim.SharedRMSProp, ("lr", "alpha", "eps", "bias_correction")
 
@@ -125,7 +135,10 @@ class SharedRMSProp(_SharedOptimizer):
 
 
 class SharedAdam(_SharedOptimizer):
-    """`asyncrl.SharedAdam` for a module's parameters. `max_norm` clips each group's gradient."""
+    """`asyncrl.SharedAdam` for a module's `params`, with the same `lr`, `betas` and `eps`.
+
+    `max_norm` clips each group's gradient.
+    """
 
     _core, _options = optim.SharedAdam, ("lr", "betas", "eps")
 

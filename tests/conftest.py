@@ -2,7 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import descendants, has_gpu, named_segments
+from support import descendants, has_gpu, named_segments, wait_until
 
 # No shrinking: examples start processes, so it would take minutes.
 settings.register_profile(
@@ -22,7 +22,7 @@ def nothing_left_behind():
     before = named_segments()
     yield
     assert descendants(os.getpid()) == []
-    assert named_segments() <= before
+    wait_until(lambda: named_segments() <= before, 2)  # a test in the other process may be making one
 
 
 def pytest_collection_modifyitems(items):

@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import re
 import signal
 import termios
 
+import gymnasium as gym
 import pytest
 import torch
 from support import ROOT, TOYS, as_json, launched, wait_until
@@ -69,6 +71,34 @@ def test_plain_lines_and_the_summary(cli):
     assert "2,048 steps" in out and "seed 7" in out and "waiting" in out and "would" in out
 
 
+def test_lists_and_numbers_as_people_type_them(cli, tmp_path):
+    flags = "run", f"{ROOT}/examples/inventory.py:make", "--workers=0", "--steps=1", "--set=mask=obs:fits", "--json"
+    typed = "--set=info_sum=[lost_sales, stock]", "--set=info_last=stok", "--target-return", "-1e2"
+    status, out, err = cli(*flags, *typed, "--set", "convs=(16,8,4)", "--out", tmp_path)
+    assert status == 0 and [key for key in json.loads(out) if "/" in key] == ["info/lost_sales", "info/stock"]
+    assert "warning: no episode's info has had 'stok'" in err and "warning: the setting convs has no effect" in err
+    assert "target_return = -100.0" in (tmp_path / "settings.toml").read_text()
+    assert "(greedy; --stochastic" in cli("eval", tmp_path, "--episodes=1")[1]
+    assert "1 of them cut short" in cli("eval", tmp_path, "--episodes=1", "--max-episode-steps=5")[1]
+    status, _, err = cli("eval", tmp_path, "--video", tmp_path / "film.gif")
+    assert status == 2 and "takes no argument 'render_mode'" in err
+
+
+def test_the_summary_says_what_is_wrong_and_where_the_time_went(cli):
+    def summary(env, *flags):
+        return cli("run", env, "--seed=1", *flags)[1]
+
+    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
+    assert "--set mask=info:action_mask" in summary(taxi, "--steps=1")
+    assert "action_mask" not in summary(taxi, "--steps=1", "--set=mask=info:action_mask")
+    assert "No reward was ever seen" in summary(f"{TOYS}:Barren", "--steps=1")
+    wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--workers=0")
+    assert "entropy is gone" in wild and ("not risen" in wild or "fell from" in wild)
+    assert "try" not in summary("CartPole-v1", "--steps=12000", "--workers=0")
+    slow = summary(f"{TOYS}:Slow", "--steps=1", "--env-arg=seconds=0.01", "--set=num_envs=1", "--workers=1")
+    assert int(re.search(r"env .*? (\d+)%", slow)[1]) > 50
+
+
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
@@ -90,7 +120,7 @@ def test_a_terminal_gets_a_bar():
         (["CartPole-v1", "--set", "gamma=1.5"], "gamma must be a number from 0 up to 1; got 1.5"),
         (["CartPole-v1", "--set", "lr=1e999"], "lr must be"),
         (["CartPole-v1", "--steps", "1.5"], "steps must be a whole number"),
-        (["CartPole-v1", "--steps", "1,000"], "steps must be a whole number"),
+        (["CartPole-v1", "--steps", "1,000"], "steps must be a whole number from 1, with no commas"),
         (["CartPole-v1", "--workers", "100000"], "up to 1,024"),
         (["CartPole-v1", "--device", "gpu"], "auto, cpu, cuda or cuda:N"),
         (["CartPole-v1", "--algo", "a3c", "--device", "cuda"], "CPUs only"),
@@ -98,6 +128,9 @@ def test_a_terminal_gets_a_bar():
         (["CartPole-v1", "--config", "missing.toml"], "missing.toml: No such file"),
         (["CartPole-v1", "--seeds", "1,1"], "must differ"),
         (["no_such_module:Env-v0"], "cannot be imported"),
+        (["Missing-v0"], "write module:Missing-v0"),
+        (["CartPole-v1", "--algo", "os:getcwd"], "a subclass of asyncrl.Algorithm"),
+        (["CartPole-v1", "--set", "convs=(16,8)"], "a list of 3 values"),
         ([], "an env is needed"),
     ],
 )
@@ -111,6 +144,22 @@ def test_what_cannot_be_done_here(cli):
     assert "needs Discrete actions" in cli("run", "Pendulum-v1", "--algo", "dqn")[2]
     assert "--shm-size" in cli("run", "CartPole-v1", "--algo", "dqn", "--set", "replay_size=1e12")[2]
     assert "of memory" in cli("run", "asyncrl/Catch-v0", "--set", "num_envs=1e6", "--set", "rollout=1e5")[2]
+    assert "needs Box actions" in cli("run", "CartPole-v1", "--algo", "sac")[2]
+    assert "Lower hidden" in cli("run", "CartPole-v1", "--set", f"hidden={[16384] * 100}")[2]
+    assert (
+        "Lower replay_size"
+        in cli(
+            "run",
+            "ALE/Pong-v5",
+            "--algo=dqn",
+            "--set=replay_size=5e7",
+            "--set=frame_size=160",
+            "--set=convs=(1,9,9)",
+            "--workers=0",
+            "--set=num_envs=1",
+            "--device=cpu",
+        )[2]
+    )
     status, _, err = cli("run", "CartPole-v1", "--device", f"cuda:{99 * torch.backends.cuda.is_built()}")
     assert status == 2 and "was asked for" in err
 

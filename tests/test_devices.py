@@ -1,107 +1,267 @@
-"""The path of a device with its own memory: on a stand-in whose copies finish late, and on CUDA where there is one."""
+"""The path of a device with its own memory: on stand-ins, and on CUDA where there is one."""
 
+import collections
+import gc
 import os
-from functools import partial
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from support import ROOT, python, succeed
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from toy_games import Nim
 from toys import Counter, Recall
 
 import asyncrl
-from asyncrl.algos.qlearning import q_values
-from asyncrl.sampler.pool import Pool
-from asyncrl.train import trainer
-from asyncrl.train.agent import Replica
-from asyncrl.train.device import Device
+from asyncrl.sampler.collect import Collector
+from asyncrl.train import backends
+from asyncrl.train.actor import Actor
+from asyncrl.train.backends.cpu import Device
+from asyncrl.train.backends.cuda import packed
+from asyncrl.train.backends.graphs import Graphs
+from asyncrl.train.distributed import can_use_nccl
+from asyncrl.train.learner import Learner
+
+pytestmark = pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
+TD3 = f"{ROOT}/examples/td3.py:TD3"
 
 
-class LateDevice(Device):
-    """An upload from pinned memory reads its source only when something needs the result."""
+class Recording(TorchDispatchMode):
+    """Captures as CUDA does: the operations are noted and undone, and a replay runs them again with no Python."""
 
-    staged = True
+    def __init__(self, work):
+        super().__init__()
+        self.ops, self.undo, generator = [], [], torch.get_rng_state()
+        with self:
+            self.outputs = work()
+        for tensor, before in reversed(self.undo):
+            tensor.data.copy_(before)
+        torch.set_rng_state(generator)
 
-    def __init__(self):
-        self.pinned, self.copies, self.uploaded = [], [], 0
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for parameter, value in zip(op._schema.arguments, args, strict=False):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                self.undo += [(tensor.detach(), tensor.clone()) for tensor in tree_leaves(value)]
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and torch.Tag.inplace_view not in op.tags:  # only these would be kernels
+            self.ops.append((op, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
+        return result
 
-    def pin(self, arrays):
-        self.pinned = list(arrays)
+    @torch.no_grad()
+    def replay(self):
+        for op, args, kwargs, kept in self.ops:
+            for old, new in zip(tree_leaves(kept), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
 
-    def upload(self, array, out=None):
-        if not any(np.may_share_memory(array, pinned) for pinned in self.pinned):
-            return super().upload(array.copy(), out)
-        self.uploaded += len(array)
-        self.copies.append((array, out.fill_(77)))
-        return out
 
-    def synchronize(self):
-        while self.copies:
-            super().upload(*self.copies.pop(0))
+class StandIn(Device):
+    """Replays graphs, counts transfers and waits, and fills a late download only at the next wait."""
 
-    def capture(self, function):
-        return lambda *args: (self.synchronize(), function(*args))[1]
+    is_host = False
 
-    def download(self, tensor):
-        self.synchronize()
-        return tensor.numpy().copy()
+    def __init__(self, room=True):
+        self.room, self.late, self.counts, self.captured = room, [], collections.Counter(), 0
+        self.graphs = Graphs(self.place, self.capture)
+
+    def capture(self, work):
+        self.captured += 1
+        recording = Recording(work)
+        return recording.replay, recording.outputs
+
+    def speed_up(self, module, ring):
+        pass
+
+    def upload(self, arrays):
+        self.counts["uploads"] += 1
+        return packed(arrays, lambda block: block.to(self.place, copy=True), pin=False)
+
+    def download_later(self, tensor):
+        self.late.append((torch.full_like(tensor, 77), tensor.clone()))
+        return self.late[-1][0]
+
+    def download(self, tensors):
+        self.counts["waits"] += 1
+        while self.late:
+            Tensor.copy_(*self.late.pop())
+        return [tensor.clone() for tensor in tensors]
+
+    def call(self, function, *args):
+        return self.graphs.call(function, *args) if self.graphs else function(*args)
+
+    def has_room(self, nbytes):
+        return self.room
+
+    def close(self):
+        self.graphs = None
+
+
+class Meta(StandIn):
+    """Its tensors hold no values, so a host read, a shape that depends on data, or a mix of devices raises."""
+
+    place = torch.device("meta")
+
+    def capture(self, work):
+        self.captured += 1
+        return lambda: None, work()
+
+    def download_later(self, tensor):
+        return torch.zeros_like(tensor, device="cpu")
+
+    def download(self, tensors):
+        return [self.download_later(tensor) for tensor in tensors]
 
 
 @pytest.fixture
-def late(monkeypatch):
-    def submit(*args, original=Pool.submit):
-        assert not device.copies, "a row was released before its copy finished"
-        original(*args)
+def use(monkeypatch):
+    def install(device):
+        def open_device(place, *, graphs, **_):
+            if not graphs:
+                device.graphs = None
+            return device
 
-    device = LateDevice()
-    monkeypatch.setattr(trainer, "open_device", lambda *args, **kwargs: device)
-    monkeypatch.setattr(Pool, "submit", submit)
-    return device
+        monkeypatch.setattr(backends, "open_device", open_device)
+        return device
 
-
-def test_each_observation_crosses_once_and_reaches_the_learner_whole(late, monkeypatch):
-    def batch(self, rollout, original=trainer.Learner.batch):
-        seen.append(rollout.obs[0].clone())
-        return original(self, rollout)
-
-    seen = []
-    monkeypatch.setattr(trainer.Learner, "batch", batch)
-    settings = {"num_envs": 6, "rollout": 4}
-    result = asyncrl.run(partial(Counter, 1000), algo="impala", steps=240, workers=2, settings=settings)
-    assert late.uploaded == result.steps == 240
-    assert (torch.cat(seen)[..., 1] == torch.arange(40)[:, None]).all()
+    return install
 
 
-@pytest.mark.parametrize("optimizer", ["rmsprop", "adam"])
-def test_the_devices_optimizer_equals_the_native_one(request, optimizer):
-    def weights():  # one rollout, so that both act with the same weights
-        settings = {"optimizer": optimizer, "normalize_obs": False, "eps": 1e-5}
-        return asyncrl.run(
-            "CartPole-v1", steps=1, workers=0, seed=1, device="cpu", settings=settings
-        ).policy.state_dict()
-
-    native = weights()
-    request.getfixturevalue("late")
-    torch.testing.assert_close(weights(), native, atol=1e-4, rtol=0)
-
-
-def test_a_target_network_off_the_cpu_never_uses_the_native_kernel():
-    policy = asyncrl.run("asyncrl/Catch-v0", algo="dqn", steps=1, workers=0, device="cpu").policy
-    elsewhere = Replica(policy, torch.device("meta"), native=True).policy
-    assert q_values(elsewhere, [torch.zeros(5, 1, 20, 20, device="meta")], None).shape == (5, 3)
+SMALL = {"num_envs": 4, "rollout": 4, "hidden": 8, "graphs": True}
+REPLAY = {"replay_start": 40, "replay_ratio": 2, "batch_size": 16, "replay_size": 200}
+CASES = {
+    "ppo": ("CartPole-v1", "ppo", {"epochs": 2, "minibatches": 2}),
+    "ppo with an lstm": (Recall, "ppo", {"lstm": 4, "epochs": 1, "minibatches": 2}),
+    "ppo on a box": ("Pendulum-v1", "ppo", {"epochs": 1, "minibatches": 2, "env_kwargs": {"max_episode_steps": 7}}),
+    "ppo in turns": (Nim, "ppo", {"epochs": 1, "minibatches": 2}),
+    "impala": ("asyncrl/Catch-v0", "impala", {"optimizer": "rmsprop", "eps": 1e-5}),
+    "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),
+    "dqn": ("CartPole-v1", "dqn", {**REPLAY, "priority_alpha": 0.5, "epsilon_steps": 99, "target_steps": 50}),
+    "sac": ("Pendulum-v1", "sac", REPLAY),
+    "td3": ("Pendulum-v1", TD3, {**REPLAY, "batch_size": 8}),
+}
 
 
-CASES = [
-    ("CartPole-v1", "ppo", 300, {}),
-    ("asyncrl/Catch-v0", "impala", 0.8, {}),
-    (Recall, "ppo", 0.9, {"lstm": 16}),
-    ("CartPole-v1", "dqn", 60, {"priority_alpha": 0.5, "target_device": "cpu"}),
-]
+def train(case, steps=160, device="cpu", **more):
+    env, algo, settings = CASES[case]
+    settings = SMALL | settings | more
+    return asyncrl.run(env, algo=algo, steps=steps, workers=0, seed=1, device=device, settings=settings)
 
 
-@pytest.mark.parametrize(("env", "algo", "target", "settings"), CASES)
-def test_learning_on_the_stand_in(late, env, algo, target, settings):
-    assert asyncrl.run(env, algo=algo, target_return=target, workers=1, seed=1, settings=settings).reached_target
+@pytest.mark.parametrize("case", CASES)
+def test_every_captured_function_runs_where_nothing_can_be_read(use, case):
+    device = use(Meta())
+    train(case, 112)
+    assert device.captured >= 3  # acting, the normalisers, and an update
+
+
+@pytest.mark.parametrize(("case", "room"), [*((case, True) for case in CASES), ("dqn", False), ("sac", False)])
+def test_a_device_with_graphs_gives_the_cpus_weights_and_metrics(use, case, room):
+    expected, device = train(case), use(StandIn(room))
+    result = train(case)
+    assert device.captured >= 3
+    torch.testing.assert_close(result.policy.state_dict(), expected.policy.state_dict(), atol=2e-4, rtol=1e-3)
+    assert result.metrics["grad_norm"] == pytest.approx(expected.metrics["grad_norm"], rel=1e-2)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use, monkeypatch, case):
+    def counted(kind, name):
+        def call(*args, original=getattr(kind, name)):  # noqa: B008
+            before = device.counts.copy()
+            result = original(*args)
+            costs[name].append(device.counts - before)
+            return result
+
+        monkeypatch.setattr(kind, name, call)
+
+    device, costs = use(StandIn()), collections.defaultdict(list)
+    for kind, name in ((Actor, "__call__"), (Learner, "learn"), (Learner, "take"), (Collector, "rollout")):
+        counted(kind, name)
+    train(case, **({"replay_ratio": 8} if "replay_ratio" in CASES[case][2] else {}))
+    rollouts = len(costs["rollout"])
+    assert costs["__call__"] == [{"uploads": 1, "waits": 1}] * 4 * rollouts
+    assert not any(cost["waits"] for cost in costs["learn"] + costs["take"])
+    # A replay memory uploads the addresses of all of a rollout's batches at once.
+    assert sum(cost["uploads"] for cost in costs["learn"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
+
+
+class Fickle(torch.nn.Linear):
+    """Has a counter in Python, which a graph would freeze."""
+
+    calls = 0
+
+    def forward(self, x):
+        Fickle.calls += 1
+        return super().forward(x)
+
+
+def test_the_users_code_is_captured_only_when_they_ask(use):
+    calls = {}
+    for graphs in ("auto", False, True):
+        Fickle.calls, device = 0, use(StandIn())
+        asyncrl.run(
+            Counter, steps=160, workers=0, model=lambda space: Fickle(2, 2), settings=SMALL | {"graphs": graphs}
+        )
+        calls[graphs] = Fickle.calls, bool(device.captured)
+    assert calls["auto"] == calls[False] and not calls[False][1]
+    assert calls[True][0] < calls[False][0] / 2 and calls[True][1]
+
+
+@pytest.mark.parametrize("work", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.tensor([1.0])])
+def test_what_cannot_be_captured_is_found_out_first(work):
+    graphs = Graphs(torch.device("cpu"), capture=None)
+    with pytest.warns(UserWarning, match="could not capture .* (waits for the device|works on the host)"):
+        results = [graphs.call(work, torch.ones(2) * n) for n in range(1, 7)]
+    assert torch.equal(results[-1], work(torch.ones(2) * 6))
+
+
+def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_applied(use, tmp_path):
+    class Explodes(torch.nn.Linear):
+        def forward(self, obs):
+            return super().forward(obs) / (not torch.is_grad_enabled())
+
+    use(StandIn())
+    with pytest.raises(FloatingPointError, match="the ppo loss or its gradient is not finite"):
+        asyncrl.run(Counter, steps=99, workers=0, model=lambda space: Explodes(2, 2), out=tmp_path)
+
+
+@pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
+def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeypatch, case):
+    def start(learner, job, *args, original=Learner.__init__):
+        kept.extend(map(weakref.ref, (job.algorithm, job.algorithm.context.optimizers[0].weights, learner)))
+        original(learner, job, *args)
+
+    kept = []
+    use(StandIn())
+    train(case)  # torch's lazy imports leave cycles that hold the first caller's frames
+    use(StandIn())
+    monkeypatch.setattr(Learner, "__init__", start)
+    gc.disable()
+    try:
+        assert train(case).steps == 160
+        assert [each() for each in kept] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_auto_takes_a_gpu_only_for_a_large_network_and_atari_then_has_the_fields_size(monkeypatch, capsys, use):
+    use(Device())
+    for name, value in (("is_available", True), ("device_count", 2)):
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(backends, "gpu_in_sight", lambda: True)
+    assert backends.choose_device("auto", 9000, 3)[0].type == "cpu"
+    tiny = {"num_envs": 1, "rollout": 2}
+    settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny).settings
+    assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)
+    said = capsys.readouterr().err
+    assert "atari-large preset (an Atari game, and a GPU)" in said and "cuda:0 (the network has 1,6" in said
+
+
+def test_ranks_that_share_a_gpu_or_have_none_do_without_nccl():
+    assert [can_use_nccl(gpus) for gpus in (["a", "b"], ["a", "b", "a"], ["a", ""])] == [True, False, False]
 
 
 def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeypatch):
@@ -115,7 +275,7 @@ def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeyp
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: note("cuda"))
     monkeypatch.setattr(os, "fork", lambda original=os.fork: note("fork") or original())
     for algo in ("a3c", "ppo"):
-        asyncrl.run("CartPole-v1", algo=algo, steps=3000, workers=2)
+        asyncrl.run("CartPole-v1", algo=algo, steps=1, workers=2, settings={"hidden": (256, 256)})
     events = (tmp_path / "events").read_text().splitlines()
     ours = [event.split()[0] for event in events if event.endswith(f" {os.getpid()}")]
     assert "fork" not in ours[ours.index("cuda") :]
@@ -123,12 +283,42 @@ def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
 @pytest.mark.parametrize(
-    ("env", "algo", "target", "settings"), [*CASES, ("asyncrl/Catch-v0", "ppo", 0.8, {"bf16": True})]
+    ("env", "algo", "target", "settings"),
+    [
+        ("CartPole-v1", "ppo", 300, {}),
+        ("asyncrl/Catch-v0", "impala", 0.8, {}),
+        ("asyncrl/Catch-v0", "ppo", 0.8, {"bf16": True}),
+        (Recall, "ppo", 0.9, {"lstm": 16}),
+        ("CartPole-v1", "dqn", 60, {"priority_alpha": 0.5}),
+        ("CartPole-v1", "pqn", 150, {}),
+        ("Pendulum-v1", "sac", -500, {}),
+    ],
 )
 def test_learning_on_cuda(env, algo, target, settings):
     assert asyncrl.run(env, algo=algo, target_return=target, device="cuda", seed=1, settings=settings).reached_target
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_captured_and_eager_runs_agree_on_cuda(case):
+    captured, eager = (train(case, device="cuda", graphs=graphs).policy.state_dict() for graphs in (True, False))
+    torch.testing.assert_close(captured, eager, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.gpu
+def test_ten_runs_leave_the_devices_memory_flat_and_its_generator_alone():
+    used, generator = [], torch.cuda.get_rng_state()
+    for _ in range(10):
+        train("sac", device="cuda")
+        used.append(torch.cuda.memory_allocated())
+    assert np.ptp(used[1:]) == 0 and torch.equal(torch.cuda.get_rng_state(), generator)
+
+
+@pytest.mark.gpu
+def test_more_ranks_than_gpus():
+    ranks = f"--ranks={torch.cuda.device_count() + 1}"
+    assert succeed("run", "CartPole-v1", ranks, "--device=cuda", "--steps=20000")
 
 
 @pytest.mark.gpu

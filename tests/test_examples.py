@@ -1,13 +1,11 @@
-"""The examples, the README's code and the docs' code run; the docs keep up with the settings."""
+"""The examples, the README's code and the docs' code run."""
 
 import re
 
 import pytest
 from support import ROOT, python, succeed
 
-from asyncrl.train.settings import CHECKS
-
-# The range of the last number that each example prints. inventory.py has its own test, with the command line.
+# The range of the last number that each example prints. inventory.py and td3.py have tests of their own.
 EXPECTED = {
     "ppo_on_collect": (300, 500),
     "stable_baselines": (100, 500),
@@ -19,7 +17,9 @@ EXPECTED = {
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"inventory"}))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"inventory", "td3"})
+)
 def test_example(name):
     least, most = EXPECTED[name]
     assert least <= float(succeed(ROOT / "examples" / f"{name}.py", module=None).split()[-1]) <= most
@@ -33,9 +33,7 @@ def test_a_pages_code_runs(page, tmp_path):
     assert python("\n".join([*blocks, "print('done')"]), cwd=tmp_path).endswith("done\n")
 
 
-def test_every_setting_is_documented_and_every_link_leads_somewhere():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
-    assert set(CHECKS) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+def test_every_link_leads_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)

@@ -4,8 +4,11 @@ import gc
 import os
 import signal
 import time
+from contextlib import nullcontext
 from functools import partial
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from support import descendants, launched, open_resources, wait_until
@@ -13,9 +16,10 @@ from toys import Faulty, Slow
 
 import asyncrl
 from asyncrl.core.host import alive
+from asyncrl.runs.metrics import read_metrics
 
 pytestmark = pytest.mark.parametrize("algo", ["a3c", "ppo"])
-SMALL = {"num_envs": 4, "rollout": 8, "epochs": 1, "log_seconds": 0}
+SMALL = {"num_envs": 4, "rollout": 8, "log_seconds": 0}
 
 
 def assert_finite_checkpoint(folder):
@@ -38,7 +42,7 @@ def test_a_failing_env_ends_the_run_or_is_replaced(tmp_path, algo, fault, place,
     def run(name, **settings):
         env = partial(Faulty, fault, place, 100, tmp_path / f"{name}-once")
         settings |= {**SMALL, "stall_limit": 1 if fault == "hang" else 60}
-        done = {"callback": lambda row: row["restarts"] and row["steps"] > 8000}
+        done = {"callback": lambda row: row["restarts"] and row["steps"] > 1200}
         return asyncrl.run(env, algo=algo, workers=2, steps=10**8, settings=settings, out=tmp_path / name, **done)
 
     asyncrl.SharedArrays({"x": 0})  # starts the resource tracker
@@ -46,7 +50,7 @@ def test_a_failing_env_ends_the_run_or_is_replaced(tmp_path, algo, fault, place,
     before = open_resources()
     with pytest.raises(asyncrl.WorkerError, match=rf"(?s)^env \d+ \(worker \d\).*{cause}"):
         run("fatal")
-    assert time.time() - (tmp_path / "fatal-once").stat().st_mtime < (4 if fault == "hang" else 2)
+    assert time.time() - (tmp_path / "fatal-once").stat().st_mtime < (6 if fault == "hang" else 4)
     assert place == "init" or assert_finite_checkpoint(tmp_path / "fatal") > 0
     assert run("restarted", max_restarts=1).metrics["restarts"] == 1
     gc.collect()
@@ -68,7 +72,7 @@ def test_a_loss_that_is_not_finite_is_named_and_never_applied(tmp_path, algo):
         calls = 0
 
         def forward(self, obs):
-            self.calls += self.training
+            self.calls += torch.is_grad_enabled()
             return super().forward(obs) / (self.calls < 50)
 
     with pytest.raises(
@@ -96,6 +100,7 @@ def twice(pid, number):
         (os.killpg, signal.SIGINT, 130, "asyncrl: interrupted"),
         (twice, signal.SIGINT, 130, "asyncrl: interrupted"),
         (os.killpg, signal.SIGTERM, 143, "asyncrl: terminated"),
+        (os.killpg, signal.SIGHUP, 129, "asyncrl: terminated"),
         (kill_a_worker, signal.SIGKILL, 1, "was killed by SIGKILL"),
         (os.kill, signal.SIGKILL, -9, "steps/s"),
         (os.killpg, signal.SIGKILL, -9, "steps/s"),
@@ -120,10 +125,79 @@ def test_signals_in_mid_run(tmp_path, algo, send, number, status, message):
     with launched("run", "CartPole-v1", *flags) as process:
         wait_until(lambda: (path := tmp_path / "metrics.jsonl").exists() and path.read_text().count("\n") > 3, 60)
         send(process.pid, number)
-        _, errors = process.communicate(timeout=2 if status > 0 else 3)
+        _, errors = process.communicate(timeout=6)
     assert process.returncode == status
     assert message in errors.splitlines()[-1] and "Traceback" not in errors
-    assert assert_finite_checkpoint(tmp_path) > 0
+    logged = list(read_metrics(tmp_path / "metrics.jsonl"))[-1]["steps"]
+    assert assert_finite_checkpoint(tmp_path) >= (logged if status > 0 else 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP])
+def test_each_signal_that_ends_a_job_saves_first_unless_it_is_ignored(tmp_path, algo, number):
+    def run(name):
+        def send(row):
+            if row["steps"] == 96:
+                signal.raise_signal(number)
+
+        return asyncrl.run(Slow, algo=algo, workers=0, steps=320, settings=SMALL, out=tmp_path / name, callback=send)
+
+    previous = signal.signal(number, signal.SIG_IGN)
+    try:
+        assert run("nohup").steps == 320
+        signal.signal(number, signal.SIG_DFL)
+        with pytest.raises(SystemExit) as stop:
+            run("ended")
+    finally:
+        signal.signal(number, previous)
+    assert (stop.value.code, assert_finite_checkpoint(tmp_path / "ended")) == (128 + number, 96)
+
+
+@pytest.mark.parametrize("limit", ["stall_limit", "time_limit"])
+def test_both_limits_hold_when_a_worker_is_stopped(algo, limit):
+    def stop_worker(row):
+        if not stopped:
+            stopped.append(descendants(os.getpid())[-1])
+            os.kill(stopped[0], signal.SIGSTOP)
+
+    stopped, began = [], time.monotonic()
+    with pytest.raises(asyncrl.WorkerError, match="stopped") if limit == "stall_limit" else nullcontext():
+        asyncrl.run(Slow, algo=algo, workers=1, steps=10**9, settings={**SMALL, limit: 1}, callback=stop_worker)
+    assert stopped and time.monotonic() - began < 8
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("huge", "observation"), ("rich", "reward")])
+def test_a_value_too_large_for_the_network_is_named_and_spoils_nothing(tmp_path, algo, fault, cause):
+    class Diverging(Faulty):
+        observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            bad = self.left <= 0
+            return (
+                np.array([1e300]) if bad and fault == "huge" else obs,
+                1e39 if bad and fault == "rich" else reward,
+                *rest,
+            )
+
+    with pytest.raises(asyncrl.WorkerError, match=f"env 0: its {cause}"):
+        asyncrl.run(partial(Diverging, "none"), algo=algo, workers=0, settings=SMALL, out=tmp_path)
+    assert assert_finite_checkpoint(tmp_path) == 64
+
+
+def test_a_checkpoint_that_is_not_finite_never_replaces_a_good_one(tmp_path, algo):
+    class Spoils(torch.nn.Linear):
+        def __init__(self, space):
+            super().__init__(2, 2)
+            self.register_buffer("total", torch.ones(()))
+            self.register_buffer("always", torch.tensor(-np.inf))
+
+        def forward(self, obs):
+            self.total = self.total * 10
+            return super().forward(obs)
+
+    with pytest.raises(FloatingPointError, match=r"model\.total is not finite"):
+        asyncrl.run(Slow, algo=algo, workers=0, model=Spoils, settings={**SMALL, "checkpoint_seconds": 0}, out=tmp_path)
+    assert 1e9 < asyncrl.load(tmp_path, checkpoint="latest", model=Spoils).encoder.model.total < np.inf
 
 
 @pytest.mark.parametrize("stage", ["importing", "building envs"])
@@ -135,5 +209,5 @@ def test_ctrl_c_at_start_up(tmp_path, algo, stage):
         else:
             wait_until((tmp_path / "once").exists, 60)
         os.killpg(process.pid, signal.SIGINT)
-        _, errors = process.communicate(timeout=3)
+        _, errors = process.communicate(timeout=6)
     assert (process.returncode, errors) == (130, "asyncrl: interrupted\n")

@@ -1,21 +1,35 @@
 import ast
+import graphlib
 import re
 import sys
 
 import pytest
 from support import ROOT, python
 
+from asyncrl.algos import BUILT_IN
+
 CORE = {"asyncrl.core", "numpy", "cloudpickle"}
 SAMPLER = CORE | {"asyncrl.sampler", "asyncrl._csampler", "gymnasium", "ale_py"}
-TRAIN = SAMPLER | {"asyncrl.train", "asyncrl.algos", "asyncrl.torch", "torch", "matplotlib", "imageio"}
+NETS = {"asyncrl.nets", "torch", "numpy"}
+ALGOS = NETS | {"asyncrl.algos", "asyncrl.core"}
+RUNS = NETS | {"asyncrl.runs", "asyncrl.core", "matplotlib"}
+TRAIN = SAMPLER | ALGOS | RUNS | {"asyncrl.train", "asyncrl.torch", "imageio"}
 ALLOWED = {
     "core": CORE,
     "sampler": SAMPLER,
     "_csampler": SAMPLER,
     "torch": CORE | {"torch"},
-    "algos": {"asyncrl.algos", "torch", "numpy"},
+    "nets": NETS,
+    "algos": ALGOS,
+    "runs": RUNS,
     "train": TRAIN,
     "cli": TRAIN | {"asyncrl", "asyncrl.cli", "tqdm"},
+}
+PACKAGE = ROOT / "asyncrl"
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py*")
+    if path.suffix in (".py", ".pyx")
 }
 
 
@@ -26,21 +40,33 @@ def imports(path):
         )
     nodes = list(ast.walk(ast.parse(path.read_text())))
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return plain + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    froms = [(node.module, alias.name) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
+    return plain + [f"{module}.{name}" if f"{module}.{name}" in SOURCES else module for module, name in froms]
 
 
 @pytest.mark.parametrize("layer", ALLOWED)
 def test_imports_point_down(layer):
-    package = ROOT / "asyncrl"
-    files = [
-        path for path in (*package.glob(f"{layer}/*"), *package.glob(f"{layer}.*")) if path.suffix in (".py", ".pyx")
-    ]
+    files = [path for module, path in SOURCES.items() if module.split(".")[1:2] == [layer]]
     assert files
     for path in files:
         for name in imports(path):
             parts = name.split(".")
-            if parts[0] not in sys.stdlib_module_names:
+            if parts[0] not in sys.stdlib_module_names and name != "asyncrl.core.spaces":  # the one space tree
                 assert ".".join(parts[:2] if parts[0] == "asyncrl" else parts[:1]) in ALLOWED[layer], (path, name)
+
+
+def test_imports_have_no_circle():
+    graph = {module: set(imports(path)) & set(SOURCES) for module, path in SOURCES.items() if module != "asyncrl"}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("asyncrl.train.backends.cpu") < order.index("asyncrl.train.backends.cuda")
+
+
+def test_nothing_outside_algos_tests_an_algorithms_name():
+    for module, path in SOURCES.items():
+        if path.suffix == ".py" and not module.startswith(("asyncrl.algos", "asyncrl.runs.migrations")):
+            tests = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare)]
+            named = {node.value for test in tests for node in ast.walk(test) if isinstance(node, ast.Constant)}
+            assert not named & set(BUILT_IN), path
 
 
 def test_each_kernel_has_a_stub():

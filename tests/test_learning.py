@@ -2,8 +2,10 @@
 
 import random
 import signal
+import sys
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,9 +13,11 @@ from torch import nn
 from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
 
 import asyncrl
+from asyncrl.algos import PPO
 
 POLICY_GRADIENT = ["a3c", "ppo", "impala"]
-ALL = [*POLICY_GRADIENT, "nstep-q", "one-step-q", "sarsa", "dqn"]
+ALL = [*POLICY_GRADIENT, "nstep-q", "one-step-q", "sarsa", "dqn", "pqn"]
+pytestmark = pytest.mark.filterwarnings("ignore:the setting")  # one list of settings serves every algorithm
 QUICK = {"epsilon_steps": 3000, "target_steps": 200, "replay_start": 200, "replay_ratio": 4}
 
 
@@ -50,7 +54,7 @@ def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
     assert learnt_values(partial(Endless, reuse), algo, [-0.5, 0.5]) == pytest.approx([10, 10], abs=0.3)
 
 
-@pytest.mark.parametrize(("algo", "lstm"), [*((algo, 0) for algo in ALL), ("a3c", 8)])
+@pytest.mark.parametrize(("algo", "lstm"), [*((algo, 0) for algo in ALL), ("a3c", 8), ("pqn", 8)])
 def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
     assert values[0] == pytest.approx(9, abs=0.5)  # from the reset observation it would be 7.6
@@ -67,15 +71,62 @@ def test_a_termination_does_not_bootstrap(algo):
     ("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])]
 )
 def test_every_kind_of_observation_and_action(algo, cue, answer):
-    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, lr=5e-3).policy
+    lr = 1e-3 if cue in ("channels-last", "dict") else 5e-3
+    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, lr=lr).policy
     env = Quiz(cue, answer)
     for seed in range(6):
         assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
 
 
-@pytest.mark.parametrize("algo", POLICY_GRADIENT)
+@pytest.mark.parametrize("cue", ["box", "channels-last", "dict"])
+def test_sac_on_each_kind_of_observation(cue):
+    small = {"hidden": 32, "convs": (4, 3, 3), "image_features": 16, "batch_size": 32, "replay_ratio": 16}
+    train(partial(Quiz, cue, "box"), "sac", 20_000, 0.7, replay_start=100, lr=5e-3, temperature=0.05, **small)
+
+
+def test_sac_bootstraps_a_truncation_from_the_true_last_observation():
+    class Dial(Doorway):
+        action_space = gym.spaces.Box(-1, 1, (1,))
+
+    small = {"hidden": 16, "batch_size": 32, "replay_ratio": 16, "replay_start": 100, "lr": 5e-3, "tau": 0.2}
+    metrics = train(Dial, "sac", 2000, gamma=0.9, temperature=1e-4, n_step=2, log_steps=200, **small).metrics
+    assert metrics["q_mean"] == pytest.approx((9 + 4 * 10) / 5, abs=0.5)  # from the reset observation it would be 8
+
+
+@pytest.mark.parametrize(("low", "high", "best"), [(0, 1e6, 8e5), (2e6, 5e6, 2.5e6), (20, np.inf, 55), (-9, 9, 4)])
+def test_actions_far_from_zero_with_one_bound_or_of_whole_numbers(low, high, best):
+    class Dial(Quiz):
+        def step(self, action):
+            assert self.action_space.contains(action)
+            return self.show(0), -abs(action[0] / best - 1), True, False, {}
+
+    def make():
+        env = Dial()
+        env.action_space = gym.spaces.Box(low, high, (1,), int if low < 0 else np.float32)
+        return env
+
+    policy = train(make, "ppo", 3000, rollout=8, lr=3e-3).policy
+    assert policy.act(CUES["box"][1](0))[0][0] == pytest.approx(best, rel=0.1)
+
+
+def test_a_dict_of_discrete_and_continuous_actions():
+    class Both(Quiz):
+        def __init__(self):
+            super().__init__()
+            self.action_space = gym.spaces.Dict(say=self.action_space, more=gym.spaces.Tuple([ANSWERS["box"][0]]))
+
+        def step(self, action):
+            assert self.action_space.contains(action)
+            miss = abs(action["say"] - self.cue + 1) + np.abs(action["more"][0] - ANSWERS["box"][1](self.cue)).mean()
+            return self.show(self.cue), 1 - miss, True, False, {}
+
+    policy, env = train(Both, "ppo", target=0.6, rollout=8, lr=5e-3).policy, Both()
+    assert all(env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7 for seed in range(6))
+
+
+@pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "pqn"])
 def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
-    remembering = train(Recall, algo, target=0.9, lstm=16, workers=1)
+    remembering = train(Recall, algo, target=0.9, lstm=16, workers=1, epsilon_steps=10_000)
     assert train(Recall, algo, 2 * remembering.steps).mean_return < 0.4
     env = Recall()
     for seed in range(4):
@@ -94,6 +145,7 @@ def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
         ("impala", "method:action_masks"),
         ("sarsa", "info:legal"),
         ("dqn", "obs:legal"),
+        ("pqn", "info:legal"),
     ],
 )
 def test_masks_hold_in_training_and_in_the_policy(algo, mask):
@@ -108,7 +160,7 @@ def test_masks_hold_in_training_and_in_the_policy(algo, mask):
         with pytest.raises(ValueError, match="pass mask="):
             policy.act(obs)
     else:
-        assert policy.inputs[policy.mask_leaf](torch.tensor([[1, 0, 1, 0]])).tolist() == [[1, 0, 1, 0]]
+        assert policy.encoder.inputs[1](torch.tensor([[1, 0, 1, 0]])).tolist() == [[1, 0, 1, 0]]
 
 
 def test_an_all_false_or_missing_mask_is_an_error():
@@ -132,7 +184,7 @@ def test_the_users_own_encoder_with_buffers_and_frozen_weights(algo, lstm):
     policy = train(
         partial(Quiz, "dict"), algo, target=0.95, workers=2, model=Encoder, lstm=lstm, lr=0.01, **QUICK
     ).policy
-    assert policy.encoder.norm.num_batches_tracked > 0
+    assert policy.encoder.model.norm.num_batches_tracked > 0
     assert [policy.act(CUES["dict"][1](cue))[0] for cue in range(3)] == [-1, 0, 1]
 
 
@@ -160,12 +212,32 @@ def test_any_seed_suits_an_env_that_seeds_numpy_with_it():
 
 def test_ppos_lag_is_bounded_and_reported():
     metrics = train("CartPole-v1", "ppo", 10_000, workers=2, epochs=3, minibatches=2).metrics
-    assert 0 < metrics["lag"] <= metrics["max_lag"] < 2 * 3 * 2
+    assert 3 * 2 <= metrics["lag"] <= metrics["max_lag"] == 2 * 3 * 2 - 1
+
+
+def test_on_policy_acts_with_the_weights_that_learning_starts_from():
+    class Checking(PPO):
+        def prepare(self, batch, last_values):
+            extras, stats = super().prepare(batch, last_values)
+            gaps.append((extras["prox_log_probs"] - batch.extras["log_probs"]).abs().max())
+            return extras, stats
+
+    for on_policy in (False, True):
+        gaps = []
+        train("CartPole-v1", Checking, 4000, on_policy=on_policy, normalize_obs=False)
+        assert (max(gaps) < 1e-5) == on_policy
+
+
+def test_more_workers_change_nothing_about_what_a_trainer_learns():
+    few, many = (train("CartPole-v1", "ppo", 4000, workers=workers) for workers in (1, 16))
+    assert few.settings | {"workers": 16} == many.settings
+    torch.testing.assert_close(few.policy.encoder.inputs[0].count, many.policy.encoder.inputs[0].count)
+    assert many.mean_return == pytest.approx(few.mean_return, rel=0.25)
 
 
 @pytest.mark.parametrize("ratio", [0.5, 20])
 def test_the_replay_ratio_holds_whichever_side_is_slower(ratio):
-    result = train("CartPole-v1", "dqn", 6000, workers=1, replay_ratio=ratio, priority_alpha=0.6, target_device="cpu")
+    result = train("CartPole-v1", "dqn", 6000, workers=1, replay_ratio=ratio, priority_alpha=0.6)
     assert result.metrics["replay_ratio"] == pytest.approx(ratio, rel=0.06)
 
 
@@ -177,5 +249,10 @@ def test_the_papers_preset():
 
 
 def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):
+    class Fresh(Quiz):
+        def step(self, action):
+            assert "pytest" not in sys.modules, "forked from the host"
+            return super().step(action)
+
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    train(lambda: Quiz(), "a3c", target=0.95, workers=1)
+    train(Fresh, "a3c", target=0.95, workers=1)

@@ -5,20 +5,17 @@ import os
 import signal
 import socket
 
+import gymnasium as gym
 import pytest
 import torch
-from support import TOYS, as_json, command, descendants, launched, processes, wait_until
+from parts import BOX, PLAIN_STEP, algorithm, learn, rollout, weights
+from support import ROOT, TOYS, as_json, command, descendants, launched, processes, wait_until
 from toys import Slow
 
 import asyncrl
-from asyncrl.algos.batch import Batch, Steps
 from asyncrl.core.host import alive
-from asyncrl.train.agent import Agent, build_policy
-from asyncrl.train.device import Device
-from asyncrl.train.learner import Learner
-from asyncrl.train.metrics import read_metrics
-from asyncrl.train.settings import Settings
-from asyncrl.train.team import Team
+from asyncrl.runs.metrics import read_metrics
+from asyncrl.train.distributed import Distributed
 
 
 def free_port():
@@ -36,32 +33,35 @@ def on_two_ranks(function):
 
 def test_one_update_equals_a_single_ranks_on_the_joined_batch():
     def update(columns):
-        torch.manual_seed(0)
-        s = Settings(algo="impala", eps=1.0, lr=1.0, max_norm=1e9)  # so that the step follows the gradient's size
-        box = {"kind": "Box", "shape": [3], "dtype": "float32", "low": -1, "high": 1}
-        agent, team = Agent(build_policy((box, box), s, None), s), Team()
-        obs, choices, rewards = (torch.randn(5, 4, *shape)[:, columns] for shape in ([3], [3], []))
-        team.join(torch.device("cpu"), 30)
-        steps = Steps([obs], None, rewards > 9, None, choices)
-        before = agent.params["weights"].copy()
-        Learner(agent, s, Device(), team, 0, 0).update(
-            Batch(steps, rewards - 4, rewards, rewards * 0 + 0.9, rewards[0])
+        distributed = Distributed()
+        distributed.join(torch.device("cpu"), 30)
+        made, whole = algorithm("impala", BOX, BOX, distributed=distributed, **PLAIN_STEP), rollout(continuous=True)[0]
+        batch = whole._replace(state=torch.zeros(4, 0)).select(torch.arange(4)[columns])._replace(state=None)
+        before = weights(made)
+        learn(
+            made, batch._replace(ends=whole.ends._replace(obs=[whole.ends.obs[0][columns]], truncated=torch.zeros(0)))
         )
-        return torch.tensor(agent.params["weights"] - before)
+        return weights(made) - before
 
     first, second = on_two_ranks(lambda rank: update(slice(2 * rank, 2 * rank + 2)))
     assert torch.equal(first, second) and first.abs().max() > 0.01
     torch.testing.assert_close(first, asyncrl.Workers(lambda rank: update(slice(4))).join()[0], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "impala", "dqn"])
+@pytest.mark.filterwarnings("ignore:the setting")
+@pytest.mark.parametrize("algo", ["ppo", "impala", "dqn", "pqn", "sac", f"{ROOT}/examples/td3.py:TD3"])
 def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     def train(rank):
         settings = {"num_envs": 4, "rollout": 8, "replay_start": 50, "log_seconds": 0, "normalize_obs": True}
+        settings |= {"hidden": 8, "replay_ratio": 8, "target_kl": 1e-4}
+
+        def make():
+            env = Slow(0.001 * rank)
+            box = gym.wrappers.TransformAction(env, lambda action: action[0], BOX)
+            return box if algo == "sac" or "td3" in algo else env
+
         stop = {"callback": lambda row: rank == 1 and row["steps"] >= 640}
-        result = asyncrl.run(
-            lambda: Slow(0.002 * rank), algo=algo, device="cpu", settings=settings, out=tmp_path, **stop
-        )
+        result = asyncrl.run(make, algo=algo, device="cpu", settings=settings, out=tmp_path, **stop)
         return result.steps, result.policy.state_dict()
 
     first, second = on_two_ranks(train)
@@ -96,12 +96,27 @@ def test_torchrun_resumes_from_the_checkpoint_after_a_rank_dies(tmp_path):
     job = "-m", "asyncrl", "run", "CartPole-v1", "--steps=60000", "--device=cpu", "--out", tmp_path, "--json"
     with launched(*launcher, *job, module="torch.distributed.run") as process:
         wait_until(lambda: (path := tmp_path / "metrics.jsonl").exists() and path.read_text(), 60)
-        before, family = read_metrics(tmp_path / "metrics.jsonl")[0], descendants(process.pid)
+        before, family = next(read_metrics(tmp_path / "metrics.jsonl")), descendants(process.pid)
         os.kill(max(pid for pid, parent, *_ in processes() if parent == process.pid), signal.SIGKILL)
         out, err = process.communicate(timeout=100)
     assert process.returncode == 0, err
-    assert json.loads(out)["steps"] >= 60_000 and read_metrics(tmp_path / "metrics.jsonl")[0] == before
+    assert json.loads(out)["steps"] >= 60_000 and next(read_metrics(tmp_path / "metrics.jsonl")) == before
     assert not any(map(alive, family))
+
+
+@pytest.mark.parametrize("job", ["none", "job-1"])
+def test_only_the_same_torchrun_job_resumes_a_folder_unasked(tmp_path, monkeypatch, job):
+    def attempt(launcher, restarts, job=job, seed=1):
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"{tmp_path}/{launcher}/attempt_{restarts}/0/error.json")
+        return asyncrl.run("CartPole-v1", workers=0, seed=seed, out=tmp_path / "run", callback=lambda row: True).steps
+
+    first = attempt("a", 0)
+    assert [attempt("a", 1), attempt("a", 0)] == [2 * first, 3 * first]  # a change of membership counts no restart
+    for other in ({"job": "none" if job == "none" else "job-2"}, {"seed": 2}):
+        with pytest.raises(FileExistsError, match="holds another run"):
+            attempt("b", 1, **other)
 
 
 def test_ranks_with_no_launcher_and_one_that_fails(tmp_path):
@@ -120,3 +135,6 @@ def test_seeds_side_by_side(tmp_path):
         (sum(alone) / 2, abs(alone[0] - alone[1]) / 2**0.5)
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["seed-1", "seed-2"]
+    scores = as_json("eval", tmp_path, "--episodes=2")
+    returns = [asyncrl.evaluate(tmp_path / name, episodes=2)["mean_return"] for name in ("seed-1", "seed-2")]
+    assert [run["mean_return"] for run in scores["runs"]] == returns and scores["mean_return"] == sum(returns) / 2

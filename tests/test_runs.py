@@ -14,15 +14,26 @@ from support import ROOT, TOYS, python
 from toys import Counter, Quiz
 
 import asyncrl
-from asyncrl.train.config import read_config
-from asyncrl.train.metrics import read_metrics
-from asyncrl.train.plot import draw
+from asyncrl.algos import BUILT_IN
+from asyncrl.runs import checkpoint
+from asyncrl.runs.metrics import read_metrics
+from asyncrl.runs.plot import draw
+from asyncrl.runs.toml import read_settings
+from asyncrl.train.backends.cpu import Device
+from asyncrl.train.distributed import Distributed
+from asyncrl.train.learner import start
+from asyncrl.train.plan import build, spaces_in
+from asyncrl.train.state import restore
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 
 
 def latest(folder):
     return torch.load(folder / "latest.pt", weights_only=True)
+
+
+def rows_of(folder):
+    return list(read_metrics(folder / "metrics.jsonl"))
 
 
 @pytest.fixture
@@ -37,13 +48,42 @@ def test_a_version_1_folder_opens_whole(folder):
         assert policy.act(expected["obs"])[0].tolist() == expected[name]["actions"]
         assert policy.value(expected["obs"]) == pytest.approx(expected[name]["values"], rel=1e-4)
     assert asyncrl.evaluate(folder, episodes=4)["mean_return"] > 100
-    assert read_config(folder / "settings.toml")["hidden"] == (8,)
-    rows = read_metrics(folder / "metrics.jsonl")
+    assert read_settings(folder / "settings.toml")["hidden"] == [8]
+    rows = rows_of(folder)
     assert asyncrl.run(resume=folder, steps=rows[-1]["steps"] + 1).mean_return > 100
-    assert read_metrics(folder / "metrics.jsonl")[:-1] == rows
+    assert rows_of(folder)[:-1] == rows
 
 
-@pytest.mark.parametrize("algo", ["a3c", "sarsa", "ppo", "dqn"])
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("path", sorted(FORMAT_1.with_name("format-1-more").iterdir()), ids=lambda path: path.name)
+def test_version_1_folders_of_other_networks_open_whole(path, tmp_path):
+    folder, expected = shutil.copytree(path, tmp_path / "run"), json.loads((path / "expected.json").read_text())
+    old, mask = latest(folder), {"mask": np.ones((3, 6))} if "mask" in path.name else {}
+    policy = asyncrl.load(folder)
+    assert policy.act(expected["obs"], **mask)[0] == pytest.approx(np.array(expected["actions"]), rel=1e-4)
+    assert policy.value(expected["obs"], **mask) == pytest.approx(expected["values"], rel=1e-4)
+    assert asyncrl.evaluate(folder, episodes=1)["episodes"] == 1
+    assert asyncrl.run(settings=read_settings(folder / "settings.toml"), steps=1).steps > 0
+
+    # Each weight keeps its own moments and its own target: they lie in the order in which the weights did.
+    saved = checkpoint.read(folder / "latest.pt")
+    algorithm = build(BUILT_IN[saved["settings"]["algo"]], saved["settings"], spaces_in(saved), None)
+    restore(algorithm, saved["agent"])
+    start(algorithm, Device(), Distributed())
+    flat = [x.flatten() for name, x in old["agent"]["policy"].items() if not name.startswith(("inputs", "reward"))]
+    assert torch.equal(algorithm.optimizer.weights, torch.cat(flat))
+    assert torch.equal(algorithm.optimizer.state["square"], old["agent"]["optimizer"]["square/weights"])
+    if "target" in old["agent"]["tallies"]:
+        algorithm.optimizer.weights.copy_(old["agent"]["tallies"]["target"])
+        torch.testing.assert_close(algorithm.target.module.state_dict(), algorithm.policy.state_dict())
+
+    resumed = asyncrl.run(resume=folder, steps=old["monitor"]["steps"] + 1)
+    kept = read_settings(folder / "settings.toml").keys() & old["settings"].keys() - {"steps"}
+    assert len(kept) > 35 and all(resumed.settings[key] == old["settings"][key] for key in kept)
+    assert latest(folder)["format"] == 2
+
+
+@pytest.mark.parametrize("algo", ["a3c", "sarsa", "ppo", "dqn", "pqn"])
 def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
     settings = {"lr_decay": True, "log_seconds": 0, "normalize_returns": True, "normalize_obs": True}
     first = asyncrl.run("CartPole-v1", algo=algo, steps=4000, workers=2, settings=settings, out=tmp_path)
@@ -60,12 +100,16 @@ def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
     after = latest(tmp_path)["agent"]
     assert second.steps - first.steps == second.settings["num_envs"] * second.settings["rollout"]
     assert second.seconds > first.seconds and second.episodes >= first.episodes
-    assert after["optimizer"]["updates"] >= saved["agent"]["optimizer"]["updates"] > 0
-    assert after["optimizer"]["square/weights"].sum() > 0.9 * saved["agent"]["optimizer"]["square/weights"].sum()
-    assert after["tallies"]["obs/0"][0] - saved["agent"]["tallies"]["obs/0"][0] == second.steps - first.steps
-    assert torch.equal(after["policy"]["actor.weight0"], saved["agent"]["policy"]["actor.weight0"])
-    assert rows[0].get("epsilon", 0) <= first.metrics.get("epsilon", 0)
-    steps = [row["steps"] for row in read_metrics(tmp_path / "metrics.jsonl")]
+    before = saved["agent"]
+    made = second.settings["epochs"] * second.settings["minibatches"] if algo in ("ppo", "pqn") else int(algo != "dqn")
+    assert after["optimizer"]["0/updates"] - made == before["optimizer"]["0/updates"] > 0
+    assert (after["optimizer"]["0/square"] >= 0.95 * before["optimizer"]["0/square"]).all()
+    count = "encoder.inputs.0.count"
+    assert after["policy"][count] - before["policy"][count] == second.steps - first.steps
+    assert torch.equal(after["policy"]["actor.layer0.weight"], before["policy"]["actor.layer0.weight"])
+    if algo not in ("a3c", "ppo"):
+        assert rows[0]["epsilon"] == pytest.approx(1 - 0.99 * second.steps / second.settings["epsilon_steps"])
+    steps = [row["steps"] for row in rows_of(tmp_path)]
     assert steps == sorted(set(steps)) and steps[-2:] == [first.steps, second.steps]
 
 
@@ -108,7 +152,7 @@ def test_an_unreadable_checkpoint_is_an_error_that_names_the_file(folder, damage
     data[data.index(saved["agent"]["policy"]["actor.weight0"].numpy().tobytes())] ^= 1
     path.write_bytes({"empty": b"", "cut": data[:2000]}.get(damage, data))
     if damage in ("foreign", "newer"):
-        torch.save({"w": 1} if damage == "foreign" else {**saved, "format": 2}, path)
+        torch.save({"w": 1} if damage == "foreign" else {**saved, "format": 99}, path)
     if damage == "gone":
         path.unlink()
     with pytest.raises(OSError, match=r"latest\.pt"):
@@ -123,16 +167,16 @@ def test_a_full_disk_names_the_file_and_leaves_a_whole_checkpoint(folder, file):
         (folder / file).symlink_to("/dev/full")
 
     steps = latest(folder)["monitor"]["steps"]
-    with pytest.raises(OSError, match=r"could not write .*(latest\.pt|metrics\.jsonl).*No space"):
-        asyncrl.run(resume=folder, steps=steps + 3000, callback=fill_disk, settings={"log_seconds": 10})
-    assert latest(folder)["monitor"]["steps"] >= steps
+    with pytest.raises(OSError, match=rf"could not write .*{file.strip('.').removesuffix('.partial')}.*No space"):
+        asyncrl.run(resume=folder, steps=steps + 3072, callback=fill_disk, settings={"log_seconds": 10})
+    assert checkpoint.read(folder / "latest.pt")["monitor"]["steps"] == steps + 3072 * (file == "metrics.jsonl")
 
 
 def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume(tmp_path):
     options = {"algo": "a3c", "workers": 0, "seed": 1, "settings": {"log_seconds": 0}}
-    good = asyncrl.run(f"{TOYS}:Quiz", steps=5000, out=tmp_path, **options)
+    good = asyncrl.run(f"{TOYS}:Quiz", steps=40_000, out=tmp_path, **options)
     assert (
-        asyncrl.run(resume=tmp_path, steps=20_000, env_kwargs={"cue": "offset"}, settings={"lr": 0}).mean_return < 0.5
+        asyncrl.run(resume=tmp_path, steps=50_000, env_kwargs={"cue": "offset"}, settings={"lr": 0}).mean_return < 0.5
     )
     best = torch.load(tmp_path / "best.pt", weights_only=True)
     assert best["monitor"]["steps"] <= good.steps
@@ -196,7 +240,9 @@ def test_a_video_and_tensorboard(tmp_path, name):
     result = asyncrl.run("asyncrl/Catch-v0", steps=1000, workers=0, out=tmp_path, settings={"tensorboard": True})
     asyncrl.evaluate(tmp_path, episodes=2, video=tmp_path / name)
     assert [frame.shape[:2] for frame in imageio.mimread(tmp_path / name)] == [(160, 160)] * 9
-    assert EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("episodes")[-1].value == result.episodes
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert board.Scalars("episodes")[-1].value == result.episodes
+    assert board.Scalars("approx_kl")[-1].value == pytest.approx(result.metrics["approx_kl"])
 
 
 def test_seeds_form_a_band_and_names_stay_text(tmp_path):
@@ -208,6 +254,18 @@ def test_seeds_form_a_band_and_names_stay_text(tmp_path):
     assert labels == [f"{tmp_path}/_a$^$* (2 seeds)", f"{tmp_path}/other"]
     with pytest.raises(ValueError, match="Did you mean 'mean_return'"):
         draw([tmp_path], "steps", ["mean_retrun"])
+    assert draw([tmp_path], "steps", ["entropy"]).axes[0].lines[0].get_ydata()[0] == pytest.approx(0.69, abs=0.01)
+
+
+def test_a_long_log_is_thinned_and_an_empty_one_is_named(tmp_path):
+    (tmp_path / "settings.toml").write_text("")
+    (tmp_path / "metrics.jsonl").write_text("")
+    with pytest.raises(ValueError, match="no rows yet"):
+        draw([tmp_path], "steps", None)
+    rows = (json.dumps({"steps": n, "mean_return": 2 * n + n % 2}) for n in range(40_000))
+    (tmp_path / "metrics.jsonl").write_text("\n".join(rows))
+    x, y = draw([tmp_path], "steps", None).axes[0].lines[0].get_data()
+    assert 2000 <= len(x) <= 4000 and x[-1] > 39_980 and y == pytest.approx(2 * x + 0.5)
 
 
 @pytest.mark.parametrize("algo", ["a3c", "ppo"])

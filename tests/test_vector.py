@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from toys import Counter
 
 from asyncrl import make_vec
-from asyncrl.sampler.spaces import describe, to_gymnasium
+from asyncrl.sampler.layout import describe, to_gymnasium
 
 DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)

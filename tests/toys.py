@@ -209,3 +209,34 @@ class Slow(Counter):
     def step(self, action):
         time.sleep(self.seconds)
         return super().step(action)
+
+
+class Bonus(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + 100
+
+
+class Lone(Counter):
+    """Allows one instance to a process."""
+
+    taken = False
+
+    def __init__(self):
+        assert not Lone.taken, "a second instance in this process"
+        Lone.taken = True
+        super().__init__()
+
+
+class Echo(Counter):
+    """Keeps whatever arguments it is given."""
+
+    given = None
+
+    def __init__(self, **kwargs):
+        super().__init__()
+        Echo.given = kwargs
+
+
+class Barren(Counter):
+    def step(self, action):
+        return super().step(0)

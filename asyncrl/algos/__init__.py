@@ -1,1 +1,48 @@
-"""Networks and losses: tensors in, tensors out. No process, env or file."""
+"""What is learnt: the interface, and one file for each algorithm. Nothing here knows of a process, file or stream."""
+
+from asyncrl.algos.a3c import A3C
+from asyncrl.algos.algorithm import Algorithm, captured
+from asyncrl.algos.batch import Batch
+from asyncrl.algos.context import Context
+from asyncrl.algos.device_replay import Replay, Transitions
+from asyncrl.algos.dqn import DQN
+from asyncrl.algos.flat_optimizer import Optimizer
+from asyncrl.algos.impala import IMPALA
+from asyncrl.algos.ppo import PPO
+from asyncrl.algos.pqn import PQN
+from asyncrl.algos.qlearning import NStepQ, OneStepQ, Sarsa
+from asyncrl.algos.sac import SAC
+from asyncrl.algos.target import Target
+from asyncrl.core.fields import setting
+
+__all__ = [
+    "A3C",
+    "DQN",
+    "IMPALA",
+    "PPO",
+    "PQN",
+    "SAC",
+    "Batch",
+    "Context",
+    "NStepQ",
+    "OneStepQ",
+    "Optimizer",
+    "Replay",
+    "Sarsa",
+    "Target",
+    "Transitions",
+    "captured",
+    "setting",
+]
+
+BUILT_IN: dict[str, type[Algorithm]] = {
+    "ppo": PPO,
+    "impala": IMPALA,
+    "dqn": DQN,
+    "pqn": PQN,
+    "sac": SAC,
+    "a3c": A3C,
+    "nstep-q": NStepQ,
+    "one-step-q": OneStepQ,
+    "sarsa": Sarsa,
+}

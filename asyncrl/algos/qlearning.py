@@ -1,42 +1,78 @@
-"""The value-based losses: the three of Mnih et al. 2016, and DQN."""
+"""The three value-based methods of Mnih et al. 2016, around one target network that all workers share."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from asyncrl.algos.algorithm import Presets, Stats
 from asyncrl.algos.batch import Batch
-from asyncrl.algos.policy import Policy
-from asyncrl.algos.returns import vtrace
+from asyncrl.algos.context import Context
+from asyncrl.algos.returns import lambda_returns
+from asyncrl.algos.value_based import ValueBased, q_values, taken
+from asyncrl.core.fields import setting
+from asyncrl.nets.encoders import Obs
+from asyncrl.nets.policy import State
 
 
-def q_values(policy: Policy, obs: list[Tensor], mask: Tensor | None) -> Tensor:
-    return policy.outputs(policy.encode(obs), mask)
+class NStepQ(ValueBased):
+    """Each step's target sums the rewards up to the rollout's end, and then takes the best action's value."""
+
+    @dataclass(frozen=True)
+    class Config(ValueBased.Config):
+        target_steps: int = setting(2_000, "env steps between copies to the target network", 1)
+
+    hogwild = True
+    presets: ClassVar[Presets] = {
+        "vector": {"target_steps": 400},
+        "grid": {"target_steps": 1_000},
+        "image": {"target_steps": 1_000},
+        "atari": {"target_steps": 8_000},
+        "paper": {"target_steps": 10_000},
+    }
+
+    def __init__(self, config: Any, context: Context) -> None:
+        super().__init__(config, context)
+        self.target = context.target(self.policy)
+
+    def learn(self, rollout: Batch) -> Stats:
+        epsilon = self.anneal()
+        if self.context.every(self.config.target_steps):
+            self.target.update()
+        batch, last_values = rollout.bootstrap(self.values)
+        q = taken(q_values(self.policy, batch), batch.actions)
+        with torch.no_grad():
+            targets = self.targets(batch, last_values)
+        return self.step(batch.mean((q - targets).square()), batch.size, batch.mean(q.detach())) | {"epsilon": epsilon}
+
+    def values(self, obs: Obs, state: State) -> Tensor:
+        return self.target.module.predict(obs, state)[0].amax(1)
+
+    def targets(self, batch: Batch, last_values: Tensor) -> Tensor:
+        values = torch.zeros_like(batch.rewards)
+        if batch.present is not None:  # with λ = 1 the values on the way cancel out, but a waiting agent's must agree
+            values = q_values(self.target.module, batch).amax(2)
+        return lambda_returns(batch.rewards, batch.discounts, values, last_values, 1.0, batch.present)[0]
 
 
-def q_loss(policy: Policy, target: Policy, batch: Batch, *, algo: str) -> Tensor:
-    """ "nstep-q" looks ahead to the rollout's end; "one-step-q" takes the next step's best action, and "sarsa"
-    the action that was taken there."""
-    steps, shape = batch.steps, batch.rewards.shape
-    choices = steps.choices.flatten(0, 1)
-    q = steps.outputs(policy, steps.features(policy)).gather(1, choices).view(shape)
-    with torch.no_grad():
-        if algo == "nstep-q":
-            ahead = torch.zeros_like(q)  # with λ = 1 the values on the way cancel out
-        else:
-            frozen = steps.outputs(target, steps.features(target))
-            ahead = (frozen.gather(1, choices) if algo == "sarsa" else frozen.amax(1)).view(shape)
-        targets, _ = vtrace(batch.rewards, batch.discounts, ahead, batch.bootstrap, lam=float(algo == "nstep-q"))
-    return functional.mse_loss(q, targets)
+class OneStepQ(NStepQ):
+    """Each step's target is its reward and the value of the next step's best action."""
+
+    def targets(self, batch: Batch, last_values: Tensor) -> Tensor:
+        values = self.step_values(q_values(self.target.module, batch), batch.actions)
+        return torch.addcmul(batch.rewards, batch.discounts, torch.cat([values[1:], last_values[None]]))
+
+    def step_values(self, q: Tensor, actions: Tensor) -> Tensor:
+        return q.amax(2)
 
 
-def dqn_loss(
-    policy: Policy, obs: list[Tensor], mask: Tensor | None, choices: Tensor, targets: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The importance-weighted Huber loss, and each transition's absolute error. Everything is [N, ...]."""
-    q = q_values(policy, obs, mask).gather(1, choices)[:, 0]
-    return (weights * functional.huber_loss(q, targets, reduction="none")).mean(), (q.detach() - targets).abs()
+class Sarsa(OneStepQ):
+    """Each step's target is its reward and the value of the action that was taken next."""
 
+    def step_values(self, q: Tensor, actions: Tensor) -> Tensor:
+        return taken(q, actions)
 
-def next_values(frozen: Tensor, online: Tensor | None) -> Tensor:
-    """[N], from the target network's Q-values. Double DQN lets the `online` network choose the action."""
-    return frozen.amax(1) if online is None else frozen.gather(1, online.argmax(1, keepdim=True))[:, 0]
+    def values(self, obs: Obs, state: State) -> Tensor:
+        """The next action is not chosen yet, so one is drawn as the actor would."""
+        return taken(self.target.module.predict(obs, state)[0], self.act(obs, state)[0])

@@ -1,97 +1,130 @@
 """Each command, and the exit status of each way to end."""
 
 import argparse
-import ctypes
 import json
 import os
 import signal
 import statistics
 import sys
+import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import asyncrl
-from asyncrl.cli.flags import SETTING_FLAGS, parser
+from asyncrl.cli.flags import SETTING_FLAGS, parse
 from asyncrl.cli.progress import Progress, score, summary
 from asyncrl.core.checks import WorkerError, whole
-from asyncrl.train.config import read_config
-from asyncrl.train.settings import checked
+
+Row = dict[str, Any]
 
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Keeps what envs print, from Python or from C, out of the summary on standard output."""
+    """Keeps what envs print, from Python or from C, out of the summary on standard output. Warnings take one line."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"asyncrl: warning: {message}", file=sys.stderr)
             yield
     finally:
-        ctypes.CDLL(None).fflush(None)
+        with suppress(ImportError):  # Python can be built without it
+            import ctypes
+
+            ctypes.CDLL(None).fflush(None)
         os.dup2(original, 1)
         os.close(original)
 
 
-def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[dict[str, Any], Any]:
+def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[Row, Any, Sequence[str]]:
     with closing(Progress()) as progress:
-        result = asyncrl.run(env, **options, callback=progress if show else None)
-    return {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}, result.settings
+        result = asyncrl.run(env, **options, callback=progress.training if show else None)
+    row = {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}
+    return row, result.settings, result.advice
 
 
 def run(flags: argparse.Namespace) -> str | None:
-    settings = read_config(flags.config) if flags.config else {}
-    named = {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}
-    settings |= checked(dict(flags.set) | named)
-    settings["env_kwargs"] = {**settings.get("env_kwargs", {}), **dict(flags.env_arg)}
-    options = {"settings": settings, "out": flags.out, "resume": flags.resume or flags.auto_resume, "init": flags.init}
     if flags.seeds is not None and (flags.ranks is not None or flags.seed is not None):
         raise ValueError("--seeds cannot be combined with --ranks or --seed")
+    from asyncrl.runs.toml import read_settings
     from asyncrl.train import launch
-    from asyncrl.train.team import Team
+    from asyncrl.train.distributed import Distributed
 
+    typed = dict(flags.set) | {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}
+    settings = ChainMap(typed, read_settings(flags.config) if flags.config else {})
+    if flags.env_arg and isinstance(kwargs := settings.get("env_kwargs", {}), dict):
+        typed["env_kwargs"] = kwargs | dict(flags.env_arg)
+    if flags.wrapper:
+        typed["wrappers"] = flags.wrapper
+    options = {"settings": settings, "out": flags.out, "resume": flags.resume or flags.auto_resume, "init": flags.init}
     if flags.seeds is not None:
-        rows = [row for row, _ in launch.side_by_side(partial(train, flags.env), options, flags.seeds)]
-        return report_seeds(rows, flags.json)
+        rows = [row for row, *_ in launch.side_by_side(partial(train, flags.env), options, flags.seeds)]
+        lines = [f"seed {row['seed']}: return {score(row['mean_return'])} after {row['steps']:,} steps" for row in rows]
+        reached = {"reached_target": all(row["reached_target"] for row in rows)}
+        return report_several(rows, lines, ("steps", "seconds", "steps_per_second", "episodes"), reached, flags.json)
     if flags.ranks is not None and whole("--ranks", flags.ranks) > 1:
-        row, resolved = launch.as_ranks(partial(train, flags.env), options, flags.ranks)
+        row, *rest = launch.as_ranks(partial(train, flags.env), options, flags.ranks)
     else:
-        row, resolved = train(flags.env, options, show=Team().rank == 0)
-    return None if Team().rank else json.dumps(row) if flags.json else summary(row, resolved)
+        row, *rest = train(flags.env, options, show=Distributed().rank == 0)
+    return None if Distributed().rank else json.dumps(row) if flags.json else summary(row, *rest)
 
 
-def report_seeds(rows: list[dict[str, Any]], as_json: bool) -> str:
-    means: dict[str, Any] = {}
-    for name in ("steps", "seconds", "steps_per_second", "episodes", "mean_return"):
-        values = [row[name] for row in rows if row[name] is not None]
+def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more: Row, as_json: bool) -> str:
+    """The mean and the standard deviation over runs of their return, their info keys, and `names`."""
+    shown = ["mean_return", *dict.fromkeys(name for row in rows for name in row if "/" in name)]
+    means: Row = {}
+    for name in (*names, *shown):
+        values = [row[name] for row in rows if row.get(name) is not None]
         means[name] = statistics.fmean(values) if values else None
         means[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 else None
     if as_json:
-        return json.dumps({**means, "reached_target": all(row["reached_target"] for row in rows), "runs": rows})
-    lines = [f"seed {row['seed']}: return {score(row['mean_return'])} after {row['steps']:,} steps" for row in rows]
-    spread = f"{score(means['mean_return'])} ± {score(means['mean_return_std'] or 0)}"
-    return "\n".join([*lines, f"mean return {spread} (standard deviation)"])
+        return json.dumps({**means, **more, "runs": rows})
+    spreads = (f"{name} {score(means[name])} ± {score(means[f'{name}_std'] or 0)}" for name in shown)
+    return "\n".join([*lines, ", ".join(spreads).replace("_", " ", 1) + " (standard deviation)"])
 
 
 def evaluate(flags: argparse.Namespace) -> str:
-    same = {name: getattr(flags, name) for name in ("episodes", "seed", "checkpoint", "env", "video")}
-    scores = asyncrl.evaluate(flags.run, **same, deterministic=not flags.stochastic, env_kwargs=dict(flags.env_arg))
-    others = "".join(f", {name} {score(value)}" for name, value in scores.items() if "/" in name)
-    spread = f"{score(scores['mean_return'])} ± {score(scores['std_return'])}"
-    return json.dumps(scores) if flags.json else f"mean return {spread} over {scores['episodes']} episodes{others}"
+    from asyncrl.runs.folder import runs_in
+
+    names = "episodes", "seed", "checkpoint", "env", "video", "algo", "model", "max_episode_steps"
+    options = {name: value for name in names if (value := getattr(flags, name)) is not None}
+    options |= {"deterministic": not flags.stochastic, "env_kwargs": dict(flags.env_arg), "wrappers": flags.wrapper}
+    way = "sampled actions" if flags.stochastic else "greedy; --stochastic samples actions"
+
+    def scores_of(path: Path) -> Row:
+        with closing(Progress(first_line=1.0)) as progress:
+            return asyncrl.evaluate(path, **options, callback=partial(progress.evaluating, flags.episodes))
+
+    def line(scores: Row) -> str:
+        others = "".join(f", {name} {score(value)}" for name, value in scores.items() if "/" in name)
+        cut = f", {scores['cut']} of them cut short at --max-episode-steps" if scores["cut"] else ""
+        spread = f"{score(scores['mean_return'])} ± {score(scores['std_return'])}"
+        return f"mean return {spread} over {scores['episodes']} episodes{cut}{others} ({way})"
+
+    if (paths := runs_in(flags.run)) in ([], [flags.run]):
+        scores = scores_of(flags.run)
+        return json.dumps(scores) if flags.json else line(scores)
+    if flags.video:
+        raise ValueError(f"--video takes one run, such as {paths[0]}")
+    rows = [{"run": str(path), **scores_of(path)} for path in paths]
+    return report_several(rows, [f"{row['run']}: {line(row)}" for row in rows], ["mean_length"], {}, flags.json)
 
 
 def plot(flags: argparse.Namespace) -> str:
-    from asyncrl.train.plot import draw
+    from asyncrl.runs.plot import draw
 
     draw(flags.runs, flags.x, flags.y).savefig(flags.out)
     return str(flags.out)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = parser().parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    flags = parse(sys.argv[1:] if argv is None else argv)
+    if (previous := signal.getsignal(signal.SIGTERM)) != signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         with output_to_stderr():
             report = {"run": run, "eval": evaluate, "plot": plot}[flags.command](flags)
@@ -101,12 +134,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (KeyboardInterrupt, SystemExit) as stop:
         previous = signal.SIG_IGN  # the process is on its way out
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        message, status = ("interrupted", 130) if isinstance(stop, KeyboardInterrupt) else ("terminated", 143)
+        code = stop.code if isinstance(stop, SystemExit) else 130
+        message, status = (
+            "interrupted" if code == 130 else "terminated",
+            code if isinstance(code, int) and code > 128 else 143,
+        )
     except (ValueError, FileExistsError) as error:
         message, status = f"error: {error}", 2
     except (WorkerError, OSError, FloatingPointError, MemoryError) as error:
         message, status = f"error: {error}", 1
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(f"asyncrl: {message}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may have gone
+        print(f"asyncrl: {message}", file=sys.stderr)
     return status

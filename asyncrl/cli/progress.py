@@ -1,14 +1,19 @@
 """What a person sees of a run: a bar or plain lines on standard error, then a summary."""
 
-import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 LINE_SECONDS = 10.0
+PHASES = {
+    "env": "env (stepping or waiting)",
+    "inference": "inference",
+    "learning": "learning",
+    "waiting": "other ranks",
+}
 BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -17,42 +22,54 @@ def score(value: float | None) -> str:
 
 
 class Progress:
-    """A callback for `run`."""
+    """A bar on a terminal, and otherwise a line now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_line: float = 0.0) -> None:
         self.bar: Any = None
-        self.printed_at = -math.inf
+        self.terminal = sys.stderr.isatty()
+        self.due = time.monotonic() + first_line
 
-    def __call__(self, row: Mapping[str, Any]) -> None:
-        done, rate = min(row["steps"] / row["total_steps"], 1), row["steps_per_second"]
+    def training(self, row: Mapping[str, Any]) -> None:
+        rate = row["steps_per_second"]
         left = tqdm.format_interval(max(row["total_steps"] - row["steps"], 0) / rate) if rate else "?"
         text = f"{row['steps']:,} steps, return {score(row['mean_return'])}, {rate:,.0f} steps/s, {left} left"
-        if sys.stderr.isatty():
-            if self.bar is None:
-                tqdm.monitor_interval = 0  # no thread
-                self.bar = tqdm(total=1, bar_format=BAR, dynamic_ncols=True)
-            self.bar.n = done
-            self.bar.set_description_str(text)
-        elif time.monotonic() - self.printed_at >= LINE_SECONDS:
-            self.printed_at = time.monotonic()
+        self.show(row["steps"] / row["total_steps"], text, 0.0)
+
+    def evaluating(self, episodes: int, row: Mapping[str, int]) -> None:
+        self.show(row["episodes"] / episodes, f"{row['episodes']} of {episodes} episodes, {row['steps']:,} steps", 0.1)
+
+    def show(self, done: float, text: str, pause: float) -> None:
+        if time.monotonic() < self.due:
+            return
+        self.due = time.monotonic() + (pause if self.terminal else LINE_SECONDS)
+        if not self.terminal:
             print(text, file=sys.stderr, flush=True)
+            return
+        if self.bar is None:
+            tqdm.monitor_interval = 0  # no thread
+            self.bar = tqdm(total=1, bar_format=BAR, dynamic_ncols=True)
+        self.bar.n = min(done, 1)
+        self.bar.set_description_str(text)
 
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
 
 
-def advice(shares: Mapping[str, float], settings: Mapping[str, Any]) -> str:
+def pace(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    shares = row["time_shares"]
     slowest = max(shares, key=lambda phase: shares[phase])
-    if slowest in ("env", "waiting"):
+    if slowest == "env":
         return "The envs set the pace: more --workers would help, if there are cores for them."
+    if slowest == "waiting":
+        return "Another rank sets the pace: an equal share of the cores for each would help."
     if slowest == "inference":
         return f"Inference sets the pace: --set num_envs={2 * settings['num_envs']} would batch more of it."
-    remedy = {"ppo": "fewer epochs or minibatches", "dqn": "a lower replay_ratio or a larger batch_size"}
-    return f"Learning sets the pace: {remedy.get(settings['algo'], 'a longer rollout')} (--set) would help."
+    remedy = "a lower replay_ratio" if "replay_ratio" in row else "a smaller network, or fewer updates for each step,"
+    return f"Learning sets the pace: {remedy} would help."
 
 
-def summary(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequence[str]) -> str:
     target = settings["target_return"]
     verdict = "" if target is None else f"; target {target:g} {'reached' if row['reached_target'] else 'not reached'}"
     lines = [
@@ -64,6 +81,6 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     if others := [f"{name} {score(value)}" for name, value in row.items() if "/" in name or (name in shown and value)]:
         lines.append(", ".join(others))
     if any((shares := row["time_shares"]).values()):
-        lines.append("time: " + ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items()))
-        lines.append(advice(shares, settings))
-    return "\n".join(lines)
+        lines.append("time: " + ", ".join(f"{PHASES[phase]} {share:.0%}" for phase, share in shares.items() if share))
+        lines.append(pace(row, settings))
+    return "\n".join([*lines, *advice])

@@ -47,7 +47,7 @@ class SharedArrays(Shared, Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def add(self, name: str, value: ArrayLike) -> None:
-        """Adds an array, or one number, to the named array. Each element's addition is atomic, so none is lost."""
+        """Adds `value`, an array or one number, to the array `name`. Each element's addition is atomic."""
         array = self[name]
         if np.ndim(value) == 0:
             value = np.broadcast_to(value, array.shape)

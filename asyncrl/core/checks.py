@@ -40,7 +40,8 @@ def whole(name: str, value: Any, least: int = 1) -> int:
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not one of `known`, with the nearest match."""
     names = list(known)
-    near = difflib.get_close_matches(str(name), names, n=1)
+    near = difflib.get_close_matches(str(name), [each for each in names if each[:1] == str(name)[:1]], n=1, cutoff=0.66)
+    near = near or difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."
     return f"unknown {what} {name!r}. {hint}"
 

@@ -50,7 +50,7 @@ class SharedOptimizer(Shared):
         return int(self._open()["updates"])
 
     def step(self, grads: Mapping[str, ArrayLike], *, lr: float | None = None, max_norm: float | None = None) -> float:
-        """Applies gradients to some or all of the weights, and returns their norm before clipping.
+        """Applies `grads` to some or all of the weights, and returns their norm before clipping.
 
         `lr` replaces the learning rate for this step, and `max_norm` clips the joint norm. A gradient that is not
         finite raises FloatingPointError, and nothing is changed.
@@ -83,6 +83,7 @@ class SharedOptimizer(Shared):
         return {name: array.copy() for name, array in self._open().items()}
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
+        """Takes a `state` that `state_dict` gave."""
         arrays = self._open()
         same_keys(state, arrays)
         values = {name: conform(repr(name), state[name], array.shape, array.dtype) for name, array in arrays.items()}
@@ -93,6 +94,7 @@ class SharedOptimizer(Shared):
 class SharedRMSProp(SharedOptimizer):
     """g = alpha·g + (1-alpha)·d², from g = 0; then w -= lr·d / sqrt(g + eps).
 
+    It updates the float32 SharedArrays `params` at the rate `lr`, and `alpha` is the decay of the mean square.
     `eps` is inside the root, as in the A3C paper and unlike torch. `bias_correction` divides g by 1 - alpha^t,
     where t counts the updates of all processes.
     """
@@ -118,7 +120,10 @@ class SharedRMSProp(SharedOptimizer):
 
 
 class SharedAdam(SharedOptimizer):
-    """Adam as torch defines it, with `eps` outside the root. Its step count is shared too."""
+    """Adam as torch defines it, with its `lr` and `betas`, and `eps` outside the root.
+
+    It updates the float32 SharedArrays `params`. Its step count is shared too.
+    """
 
     MOMENTS = ("mean", "square")
 

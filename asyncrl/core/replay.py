@@ -146,6 +146,7 @@ class ReplayMemory(Shared):
     ) -> None:
         """Adds one transition, or a batch with one for each of `streams` (by default, all of them in order).
 
+        `action` was taken on `obs` and earned `reward`; `terminated` and `truncated` are gymnasium's flags.
         At a truncation `next_obs` is the true last observation. A stream whose `obs` is not its previous
         `next_obs` starts a new sequence there, so a return never spans a gap.
         """
@@ -164,7 +165,7 @@ class ReplayMemory(Shared):
         self._open()[0].add(ids, before, self._action.pack(action, rows), rewards, after, *flags)
 
     def sample(self, size: int, *, beta: float = 0.4, timeout: float | None = None) -> dict[str, Any]:
-        """Draws `size` transitions with replacement, first waiting if the memory is empty.
+        """Draws `size` transitions with replacement, first waiting up to `timeout` seconds if there are none.
 
         The keys are "obs", "action", "reward" (the n-step sum), "next_obs" (n steps on), "discount" (gamma^n, or 0
         after a termination), "weight" (importance weights to the power `beta`, the largest being 1) and "index".
@@ -198,7 +199,7 @@ class ReplayMemory(Shared):
         time.sleep(0.01)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
-        """Sets the priorities of sampled transitions. Those that have been overwritten since are passed over."""
+        """Sets the `priorities` of a sample's `index`. Transitions that have been overwritten since are passed over."""
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         self._open()[0].update(names, values)

@@ -48,7 +48,7 @@ class Ring(Shared):
         return Lanes(arrays[None], columns, self._slots, self._producers, spin)
 
     def writer(self, lane: int = 0) -> "Writer":
-        """Takes a lane for this process, or for the child that the writer is handed to.
+        """Takes a `lane` for this process, or for the child that the writer is handed to.
 
         A lane whose owner has ended can be taken again, and carries on where it stopped.
         """
@@ -114,12 +114,15 @@ class Writer:
         self._taken_by = os.getpid()
 
     def put(self, record: Mapping[str, Any], *, timeout: float | None = None) -> None:
-        """Copies one record in, waiting while the lane is full."""
+        """Copies one `record` in, waiting up to `timeout` seconds while the lane is full."""
         self._ring._open().put(self._lane, self._taken_by, record, timeout)
 
     @contextmanager
     def reserve(self, *, timeout: float | None = None) -> Iterator[Record]:
-        """Views into the next slot, to fill in place. The record shows only if the block ends without an error."""
+        """Views into the next slot, to fill in place. The record shows only if the block ends without an error.
+
+        It waits for room as `put` does, up to `timeout` seconds.
+        """
         lanes = self._ring._open()
         with lanes.writing[self._lane]:
             lanes.own(self._lane, os.getpid(), self._taken_by)

@@ -28,7 +28,9 @@ def _call(fn: Callable[..., Any], args: tuple[Any, ...], worker: Worker) -> Any:
 
 
 class Workers:
-    """Calls `fn(rank, *args)` in `count` processes, each seeded and with one maths thread.
+    """Calls `fn(rank, *args)` in `count` processes, each with one maths thread.
+
+    `args` go to every one, and each is seeded differently: from `seed`, if it is given.
 
     `start` is "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks unless
     this process has used torch in a way that a fork does not survive.
@@ -74,7 +76,7 @@ class Workers:
     def join(self, *, timeout: float | None = None) -> list[Any]:
         """The function's results, by rank. A worker's exception or death stops the others and raises WorkerError.
 
-        After a TimeoutError the workers go on, and `join` may be called again.
+        After `timeout` seconds it raises TimeoutError; the workers go on, and `join` may be called again.
         """
         group = self._group
         deadline = deadline_after(timeout)

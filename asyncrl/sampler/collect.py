@@ -13,8 +13,8 @@ from asyncrl._csampler import Op, Tape
 from asyncrl.core.checks import Mismatch, conform, same_keys, whole
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends import Options
+from asyncrl.sampler.layout import blank
 from asyncrl.sampler.pool import Pool, Replaced
-from asyncrl.sampler.spaces import blank
 from asyncrl.sampler.vector import VectorEnv, guarded
 
 Columns: TypeAlias = Any  # a slice; with `by_env`, perhaps an array

@@ -17,8 +17,8 @@ from asyncrl.core.host import bind, cpu_count
 from asyncrl.core.segment import PrivateSegment, Segment
 from asyncrl.sampler.backends.slots import Options, Traits
 from asyncrl.sampler.factories import Factory
+from asyncrl.sampler.layout import Layout
 from asyncrl.sampler.shard import Shard
-from asyncrl.sampler.spaces import Layout
 
 # Longer than the parent takes to turn round, because waking an idle core costs more than a cheap env's step.
 SPIN_SECONDS = 300e-6

@@ -11,7 +11,7 @@ from asyncrl.core.checks import Mismatch, WorkerError
 from asyncrl.core.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
 from asyncrl.sampler.backends import Backend, Options, backend_for
 from asyncrl.sampler.factories import Factory
-from asyncrl.sampler.spaces import Layout
+from asyncrl.sampler.layout import Layout
 
 
 class Shard:

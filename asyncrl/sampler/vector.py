@@ -55,6 +55,9 @@ def guarded(method: Method) -> Method:
 class VectorEnv(gym.vector.VectorEnv):
     """What `make_vec` returns. Its `num_envs` are the pool's slots.
 
+    As in gymnasium, `seed` is a number or a list with one for each env, `options` go to each env's `reset`, and
+    `actions` has a row for each env. A `timeout` is in seconds.
+
     The observation ring has two halves, so that what `recv` returned is not overwritten while the next steps run.
     """
 
@@ -325,15 +328,16 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of a method, or its value of an attribute."""
+        """Each env's result of the method `name` with `args` and `kwargs`, or its value of that attribute."""
         return self._pool.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's value of the attribute `name`."""
         return self.call(name)
 
     @guarded
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple gives each env its own value; anything else goes to them all."""
+        """Sets the attribute `name`. A list or tuple of `values` gives each env its own; anything else goes to all."""
         self._pool.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:

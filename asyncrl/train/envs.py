@@ -1,136 +1,141 @@
-"""The env as a run sees it: Atari preprocessed, the action mask in the observation, the user's metrics summed."""
+"""The envs as a run sees them: Atari preprocessed, wrapped as the user asked, and with training's checks."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import partial, reduce
-from operator import getitem
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
-from asyncrl._csampler import EPISODE_METRICS
-from asyncrl.algos.inputs import Space
-from asyncrl.core.checks import Mismatch, unknown
-from asyncrl.sampler.atari import atari_factory, is_atari
-from asyncrl.sampler.factories import EnvLike, factory_for, find_spec
-from asyncrl.sampler.host import Factory
+from asyncrl.core.checks import WorkerError
+from asyncrl.core.fields import pick
+from asyncrl.core.spaces import Leaf, Space
+from asyncrl.runs.plain import lost_keys
+from asyncrl.sampler.backends import Options
+from asyncrl.sampler.backends.atari import atari_factory, is_atari
+from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
 from asyncrl.sampler.pool import Pool
-from asyncrl.sampler.spaces import flatten
-from asyncrl.train.settings import Settings
-from asyncrl.train.spaces import describe
+from asyncrl.train import user_code
+from asyncrl.train.settings import AtariConfig, EnvConfig, RunConfig
+
+Tasks = Sequence[EnvLike]
 
 
-class Masked(gym.Wrapper):
-    """Observations become (observation, mask), so a mask travels, and is kept at a truncation, like any leaf."""
+class Probe(NamedTuple):
+    """What one env shows of itself."""
 
-    def __init__(self, env: gym.Env, source: str) -> None:
-        super().__init__(env)
-        self.kind, _, self.name = source.partition(":")
-        self.counts = describe(env.action_space).get("counts", [])
-        if not self.counts:
-            raise Mismatch(f"its actions are {env.action_space}, which cannot be masked")
-        if self.kind == "obs":
-            paths = {".".join(map(str, leaf.path)): leaf.path for leaf in flatten(env.observation_space, "")[0]}
-            if self.name not in paths:
-                raise Mismatch(unknown("observation key", self.name, paths))
-            self.path = paths[self.name]
-        self.starts = np.cumsum(self.counts) - self.counts
-        self.observation_space = gym.spaces.Tuple((env.observation_space, gym.spaces.MultiBinary(sum(self.counts))))
-
-    def _mask(self, obs: Any, info: Mapping[str, Any]) -> np.ndarray:
-        if self.kind == "info" and self.name not in info:
-            raise Mismatch(f"its info has no action mask {self.name!r}; the keys are {list(info)}")
-        if self.kind == "method":
-            mask = self.env.get_wrapper_attr(self.name)()
-        else:
-            mask = info[self.name] if self.kind == "info" else reduce(getitem, self.path, obs)
-        mask = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
-        if len(mask) != sum(self.counts):
-            raise Mismatch(f"its action mask has {len(mask)} entries for {sum(self.counts)} actions")
-        if not np.logical_or.reduceat(mask, self.starts).all():
-            raise Mismatch("its action mask is all false: no action is legal")
-        return (mask != 0).view(np.int8)
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return (obs, self._mask(obs, info)), info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        try:
-            mask = self._mask(obs, info)
-        except Mismatch:
-            if not (terminated or truncated):
-                raise
-            mask = np.ones(sum(self.counts), np.int8)  # no action follows an episode's end
-        return (obs, mask), reward, terminated, truncated, info
+    spaces: tuple[Space, Space]
+    mask: str
+    left_out: list[str]
+    info_keys: set[str]
 
 
-class Metrics(gym.Wrapper):
-    """Ends each episode with the last value of some info keys and the sum of others."""
+@dataclass(frozen=True)
+class Envs:
+    """The envs take the `factories`, one for each task, in turn."""
 
-    def __init__(self, env: gym.Env, last: tuple[str, ...], summed: tuple[str, ...]) -> None:
-        super().__init__(env)
-        self.last, self.summed = last, summed
-        self.values: dict[str, float] = {}
+    factories: list[Factory]
+    options: Options
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        if not getattr(self.unwrapped, "game_goes_on", False):
-            self.values = {}
-        return self.env.reset(**kwargs)
+    def open(self, count: int, workers: int, *, first: int = 0, **options: Any) -> Pool:
+        factories = [self.factories[index % len(self.factories)] for index in range(first, first + count)]
+        return Pool(factories, workers, options=self.options, **options)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        for key in (*self.last, *self.summed):
-            if key in info:
-                name, value = f"info/{key}", np.asarray(info[key])
-                if value.size != 1 or value.dtype.kind not in "biuf":
-                    raise Mismatch(f"its info[{key!r}] must be one number to be logged, got {info[key]!r:.80}")
-                self.values[name] = float(value.item()) + (self.values.get(name, 0.0) if key in self.summed else 0.0)
-        if terminated or truncated:
-            info = {**info, EPISODE_METRICS: {f"info/{key}": 0.0 for key in self.summed} | self.values}
-        return obs, reward, terminated, truncated, info
+    def capped(self, max_episode_steps: int) -> "Envs":
+        return replace(self, options=replace(self.options, max_episode_steps=max_episode_steps))
 
-
-def _wrapped(factory: Factory, settings: Settings) -> gym.Env:
-    env = factory()
-    if settings.info_last or settings.info_sum:
-        env = Metrics(env, settings.info_last, settings.info_sum)
-    return Masked(env, settings.mask) if settings.mask else env
+    def probe(self, run: RunConfig, on_worker_error: Callable[[WorkerError], None]) -> Probe:
+        """Builds one env in a worker, since some simulators cannot be built twice in a process, or before a fork."""
+        options: dict[str, Any] = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": on_worker_error}
+        with closing(self.open(1, min(run.workers, 1), **options)) as pool:
+            spaces = pool.observation_space, pool.action_space
+            maskable = not pool.mask and all(leaf.kind != "Box" for leaf in spaces[1].leaves)
+            found = Probe(spaces, pool.mask, pool.left_out, pool.info_keys() if maskable else set())
+            pool.close(graceful=True)
+        return found
 
 
-def is_game(env: EnvLike, kwargs: Mapping[str, Any]) -> bool:
-    """An Atari id gets the native preprocessing, unless its RAM is asked for."""
-    return is_atari(find_spec(env)) and kwargs.get("obs_type") != "ram"
+def as_tasks(env: EnvLike | Tasks | None) -> Tasks:
+    return list(env) if isinstance(env, list | tuple) else [env] if env else []  # type: ignore[list-item]
 
 
-def training_factory(env: EnvLike, s: Settings) -> Factory:
-    if is_game(env, s.env_kwargs):
-        factory = atari_factory(
-            env,
-            s.env_kwargs,
-            size=s.frame_size,
-            stack=s.frame_stack,
-            life_loss=s.life_loss,
-            fire_on_reset=s.fire_on_reset,
-        )
+def is_game(tasks: Tasks, settings: Mapping[str, Any]) -> bool:
+    """An Atari id gets the native preprocessing, unless its RAM or its own vector env is asked for."""
+    config = pick(EnvConfig, settings)
+    specs = [find_spec(task) for task in tasks]
+    return all(map(is_atari, specs)) and config.env_kwargs.get("obs_type") != "ram" and not config.batched
+
+
+def _wrapped(factory: Factory, wrappers: list[Callable[[Any], Any]], **kwargs: Any) -> Any:
+    env = factory(**kwargs)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
+
+
+def envs_for(tasks: Tasks, settings: Mapping[str, Any]) -> Envs:
+    config = pick(EnvConfig, settings)
+    if both := set(config.info_last) & set(config.info_sum):
+        raise ValueError(f"{sorted(both)} cannot be in both info_last and info_sum")
+    if config.batched and len(tasks) > 1:
+        raise ValueError("batched takes one env, and not a list")
+    if is_game(tasks, settings):
+        atari = pick(AtariConfig, settings)
+        frames: dict[str, Any] = {"size": atari.frame_size, "stack": atari.frame_stack}
+        frames |= {"life_loss": atari.life_loss, "fire_on_reset": atari.fire_on_reset}
+        factories = [atari_factory(task, config.env_kwargs, **frames) for task in tasks]
     else:
-        factory = factory_for(env, s.env_kwargs)
-    return partial(_wrapped, factory, s)
+        factories = [factory_for(task, config.env_kwargs, batched=config.batched) for task in tasks]
+    if wrappers := [user_code.load(name) for name in config.wrappers]:
+        factories = [partial(_wrapped, factory, wrappers) for factory in factories]
+    logged: dict[str, Any] = {"info_last": config.info_last, "info_sum": config.info_sum}
+    return Envs(factories, Options(batched=config.batched, strict=True, mask=config.mask, **logged))
 
 
-def spaces_of(pool: Pool, settings: Settings) -> tuple[Space, Space]:
-    """The env's own spaces, without the mask."""
-    observations: Any = pool.traits.observation_space
-    return describe(observations[0] if settings.mask else observations), describe(pool.traits.action_space)
+def remembered(saved: Mapping[str, Any], tasks: Tasks, given: Mapping[str, Any]) -> tuple[Tasks, dict[str, Any]]:
+    """A stored run's envs, arguments and wrappers, under those that are given again. Stored names are vetted."""
+    before = pick(EnvConfig, saved)
+    if not (tasks or before.env):
+        raise ValueError("this run's env was made in Python: pass it again as env=")
+    kwargs = dict(before.env_kwargs)
+    if lost := [key for key in lost_keys(kwargs) if key not in given.get("env_kwargs", {})]:
+        text = f"this run could not keep its env's {', '.join(lost)}"
+        if not any(map(callable, tasks)):
+            raise ValueError(f"{text}: pass that again in env_kwargs=")
+        warnings.warn(f"{text}, so the factory does not get that", stacklevel=2)
+        kwargs = {key: value for key, value in kwargs.items() if key not in lost}
+    tasks = tasks or [user_code.vetted(str(name), "env") for name in as_tasks(before.env)]
+    if (wrappers := given.get("wrappers")) is None:
+        wrappers = tuple(user_code.vetted(name, "wrapper") for name in before.wrappers)
+    return tasks, {"env_kwargs": {**kwargs, **given.get("env_kwargs", {})}, "wrappers": wrappers}
 
 
-def probe(env: EnvLike, settings: Settings, forgive: Any) -> tuple[Space, Space]:
-    """Builds one env in a worker, since some simulators cannot be built twice in a process, or before a fork."""
-    factories, workers = [training_factory(env, settings)], min(settings.workers, 1)
-    pool = Pool(factories, workers, 1, seed=settings.seed, stall_limit=settings.stall_limit, forgive=forgive)
-    with closing(pool):
-        spaces = spaces_of(pool, settings)
-        pool.close(patient=True)
-    return spaces
+def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
+    """What a network depends on; if `exact`, also what the numbers mean to it."""
+    text = f"{leaf.label} {leaf.kind}{leaf.shape if leaf.kind == 'Box' else tuple(leaf.counts())}".strip()
+    low, high = leaf.bounds()
+    if not exact:
+        return text
+    if leaf.kind != "Box":
+        return f"{text} from {low.tolist()}"
+    if action:
+        with np.errstate(over="ignore"):
+            text += f" from {low.astype(np.float32).tolist()} to {high.astype(np.float32).tolist()}"
+    return text + (" of whole numbers" if leaf.dtype.kind != "f" and (action or leaf.dtype == np.uint8) else "")
+
+
+def difference(ours: tuple[Space, Space], saved: tuple[Space, Space], *, exact: bool) -> str:
+    """How an env's spaces differ from a checkpoint's, or ""."""
+    for action, name in enumerate(("observations", "actions")):
+        now, then = (
+            [(leaf.path, _outline(replace(leaf, path=()), bool(action), exact)) for leaf in each[action].leaves]
+            for each in (ours, saved)
+        )
+        if now != then:
+            a, b = (
+                ", ".join(_outline(leaf, bool(action), exact) for leaf in each[action].leaves) for each in (ours, saved)
+            )
+            return f"the env's {name} are {a:.300}, and the checkpoint's were {b:.300}"
+    return ""

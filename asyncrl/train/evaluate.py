@@ -1,74 +1,52 @@
 """Loading a trained policy, and scoring it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from asyncrl.algos.inputs import nested
-from asyncrl.algos.policy import Policy
+from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
+from asyncrl.core.fields import pick
 from asyncrl.core.host import cpu_count
-from asyncrl.sampler.collect import Collector
+from asyncrl.nets.policy import Policy
+from asyncrl.runs import checkpoint as files
+from asyncrl.runs.folder import PathLike, checkpoint_path
 from asyncrl.sampler.factories import EnvLike
-from asyncrl.sampler.pool import Pool
-from asyncrl.train import checkpoint as files
-from asyncrl.train.agent import Model, build_policy
-from asyncrl.train.envs import spaces_of, training_factory
-from asyncrl.train.folder import PathLike, checkpoint_path
+from asyncrl.train import envs, state, user_code
 from asyncrl.train.guest import borrowed
-from asyncrl.train.monitor import episode_means
-from asyncrl.train.plan import require_model, require_same_spaces
-from asyncrl.train.settings import Settings
+from asyncrl.train.plan import build, spaces_in
+from asyncrl.train.scoring import MAX_EPISODE_STEPS, MOST_ENVS, envs_to_a_process, play
+from asyncrl.train.settings import RunConfig
+from asyncrl.train.user_code import Model
 
-MAX_ENVS = 8  # fixed, so that a seed gives the same episodes on any machine
 
-
-def _policy(saved: files.Checkpoint, model: Model | None) -> Policy:
-    require_model(saved, model)
+def _algorithm(saved: files.Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
+    settings = saved["settings"]
+    kind = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
+    found = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
     with borrowed():
-        policy = build_policy(saved["spaces"], Settings(**saved["settings"]), model)
-        policy.load_state_dict(saved["agent"]["policy"])
-    return policy.eval()
+        algorithm = build(kind, settings, spaces_in(saved), found)
+        state.restore(algorithm, saved["agent"], weights_only=True)
+    return algorithm.eval()
 
 
-def load(run: PathLike, *, checkpoint: str = "best", model: Model | None = None) -> Policy:
-    """The policy of a run folder, or of a checkpoint file, on the CPU. It needs no simulator.
+def load(
+    run: PathLike,
+    *,
+    checkpoint: str = "best",
+    model: Model | str | None = None,
+    algo: str | type[Algorithm] | None = None,
+) -> Policy:
+    """A trained policy, on the CPU. It needs no simulator.
 
-    `checkpoint` is "best" or "latest". A run that was given a `model` needs the same one here.
+    Args:
+        run: a run folder, or a checkpoint file.
+        checkpoint: "best" or "latest".
+        model: the run's own, if it had one that cannot be found by its name.
+        algo: likewise.
     """
-    return _policy(files.read(checkpoint_path(run, checkpoint)), model)
-
-
-def play(policy: Policy, pool: Pool, episodes: int, seed: int, deterministic: bool, film: Any = None) -> dict[str, Any]:
-    """Each env plays a fixed quota. Taking the first episodes to end would favour short ones."""
-    quotas = [len(range(env, episodes, pool.size)) for env in range(pool.size)]
-    played: list[list[dict[str, float]]] = [[] for _ in quotas]
-    states = torch.zeros(pool.size, policy.state_size)
-    policy._rng = np.random.default_rng(seed)
-
-    def act(obs: list[np.ndarray], columns: Any, first: np.ndarray, t: int) -> Any:
-        state = states[columns] * torch.from_numpy(~first[:, None]) if policy.state_size else None
-        mask = obs[-1] if policy.mask_source else None
-        actions, state = policy.act(nested(policy.space, iter(obs)), state, mask, deterministic)
-        if state is not None:
-            states[columns] = state
-        return [actions], {}
-
-    collector = Collector(pool, 1, 1.0, keep_obs=False)
-    collector.resume(seed)
-    while any(len(done) < quota for done, quota in zip(played, quotas, strict=True)):
-        if film and not played[0]:
-            film.append_data(pool.ask("render_first", lambda first, end: (first == 0,))[0])
-        for episode in collector.rollout(act).episodes:
-            played[int(episode["env"])].append(episode)
-    kept = [episode for done, quota in zip(played, quotas, strict=True) for episode in done[:quota]]
-    returns = [episode["return"] for episode in kept]
-    return {"episodes": len(kept), **episode_means(kept), "std_return": float(np.std(returns)), "returns": returns}
+    return _algorithm(files.read(checkpoint_path(run, checkpoint)), model, algo).policy
 
 
 def evaluate(
@@ -78,15 +56,19 @@ def evaluate(
     seed: int = 0,
     checkpoint: str = "best",
     deterministic: bool = True,
-    env: EnvLike | None = None,
+    env: EnvLike | Sequence[EnvLike] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    model: Model | None = None,
+    model: Model | str | None = None,
     workers: int | None = None,
     video: PathLike | None = None,
+    algo: str | type[Algorithm] | None = None,
+    wrappers: Sequence[str] | None = None,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+    callback: Callable[[dict[str, int]], object] | None = None,
 ) -> dict[str, Any]:
-    """Plays whole episodes with a run's policy.
+    """Plays whole episodes with a run's policy, on its own env with its own arguments and wrappers.
 
-    Returns "episodes", "mean_return", "std_return", "mean_length", "returns" and the run's own "info/..." keys.
+    Returns "episodes", "mean_return", "std_return", "mean_length", "returns", "cut" and the run's "info/..." keys.
 
     Args:
         run: a run folder, or a checkpoint file.
@@ -96,24 +78,43 @@ def evaluate(
         deterministic: takes the best action; False samples.
         env: another env with the same spaces. Needed if the run's was a Python factory.
         env_kwargs: on top of the run's own.
-        model: the one that the run was given, if any.
-        workers: as in `make_vec`.
+        model: the run's own, if it had one that cannot be found by its name.
+        workers: processes. By default none holds more envs than one did in training.
         video: an .mp4 or .gif file for the first episode. The env must take render_mode="rgb_array".
+        algo: the run's own, if it cannot be found by its name.
+        wrappers: in place of the run's own.
+        max_episode_steps: an episode that gets this long is cut short, and counted in "cut".
+        callback: gets the "episodes" and "steps" so far, before each step.
     """
     episodes, seed = whole("episodes", episodes), whole("seed", seed, 0)
     saved = files.read(checkpoint_path(run, checkpoint))
-    policy, s = _policy(saved, model), Settings(**saved["settings"])
-    if not (env or s.env):
-        raise ValueError("this run's env was made in Python: pass it again as env=")
-    kwargs = {**s.env_kwargs, **(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
-    factories = [training_factory(env or s.env, replace(s, env_kwargs=kwargs))] * min(episodes, MAX_ENVS)
-    workers = cpu_count() if workers is None else whole("workers", workers, 0)
+    algorithm, config = _algorithm(saved, model, algo), pick(RunConfig, saved["settings"])
+    kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
+    given = {"env_kwargs": kwargs, "wrappers": wrappers}
+    tasks, remembered = envs.remembered(saved["settings"], envs.as_tasks(env), given)
+    own_envs = envs.envs_for(tasks, saved["settings"] | remembered).capped(
+        whole("max_episode_steps", max_episode_steps)
+    )
+    most = envs_to_a_process(config, algorithm.hogwild)
+    count = min(
+        episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), MOST_ENVS * len(tasks) if config.workers else most
+    )
+    if workers is None:
+        workers = max(cpu_count(), -(-count // most)) if config.workers else 0
     with borrowed(), ExitStack() as cleanup:
-        pool = Pool(factories, workers, len(factories), seed=seed, strict=True, stall_limit=s.stall_limit)
-        cleanup.push(lambda kind, *_: pool.close(patient=kind is None))
-        require_same_spaces(spaces_of(pool, s), saved)
-        film = cleanup.enter_context(_film(Path(video), pool.traits.metadata.get("render_fps", 30))) if video else None
-        return play(policy, pool, episodes, seed, deterministic, film)
+        pool = own_envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
+        cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
+        if difference := envs.difference((pool.observation_space, pool.action_space), spaces_in(saved), exact=True):
+            raise ValueError(difference)
+        film = cleanup.enter_context(_film(Path(video), pool.metadata.get("render_fps", 30))) if video else None
+
+        def on_step(played: list[list[dict[str, float]]], steps: int) -> None:
+            if film and not played[0]:
+                film.append_data(pool.render_first())
+            if callback:
+                callback({"episodes": sum(map(len, played)), "steps": steps})
+
+        return play(algorithm.policy, pool, episodes, seed, deterministic, on_step)
 
 
 def _film(path: Path, fps: float) -> Any:

@@ -11,16 +11,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from asyncrl.core.host import GROUP_SIGNALS
+
+ENDING = (signal.SIGTERM, *GROUP_SIGNALS)  # what a terminal, a scheduler or torchrun sends to end a job
+ALWAYS = (signal.SIGINT, signal.SIGTERM)  # a host that has a handler for one of the rest keeps it
+
 
 class Terminated(SystemExit):
-    """SIGTERM, raised as SIGINT raises KeyboardInterrupt."""
+    """A signal, raised as SIGINT raises KeyboardInterrupt."""
 
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
 
 
 class Signals:
-    """The first SIGINT or SIGTERM raises; later ones, and any after `hold`, let the run save and clean up first."""
+    """The first signal to end the job raises; later ones, and any after `hold`, let the run save and clean up first.
+
+    One that is ignored, as under nohup, stays ignored.
+    """
 
     def __init__(self) -> None:
         self.holding = False
@@ -28,13 +36,15 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is not None:
+        for number in ENDING if threading.current_thread() is threading.main_thread() else ():
+            handler = signal.getsignal(number)
+            ours = isinstance(getattr(handler, "__self__", None), Signals)
+            if handler == signal.SIG_DFL or ours or (callable(handler) and number in ALWAYS):
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def _handle(self, number: int, frame: object) -> None:
-        self.received = self.received or (KeyboardInterrupt() if number == signal.SIGINT else Terminated())
+        self.received = self.received or (KeyboardInterrupt() if number == signal.SIGINT else Terminated(number))
         if not self.holding:
             self.holding = True
             raise self.received

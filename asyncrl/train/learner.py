@@ -1,238 +1,203 @@
-"""From rollouts to updates. The base class is A3C and IMPALA; Hogwild and the trainer use the same learners."""
+"""Learning, the same in both modes: from a collected rollout to `Algorithm.learn`, and from its scalars to a report."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+import time
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.algos.actor_critic import actor_critic_loss, ppo_loss, ppo_targets
-from asyncrl.algos.batch import Batch, Steps, select
-from asyncrl.algos.distributions import epsilon_greedy
-from asyncrl.algos.qlearning import q_loss, q_values
-from asyncrl.algos.returns import fold_truncations
+from asyncrl.algos.algorithm import Algorithm, Stats
+from asyncrl.algos.batch import Batch, Ends
+from asyncrl.algos.returns import discounted_sums
+from asyncrl.core._coptim import increment
+from asyncrl.core.arrays import SharedArrays
+from asyncrl.nets.encoders import Obs
+from asyncrl.nets.normalizers import Normalizer, ObsNormalizer
+from asyncrl.runs.metrics import Report
 from asyncrl.sampler.collect import Rollout
-from asyncrl.train.actor import Actor, cpu_forward
-from asyncrl.train.agent import Agent, Replica, model_buffers
-from asyncrl.train.device import Device
-from asyncrl.train.settings import Settings
-from asyncrl.train.staged import StagedForward, StagedOptimizer
-from asyncrl.train.team import Team
+from asyncrl.sampler.pool import Pool
+from asyncrl.train.actor import ACTIONS, NEXT_STATE, STATE, Acted, Actor
+from asyncrl.train.backends.cpu import Device
+from asyncrl.train.distributed import Distributed
+from asyncrl.train.job import Job
+from asyncrl.train.stats import StatsBuffer
 
-LARGE_OBSERVATION = 1024  # above this many values, a rollout's last step alone feeds the normaliser
+FAILURES = " failures"
+LEAST_GAMMA = 0.9  # that `horizon` may lead to
+
+
+def start(algorithm: Algorithm, device: Device, distributed: Distributed) -> None:
+    """Moves an algorithm to where it will run."""
+    context = algorithm.context
+    algorithm.to(device.place)
+    context.device = device
+    context.average_in_place = distributed.average
+    for optimizer in context.optimizers:
+        optimizer.start(device, distributed.average)
 
 
 class Learner:
-    """`index` numbers the learners of a run: Hogwild's workers, or the ranks."""
+    """Its algorithm has started. `counters` holds the run's "steps" and "updates", which Hogwild's learners share."""
 
-    def __init__(self, agent: Agent, s: Settings, device: Device, team: Team, index: int, seed: int) -> None:
-        self.agent, self.s, self.device, self.team, self.index = agent, s, device, team, index
-        self.rng = np.random.default_rng(seed)
-        self.replica = Replica(agent.current_policy(), device.place, native=not device.staged)
-        self.policy = self.replica.policy
-        self.staged = StagedOptimizer(agent, self.replica, device, s.max_norm) if device.staged else None
-        self.forward: Any = (
-            StagedForward(self.replica, device, s.rollout, s.num_envs) if device.staged else cpu_forward(self.policy)
-        )
-        self.actor = Actor(self.policy, self.forward, s.num_envs, self.rng)
-        self.version = self.actor.version = agent.optimizer.updates
-        self.returns = np.zeros(s.num_envs)  # each env's discounted sum of rewards so far
-        self.gauges: dict[str, float] = {}
-        self.gradient = device.capture(self._gradient)
-
-    # What an algorithm replaces.
-
-    def loss(self, *args: Any) -> Any:
-        """A mean loss, or a tuple that starts with one."""
-        s = self.s
-        return actor_critic_loss(
-            self.policy,
-            args[0],
-            off_policy=s.algo == "impala",
-            lam=s.lam,
-            value_weight=s.value_weight,
-            entropy_weight=s.entropy_weight,
-            normalize_advantages=s.normalize_advantages,
-        )
-
-    def values(self, obs: list[Tensor], mask: Tensor | None, state: Tensor | None) -> Tensor:
-        """What a return is bootstrapped from."""
-        return self.policy.state_values(self.policy.features(obs, state)[0])
-
-    def learn(self, rollout: Rollout) -> Iterator[float]:
-        """Yields the share of its work that is done, after each update, so that the caller can act in between."""
-        self.update(self.batch(rollout))
-        self.measure_lag(rollout)
-        yield 1.0
-
-    # What they share.
+    def __init__(
+        self, job: Job, pool: Pool, device: Device, distributed: Distributed, counters: SharedArrays, seed: int
+    ) -> None:
+        self.algorithm = job.algorithm
+        self.context = context = job.algorithm.context
+        self.config = job.config
+        self.pool = pool
+        self.device = device
+        self.distributed = distributed
+        self.counters = counters
+        self.actor = Actor(self.algorithm, device)
+        self.actor.version = int(counters["updates"])
+        self.stats = StatsBuffer(device)
+        self.seconds = 0.0
+        self._returns = torch.zeros(pool.size, dtype=torch.float64, device=device.place)  # discounted, so far
+        self._updates: Iterator[Stats] = iter(())
+        self._lately = np.zeros(2)  # endings and steps, the newest counting most
+        self._rewarded = False
+        self._done = 0  # of this rollout's updates
+        self._expected = 0  # as many as the last rollout had
+        for replay in context.replays:
+            replay.start(device, pool.size, job.config.rollout, seed)
+        device.speed_up(self.algorithm, pool.obs)
 
     def take(self, rollout: Rollout) -> None:
-        """Counts a finished rollout, before the next one starts."""
-        self.agent.tallies.add("steps", int(self.team.total(np.array(rollout.rewards.size))))
-        if self.s.clip_rewards:
+        """Counts a finished rollout and makes it the one to learn from. The last one's updates must be over."""
+        start, context = time.perf_counter(), self.context
+        steps = self.distributed.total(int(np.count_nonzero(rollout.present)))
+        self.counters.add("steps", steps)
+        context.previous_steps, context.steps = context.steps, int(self.counters["steps"])
+        self._rewarded = self._rewarded or bool(rollout.rewards.any())
+        if context.rewards.clip_rewards:
             rollout.rewards = rollout.rewards.clip(-1, 1)
-        if self.staged:
-            kept = self.forward.turn()
-            rollout.obs, self.actor.version = rollout.obs or kept, self.version
-            self.check(self.staged.check)
-        if self.s.normalize_obs or self.s.normalize_returns:
-            with self.device.learning():
-                self._observe(rollout)
+        if context.rewards.horizon:
+            rollout.discounts = np.float32(self._discount(rollout)) * ~rollout.terminated
+        with self.device.working(), torch.no_grad():
+            acted = self.actor.finish(self.config.rollout)
+            batch = self._batch(rollout, acted)
+            for replay in context.replays:
+                replay.add(batch, rollout, acted.follows)
+                replay.count(steps / self.distributed.size, min(context.steps / context.total_steps, 1))
+            rates = [optimizer.schedule(context.steps, context.total_steps) for optimizer in context.optimizers]
+        if rates:
+            self.stats.gauges["lr"] = rates[0]
+        self._updates = self._learn(batch, acted)
+        self._expected, self._done = self._done, 0
+        self.seconds += time.perf_counter() - start
 
-    def _observe(self, rollout: Rollout) -> None:
-        tallies = self.agent.tallies
-        for index, part in enumerate(self.policy.inputs):
-            if getattr(part, "adaptive", False):
-                x = rollout.obs[index] if part.size <= LARGE_OBSERVATION else rollout.last_obs[index]
-                x = (self.device.download(x) if isinstance(x, Tensor) else x).reshape(-1, part.size).astype(float)
-                sums = np.concatenate([[len(x)], x.sum(0), np.einsum("ij,ij->j", x, x)])
-                tallies.add(f"obs/{index}", self.team.total(sums))
-        if self.s.normalize_returns:
-            returns, keep = rollout.rewards.astype(float), self.s.gamma * ~rollout.first
-            for t in range(len(returns)):
-                returns[t] = self.returns = returns[t] + keep[t] * self.returns
-            tallies.add("returns", self.team.total(np.array([returns.size, np.vdot(returns, returns)])))
-        self.agent.adapt(self.policy)
+    def _discount(self, rollout: Rollout) -> float:
+        """Far beyond an episode's length, a discount hides the gain of finishing sooner in the noise of the returns."""
+        counts = np.count_nonzero(rollout.terminated | rollout.truncated), np.count_nonzero(rollout.present)
+        self._lately = 0.9 * self._lately + counts
+        ends, steps = self._lately
+        rewards = self.context.rewards
+        gamma = min(max(float(1 - ends / max(steps, 1) / rewards.horizon), LEAST_GAMMA), rewards.gamma)
+        self.stats.gauges["gamma"] = gamma
+        return gamma
 
-    def tensors(self, leaves: list[Any]) -> tuple[list[Tensor], Tensor | None]:
-        """The observation's leaves on the device, and the mask."""
-        parts = [x if isinstance(x, Tensor) else self.device.upload(x) for x in leaves]
-        return (parts[:-1], parts[-1]) if self.s.mask else (parts, None)
+    def _batch(self, rollout: Rollout, acted: Acted) -> Batch:
+        ends = [np.concatenate(pair) for pair in zip(rollout.last_obs, rollout.final_obs, strict=True)]
+        arrays = rollout.rewards, rollout.discounts, rollout.first, rollout.present, np.flatnonzero(rollout.truncated)
+        rewards, discounts, first, flags, truncated, *end_obs = self.device.upload([*arrays, *ends])
+        present = flags if self.pool.can_be_absent else None
+        if self.context.network.normalize_obs or self.context.rewards.normalize_returns:
+            rewards = self.device.call(self._normalize, acted.obs, rewards, first, present)
+        extras = dict(acted.record)
+        actions = extras.pop(ACTIONS)
+        state = end_state = None
+        if STATE in extras:
+            before, after = extras.pop(STATE), extras.pop(NEXT_STATE)
+            state = before[0]
+            last = torch.where(flags[-1, :, None], after[-1], before[-1])
+            end_state = torch.cat([last, after.flatten(0, 1)[truncated]])
+        return Batch(
+            acted.obs, actions, rewards, discounts, first, present, state, extras, Ends(end_obs, end_state, truncated)
+        )
 
-    @torch.no_grad()
-    def batch(self, rollout: Rollout) -> Batch:
-        upload, extras, envs = self.device.upload, rollout.extras, self.s.num_envs
-        state = after = None
-        if "state" in extras:
-            state = upload(extras["state"][0])
-            after = upload(np.concatenate([extras["next_state"][-1], extras["next_state"][rollout.truncated]]))
-        edges = [np.concatenate(pair) for pair in zip(rollout.last_obs, rollout.final_obs, strict=True)]
-        values = self.values(*self.tensors(edges), after)
-        rewards, discounts = upload(rollout.rewards) * self.policy.reward_scale, upload(rollout.discounts)
-        if len(values) > envs:
-            rewards, discounts = fold_truncations(rewards, discounts, upload(rollout.truncated), values[envs:])
-        steps = Steps(*self.tensors(rollout.obs), upload(rollout.first), state, upload(extras["choice"]))
-        log_probs = upload(extras["log_prob"]) if "log_prob" in extras else torch.zeros_like(rewards)
-        return Batch(steps, log_probs, rewards, discounts, values[:envs])
+    def _normalize(self, obs: Obs, rewards: Tensor, first: Tensor, present: Tensor | None) -> Tensor:
+        """Shows the normalisers every step of the rollout, and returns the normalised rewards."""
+        for part, x in zip(self.context.inputs, obs, strict=False):
+            if isinstance(part, ObsNormalizer) and part.adaptive:
+                self._merge(part, x, present)
+        normalizer = self.context.reward_normalizer
+        if not normalizer.adaptive:
+            return rewards
+        keep = self.context.rewards.gamma * (~first).double()
+        if present is not None:
+            keep = torch.where(present, keep, 1)
+        sums = rewards.double()
+        sums[0].addcmul_(keep[0], self._returns)
+        returns = discounted_sums(sums.flip(0), keep.flip(0))  # the newest first
+        self._returns.copy_(returns[0])
+        self._merge(normalizer, returns, None if present is None else present.flip(0))
+        return normalizer(rewards)
 
-    def _gradient(self, *args: Any) -> Any:
-        self.replica.grads.zero_()
-        encoder = self.policy.encoder
-        if encoder is not None:
-            encoder.train()
-        with torch.enable_grad():
-            with self.device.autocast():
-                result = self.loss(*args)
-            loss, *rest = result if isinstance(result, tuple) else (result,)
-            (loss * self.s.rollout * self.s.num_envs if self.s.sum_losses else loss).backward()
-        if encoder is not None:
-            encoder.eval()
-        return rest
+    def _merge(self, normalizer: Normalizer, x: Tensor, present: Tensor | None) -> None:
+        for moments in self.distributed.gather_tensor(normalizer.moments(x, present)):
+            normalizer.merge(moments)
 
-    def update(self, *args: Any) -> Any:
-        """One gradient step on `loss(*args)`. Returns what else the loss returned."""
-        s, agent = self.s, self.agent
-        rest = self.gradient(*args)
-        self.team.average(self.replica.grads)
-        lr = s.lr * max(1 - agent.steps / s.steps, 0) if s.lr_decay else s.lr
-        if s.lr_halving_steps:
-            lr /= 1 + agent.steps / s.lr_halving_steps
-        if self.staged:
-            self.staged.step(lr)
-            self.version += 1
-        else:
-            self.check(agent.optimizer.step, {"weights": self.replica.grads.numpy()}, lr=lr, max_norm=s.max_norm)
-            self.replica.load(agent.params["weights"])
-            self.version = self.actor.version = agent.optimizer.updates
-        self.gauges["lr"] = lr
-        return rest
+    def _learn(self, batch: Batch, acted: Acted) -> Iterator[Stats]:
+        result = self.algorithm.learn(batch)
+        yield from [result or {}] if result is None or isinstance(result, Mapping) else result
+        gauges, last = self.stats.gauges, self.actor.version - 1
+        if self.context.replays:
+            gauges["replay_ratio"] = self.context.replays[0].ratio()
+        else:  # the updates made between an action and the last update that learnt from it
+            gauges["lag"] = last - acted.version
+            gauges["max_lag"] = max(gauges.get("max_lag", 0), last - acted.oldest)
 
-    def check(self, function: Any, *args: Any, **kwargs: Any) -> None:
+    def keep_pace(self, t: int) -> None:
+        """Makes the share of the rollout's updates that is due while the envs take step t of the next."""
+        length = self.config.rollout
+        due = math.inf if t == length - 1 else max(self._expected, 1) * (t + 1) / length
+        if self._done < due:
+            self.learn(due)
+
+    def learn(self, due: float = math.inf) -> None:
+        start = time.perf_counter()
         try:
-            function(*args, **kwargs)
+            with self.device.working(), torch.enable_grad():
+                for stats in self._updates:
+                    self.stats.add(stats or {})
+                    self._done += 1
+                    self.actor.version = increment(self.counters["updates"])
+                    if self._done >= due:
+                        break
         except FloatingPointError:
-            raise FloatingPointError(
-                f"the {self.s.algo} loss or its gradient is not finite at step {self.agent.steps:,}, and was not "
-                "applied. Lower lr, scale the rewards, or look for the cause in the model."
-            ) from None
+            raise self._not_finite() from None
+        self.seconds += time.perf_counter() - start
 
-    def measure_lag(self, rollout: Rollout) -> None:
-        """The updates made between an action and the last update that learnt from it."""
-        versions = rollout.extras["version"]
-        self.gauges["lag"] = self.version - 1 - int(versions.sum()) / versions.size
-        self.gauges["max_lag"] = max(self.gauges.get("max_lag", 0), self.version - 1 - int(versions[0, 0]))
+    def _not_finite(self) -> FloatingPointError:
+        return FloatingPointError(
+            f"the {self.config.algo} loss or its gradient is not finite at step {self.context.steps:,}, and was not "
+            "applied. Lower lr, scale the rewards, or look for the cause in the model."
+        )
 
-    def write_back(self) -> None:
-        """Makes the agent whole, for a checkpoint."""
-        if self.staged:
-            self.staged.write_back()
-        for name, buffer in model_buffers(self.policy).items():
-            if buffer.isfinite().all():
-                self.agent.tallies[name] = self.device.download(buffer)
+    def fill(self, report: Report, *, wait: bool = False) -> Report:
+        """Without `wait`, what a device has not sent back yet goes into the next report."""
+        with self.device.working():
+            if not self.device.is_host:
+                self.stats.add({FAILURES: sum(optimizer.failures for optimizer in self.context.optimizers)})
+            report.sums = self.stats.take(wait)
+        if report.sums.pop(FAILURES, (0, 0))[0]:
+            raise self._not_finite()
+        report.steps = self.context.steps
+        report.rewarded = self._rewarded
+        report.ended = time.monotonic()
+        report.gauges = dict(self.stats.gauges)
+        report.seconds = {
+            "env": self.pool.waited,
+            "inference": self.actor.seconds,
+            "learning": self.seconds,
+            "waiting": self.distributed.waited,
+        }
+        return report
 
     def close(self) -> None:
-        self.write_back()
-
-
-class PPOLearner(Learner):
-    def loss(self, *args: Any) -> Tensor:
-        (steps, *columns, index), s = args, self.s
-        anchor, targets, advantages = (select(x, index, bool(s.lstm)) for x in columns)
-        weights = {"value_weight": s.value_weight, "entropy_weight": s.entropy_weight}
-        return ppo_loss(self.policy, steps, anchor, targets, advantages, clip=s.clip, **weights)
-
-    def learn(self, rollout: Rollout) -> Iterator[float]:
-        s, batch = self.s, self.batch(rollout)
-        columns = ppo_targets(self.policy, batch, lam=s.lam, normalize_advantages=s.normalize_advantages)
-        count = s.num_envs if s.lstm else s.num_envs * s.rollout
-        orders = self.device.upload(np.stack([self.rng.permutation(count) for _ in range(s.epochs)]))
-        minibatches = [index for order in orders for index in order.tensor_split(min(s.minibatches, count))]
-        for done, index in enumerate(minibatches, 1):
-            self.update(batch.steps.select(index), *columns, index)
-            if done == len(minibatches):
-                self.measure_lag(rollout)
-            yield done / len(minibatches)
-
-
-class QLearner(Learner):
-    """n-step Q-learning, one-step Q-learning and Sarsa, around one target network that all learners share."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.target = Replica(self.policy, self.target_place(), native=not self.device.staged)
-        self.target_age = -1
-        self.schedule()
-
-    def target_place(self) -> torch.device:
-        return self.device.place
-
-    def schedule(self) -> None:
-        """Lowers this learner's ε towards its own final rate, and renews the target network when that is due."""
-        s, tallies, steps = self.s, self.agent.tallies, self.agent.steps
-        final = s.epsilon[self.index % len(s.epsilon)]
-        self.gauges["epsilon"] = self.actor.epsilon = final + (1 - final) * max(1 - steps / s.epsilon_steps, 0)
-        if steps - tallies["target_age"] >= s.target_steps:
-            tallies["target"], tallies["target_age"] = self.device.download(self.replica.weights), steps
-        if self.target_age != tallies["target_age"]:
-            self.target_age = int(tallies["target_age"])
-            self.target.load(tallies["target"])
-        for ours, theirs in zip(self.target.policy.buffers(), self.policy.buffers(), strict=True):
-            ours.copy_(theirs)
-
-    def take(self, rollout: Rollout) -> None:
-        super().take(rollout)
-        with self.device.learning():
-            self.schedule()
-
-    def values(self, obs: list[Tensor], mask: Tensor | None, state: Tensor | None) -> Tensor:
-        frozen = q_values(self.target.policy, obs, mask)
-        if self.s.algo != "sarsa":
-            return frozen.amax(1)
-        # The next action is not chosen yet, so draw one as the actor would.
-        choices = epsilon_greedy(q_values(self.policy, obs, mask).numpy(), self.actor.epsilon, self.rng)
-        return frozen.gather(1, torch.from_numpy(choices))[:, 0]
-
-    def loss(self, *args: Any) -> Any:
-        return q_loss(self.policy, self.target.policy, args[0], algo=self.s.algo)
+        self._updates = iter(())
+        for replay in self.context.replays:
+            replay.close()

@@ -1,18 +1,36 @@
 """Trainer mode: workers step envs, and this process does all the inference and the learning."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import torch
+
+from asyncrl.algos import BUILT_IN
+from asyncrl.core.arrays import SharedArrays
+from asyncrl.runs import checkpoint
+from asyncrl.runs.checkpoint import AgentState
+from asyncrl.runs.metrics import Report
 from asyncrl.sampler.collect import Collector
-from asyncrl.sampler.pool import Pool
-from asyncrl.train.device import open_device
-from asyncrl.train.job import Job, Report, Restarts
-from asyncrl.train.learner import Learner, PPOLearner
-from asyncrl.train.replay import DQNLearner
-from asyncrl.train.team import Team
+from asyncrl.train import backends, state
+from asyncrl.train.backends.cpu import Device
+from asyncrl.train.distributed import Distributed
+from asyncrl.train.job import Job, Restarts
+from asyncrl.train.learner import Learner, start
+from asyncrl.train.settings import TrainerConfig
 
-LEARNERS = {"impala": Learner, "ppo": PPOLearner, "dqn": DQNLearner}
+
+class TimeUp(Exception):
+    """The time limit has passed in the middle of a wait for the envs."""
+
+
+def _check_time(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TimeUp
 
 
 class Trainer:
@@ -20,60 +38,95 @@ class Trainer:
 
     The schedule does not depend on timing. So the lag is under two rollouts' updates, a replay ratio holds
     whichever side is slower, and all ranks reach each all-reduce together. One thread does both jobs, since two
-    would fight for the GIL; on CUDA they go to separate streams and overlap.
+    would fight for the GIL.
+
+    `processes` ends the workers, and `cleanup` frees the device, once the last checkpoint has been taken from it.
     """
 
-    def __init__(self, job: Job, team: Team, restarts: Restarts, cleanup: ExitStack) -> None:
-        s, self.job, self.team = job.settings, job, team
-        self.pool = Pool(
-            [job.factory] * s.num_envs,
-            s.workers,
-            s.num_envs,
-            seed=job.seed(team.rank),
-            pin=s.pin,
-            strict=True,
-            stall_limit=s.stall_limit,
-            forgive=restarts.forgive,
+    def __init__(
+        self,
+        job: Job,
+        config: TrainerConfig,
+        distributed: Distributed,
+        restarts: Restarts,
+        processes: ExitStack,
+        cleanup: ExitStack,
+    ) -> None:
+        run, algorithm = job.config, job.algorithm
+        self.job = job
+        self.config = config
+        self.distributed = distributed
+        self.pool = job.envs.open(
+            run.num_envs,
+            run.workers,
+            first=distributed.rank * run.num_envs,
+            seed=job.seed(distributed.rank, run.num_envs, job.steps),
+            pin=run.pin,
+            stall_limit=run.stall_limit,
+            on_worker_error=restarts.on_worker_error,
         )
-        cleanup.push(lambda kind, *_: self.pool.close(patient=kind is None))
-        # Only now that the template has forked may CUDA and gloo start.
-        self.device = open_device(s.device, bf16=s.bf16, index=team.local_rank)
-        cleanup.callback(self.device.close)
-        self.device.pin(self.pool.obs)
-        team.join(self.device.place, 2 * s.stall_limit)
-        cleanup.callback(team.close)
-        if team.size > 1:
-            job.agent.restore(team.gather(None if team.rank else job.agent.state())[0])
-        self.learner = LEARNERS[s.algo](job.agent, s, self.device, team, team.rank, job.seed(team.rank))
-        cleanup.callback(self.learner.close)
-        if isinstance(self.learner, DQNLearner):
-            self.learner.open_memory(self.pool.obs, job.stack)
-        self.device.synchronize()
-        self._updates: Iterator[float] = iter(())
-        self._done = self._learning = 0.0
+        processes.push(lambda kind, *_: self.pool.close(graceful=kind is None))
+        self.seed = job.seed(distributed.rank, self.pool.size, job.steps)
 
-    def _learn_up_to(self, t: int) -> None:
-        start = time.perf_counter()
-        with self.device.learning():
-            while self._done < (t + 1) / self.job.settings.rollout:
-                self._done = next(self._updates, 1.0)
-        self._learning += time.perf_counter() - start
+        # Only now that the template has forked may CUDA and gloo start.
+        weights = sum(param.numel() for param in algorithm.parameters())
+        place, why = backends.choose_device(config.device, weights, distributed.local_rank)
+        if distributed.rank == 0:
+            print(f"asyncrl: training on {place} ({why})", file=sys.stderr)
+        own_code = type(algorithm) not in BUILT_IN.values() or algorithm.policy.encoder.model is not None
+        graphs = not own_code if config.graphs == "auto" else config.graphs
+        self.device = backends.open_device(place, bf16=config.bf16, graphs=graphs, seed=self.seed)
+        cleanup.callback(self.device.close)
+        processes.push(lambda kind, *_: distributed.close(graceful=kind is None))
+        distributed.join(place, 2 * run.stall_limit)
+        if distributed.size > 1:
+            first = distributed.gather({} if distributed.rank else state.snapshot(algorithm, Device()))[0]
+            state.restore(algorithm, first)
+
+        algorithm.context.index = distributed.rank
+        start(algorithm, self.device, distributed)
+        counters = cleanup.enter_context(SharedArrays({"steps": job.steps, "updates": 0}))
+        self.learner = Learner(job, self.pool, self.device, distributed, counters, self.seed)
+        cleanup.callback(self.learner.close)
+        torch.set_num_threads(config.threads)
 
     def __iter__(self) -> Iterator[Report]:
-        s, agent, learner, pool = self.job.settings, self.job.agent, self.learner, self.pool
-        collector = Collector(pool, s.rollout, s.gamma, keep_obs=not self.device.staged or s.algo == "dqn")
-        collector.resume(self.job.seed(self.team.rank))
-        pool.waited = 0.0
-        while agent.steps < s.steps:
-            report = Report(learner=self.team.rank)
-            rollout = collector.rollout(learner.actor, self._learn_up_to)
+        run, learner, context = self.job.config, self.learner, self.job.algorithm.context
+        collector = Collector(self.pool, run.rollout, context.rewards.gamma, record=False)
+        collector.resume(self.seed)
+        self.pool.waited = 0.0
+        if run.time_limit:
+            self.pool.on_wait = partial(_check_time, time.monotonic() + run.time_limit)
+        while context.steps < run.steps:
+            report = Report(learner=self.distributed.rank)
+            rollout = collector.rollout(learner.actor, learner.keep_pace)
+            # The first rollout shows how many updates there are to spread, and gives the first row its diagnostics.
+            first = context.steps == self.job.steps
             learner.take(rollout)
-            self._updates, self._done = learner.learn(rollout), 0.0
-            report.add(rollout, agent.steps)
-            if agent.steps >= s.steps:
-                self._learn_up_to(s.rollout - 1)
-            envs = "waiting" if s.workers else "env"
-            report.seconds = {envs: pool.waited, "inference": learner.actor.seconds, "learning": self._learning}
-            report.gauges = learner.gauges
-            report.episodes = [episode for episodes in self.team.gather(report.episodes) for episode in episodes]
-            yield report
+            edge = first or context.steps >= run.steps
+            if edge or self.config.on_policy:
+                learner.learn()
+            report.episodes = [each for episodes in self.distributed.gather(rollout.episodes) for each in episodes]
+            yield learner.fill(report, wait=edge)
+
+    def state(self) -> AgentState:
+        return state.snapshot(self.job.algorithm, self.device)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self.pool.call(name, *args, **kwargs)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self.pool.set_attr(name, values)
+
+    def save_replay(self, path: Path) -> None:
+        with self.device.working():
+            checkpoint.save_tensors(path, [replay.state() for replay in self.job.algorithm.context.replays])
+
+    def restore_replay(self, path: Path) -> None:
+        try:
+            for replay, saved in zip(self.job.algorithm.context.replays, checkpoint.read_tensors(path), strict=True):
+                replay.restore(saved)
+        except ValueError as error:
+            raise ValueError(
+                f"{path} does not fit this run ({error}); remove it to start with an empty memory"
+            ) from None

@@ -11,7 +11,7 @@ from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends.infos import Found, locate
 from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, reset_result, step_result
-from asyncrl.sampler.spaces import as_rows
+from asyncrl.sampler.layout import as_rows
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(float)

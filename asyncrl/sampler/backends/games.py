@@ -15,7 +15,7 @@ from asyncrl.sampler._cinfo import batch_infos
 from asyncrl.sampler.backends.infos import Found, locate
 from asyncrl.sampler.backends.masks import SlotMismatch
 from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, as_reward, reset_result, step_result
-from asyncrl.sampler.spaces import Layout, blank, describe
+from asyncrl.sampler.layout import Layout, blank, describe
 
 
 class Game(Batch):

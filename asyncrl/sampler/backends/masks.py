@@ -11,7 +11,7 @@ import numpy as np
 from asyncrl.core.checks import Mismatch, unknown
 from asyncrl.core.spaces import Space
 from asyncrl.sampler.backends.infos import locate
-from asyncrl.sampler.spaces import Layout
+from asyncrl.sampler.layout import Layout
 
 
 class SlotMismatch(Mismatch):

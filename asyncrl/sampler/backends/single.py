@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncrl.sampler.backends.infos import Found, locate
 from asyncrl.sampler.backends.slots import Backend, Options, Traits, reset_result, step_result
-from asyncrl.sampler.spaces import Layout
+from asyncrl.sampler.layout import Layout
 
 
 class Single(Backend):

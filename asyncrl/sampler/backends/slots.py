@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from asyncrl.core.checks import Mismatch
 from asyncrl.sampler.backends.infos import EpisodeLog, Found
 from asyncrl.sampler.backends.masks import ActionMask
-from asyncrl.sampler.spaces import Layout
+from asyncrl.sampler.layout import Layout
 
 Seed: TypeAlias = int | list[int | None] | None
 # For the collector: the logged values of the episodes that finished, and (key, slots, values) for its info keys.

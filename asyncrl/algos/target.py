@@ -1,0 +1,34 @@
+"""A network's slow copy."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Target(nn.Module, Generic[Module]):
+    """From `Context.target`. `module` is the copy, and calling the target calls it. Hogwild's workers share one."""
+
+    def __init__(self, source: Module, normalizers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(source, {id(each): each for each in normalizers}).requires_grad_(False).eval()
+        self._source = (source,)  # in a tuple, so that it is not registered as a part of this module
+
+    def forward(self, *args: Any) -> Any:
+        return self.module(*args)
+
+    @torch.no_grad()
+    def update(self, tau: float = 1.0) -> None:
+        """Moves the copy's parameters towards the source's, and takes over its buffers.
+
+        Args:
+            tau: the share of the way.
+        """
+        torch._foreach_lerp_(list(self.module.parameters()), list(self._source[0].parameters()), tau)
+        for ours, theirs in zip(self.module.buffers(), self._source[0].buffers(), strict=True):
+            if ours is not theirs:
+                ours.copy_(theirs)

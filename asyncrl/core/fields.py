@@ -1,0 +1,120 @@
+"""Settings as dataclass fields: the annotation gives a value's type, and `setting` its help and its range."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from asyncrl.core.checks import unknown
+
+T = TypeVar("T")
+MOST_ITEMS = 100
+
+
+class Field(NamedTuple):
+    default: Any
+    kind: Any = Any  # the annotation
+    help: str = ""
+    least: float = -math.inf
+    most: float = math.inf
+    above: bool = False  # `least` itself is ruled out
+
+
+def setting(default: T, help: str = "", least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> T:
+    """A field of an algorithm's `Config`, with a line of help and a range.
+
+    Args:
+        default: the value, unless a preset or the user gives another.
+        help: what it does.
+        least: the lowest number that is allowed, in a tuple too.
+        most: the highest.
+        above: rules `least` itself out.
+    """
+    limits = {"help": help, "least": least, "most": most, "above": above}
+    return dataclasses.field(default_factory=lambda: default, metadata=limits)
+
+
+@functools.lru_cache(maxsize=64)
+def fields_in(config: Any) -> Mapping[str, Field]:
+    name = config.__qualname__
+    if not dataclasses.is_dataclass(config):
+        raise ValueError(f"{name} must be a dataclass")
+    kinds, found = typing.get_type_hints(config), {}
+    for each in dataclasses.fields(config):
+        default = each.default_factory() if callable(each.default_factory) else each.default
+        if default is dataclasses.MISSING:
+            raise ValueError(f"{name}.{each.name} needs a default")
+        limits = {key: value for key, value in each.metadata.items() if key in Field._fields}
+        found[each.name] = Field(default, kinds[each.name], **limits)
+    return found
+
+
+def pick(config: type[T], values: Mapping[str, Any]) -> T:
+    """A part's own few settings, out of all of a run's."""
+    return config(**{each.name: values[each.name] for each in dataclasses.fields(config) if each.name in values})  # type: ignore[arg-type]
+
+
+def checked(name: str, value: Any, field: Field) -> Any:
+    """The clean value, or a ValueError that says what to write."""
+    try:
+        return _clean(value, field.kind, field)
+    except LookupError as choices:
+        raise ValueError(unknown(name, value, choices.args[0])) from None
+    except ValueError as wanted:
+        raise ValueError(f"{name} must be {wanted}; got {value!r}") from None
+
+
+def _clean(value: Any, kind: Any, field: Field) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        errors = []
+        for part in parts:
+            try:
+                return _clean(value, part, field)
+            except (LookupError, ValueError) as error:
+                errors.append(error)
+        raise errors[0]
+    if origin is Literal:
+        if value not in parts:
+            raise LookupError(list(map(str, parts)))
+    elif origin in (tuple, list):
+        return origin(_items(value, parts if origin is tuple else (*parts, ...), field))
+    elif kind in (int, float):
+        return _number(value, kind, field)
+    elif kind is not Any and not isinstance(value, origin or kind):
+        raise ValueError({bool: "true or false", str: "text"}.get(kind, f"a {(origin or kind).__name__}"))
+    return value
+
+
+def _items(value: Any, parts: tuple[Any, ...], field: Field) -> list[Any]:
+    if isinstance(value, str):  # a,b or [a, b]: names need no quotes
+        value = [name for item in value.strip().strip("[]()").split(",") if (name := item.strip().strip("'\""))]
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if parts[-1] is not ...:
+        if len(items) != len(parts):
+            raise ValueError(f"a list of {len(parts)} values")
+        return [_clean(item, part, field) for item, part in zip(items, parts, strict=True)]
+    if typing.get_origin(parts[0]) is tuple and items and not isinstance(items[0], list | tuple):
+        items = [items]  # (16,8,4) is one of them
+    if len(items) > MOST_ITEMS:
+        raise ValueError(f"a list of at most {MOST_ITEMS} values")
+    return [_clean(item, parts[0], field) for item in items]
+
+
+def _number(value: Any, kind: type, field: Field) -> Any:
+    least, most = max(field.least, -(2**63)) if kind is int else field.least, field.most
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number: Any = value
+        within = least <= number <= most and abs(number) < (2**63 if kind is int else 1e308)
+        if within and not (field.above and number == least) and (kind is float or number == int(number)):
+            return kind(number)
+    wanted = "a whole number" if kind is int else "a number"
+    if field.least > -math.inf:
+        wanted += f" {'above' if field.above else 'from'} {least:,.15g}"
+    if most < math.inf:
+        wanted += f" up to {most:,.15g}"
+    raise ValueError(wanted + (", with no commas, as in 1000, 1_000 or 1e3" if "," in str(value) else ""))

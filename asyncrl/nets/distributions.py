@@ -1,0 +1,177 @@
+"""Distributions over *raw actions*, [N, K]: indices from 0 for discrete actions, and -1 to 1 across a Box."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+ILLEGAL = -1e9  # a logit, or a Q-value, that is never chosen; -inf would make the entropy NaN
+BOUND_WEIGHT = 0.01
+HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+class Distribution(nn.Module):
+    """Takes `size` outputs of a network for each of N observations. Log-probabilities and entropies are [N]."""
+
+    size: int
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        """The best raw actions."""
+        raise NotImplementedError
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Raw actions, and their log-probabilities if it has any."""
+        return self.mode(outputs), None
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def penalty(self, outputs: Tensor) -> Tensor | float:
+        """[N], to be added to a policy-gradient loss."""
+        return 0.0
+
+
+class Categorical(Distribution):
+    """K independent choices, for Discrete, MultiDiscrete and MultiBinary. Outputs are their logits, end to end."""
+
+    index: Tensor
+    padding: Tensor
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        super().__init__()
+        self.size = sum(counts)
+        self.shape = len(counts), max(counts)
+        self.ragged = len(set(counts)) > 1
+        sizes = torch.tensor(counts)[:, None]
+        places = torch.arange(max(counts))
+        self.register_buffer("index", sizes.cumsum(0) - sizes + places.minimum(sizes - 1), persistent=False)
+        self.register_buffer("padding", torch.where(places < sizes, 0, 2 * ILLEGAL), persistent=False)
+
+    def _split(self, logits: Tensor) -> Tensor:
+        return logits[:, self.index] + self.padding if self.ragged else logits.reshape(-1, *self.shape)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return self._split(outputs).argmax(-1)
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._split(outputs)
+        gumbel = -(-torch.rand_like(logits).clamp(min=1e-30).log()).log()
+        actions = (logits + gumbel).argmax(-1)
+        return actions, logits.log_softmax(-1).gather(-1, actions[..., None]).sum((1, 2))
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        # With the samples on the last axis, the softmax is vectorised however few the actions are.
+        log_probs = self._split(outputs).permute(1, 2, 0).contiguous().log_softmax(1)
+        return log_probs.gather(1, actions.T[:, None].long()).sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))
+
+
+class Gaussian(Distribution):
+    """Outputs are the means, and the deviations are learnt apart. `closed` is [2, K]: which sides have a bound."""
+
+    closed: Tensor
+
+    def __init__(self, closed: Tensor, std: float) -> None:
+        super().__init__()
+        self.size = closed.shape[1]
+        self.log_std = nn.Parameter(torch.full((self.size,), math.log(std)))
+        self.register_buffer("closed", closed.float(), persistent=False)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        log_std = self.log_std
+        noise = torch.randn_like(outputs)
+        log_probs = torch.addcmul(-HALF_LOG_TAU - log_std, noise, noise, value=-0.5).sum(1)
+        return torch.addcmul(outputs, noise, log_std.exp()), log_probs
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        spread = self.log_std.sum() + HALF_LOG_TAU * self.size
+        log_probs = (actions - outputs).square() @ (-0.5 * (-2 * self.log_std).exp()) - spread
+        return log_probs.float(), (spread + 0.5 * self.size).expand(len(outputs))
+
+    def penalty(self, outputs: Tensor) -> Tensor:
+        """A mean far beyond a bound has every sample clipped alike, so no gradient would ever bring it back."""
+        weights = BOUND_WEIGHT * torch.where(outputs < 0, self.closed[0], self.closed[1])
+        return (weights * functional.softshrink(outputs, 1).square()).sum(1)
+
+
+class Joint(Distribution):
+    """Independent parts, for a Dict or a Tuple. Their raw actions, `widths` of each, lie side by side as floats."""
+
+    def __init__(self, parts: Sequence[Distribution], widths: Sequence[int]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.sizes = [part.size for part in parts]
+        self.size = sum(self.sizes)
+        self.widths = list(widths)
+
+    def _split(self, outputs: Tensor) -> list[tuple[Distribution, Tensor]]:
+        return list(zip(self.parts, outputs.split(self.sizes, 1), strict=True))  # type: ignore[arg-type]
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return torch.cat([part.mode(x).float() for part, x in self._split(outputs)], 1)
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        actions, log_probs = zip(*(part.sample(x) for part, x in self._split(outputs)), strict=True)
+        return torch.cat([each.float() for each in actions], 1), torch.stack(log_probs).sum(0)
+
+    def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self._split(outputs), actions.split(self.widths, 1), strict=True)
+        log_probs, entropies = zip(*(part.log_prob_and_entropy(x, own) for (part, x), own in pairs), strict=True)
+        return torch.stack(log_probs).sum(0), torch.stack(entropies).sum(0)
+
+    def penalty(self, outputs: Tensor) -> Tensor | float:
+        return sum(part.penalty(x) for part, x in self._split(outputs))
+
+
+class SquashedGaussian(Distribution):
+    """tanh of a Gaussian. Outputs are the means and then the log deviations. Gradients flow through a sample."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.size = 2 * width
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : self.size // 2].tanh()
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = outputs.chunk(2, 1)
+        log_std = log_std.clamp(-20, 2)
+        noise = torch.randn_like(log_std)
+        x = torch.addcmul(mean, noise, log_std.exp())
+        # log(1 - tanh²x) is 2·(log 2 - x - softplus(-2x)), which stays finite where tanh rounds to 1.
+        terms = torch.addcmul(2 * (x + functional.softplus(-2 * x)) - log_std, noise, noise, value=-0.5)
+        return x.tanh(), terms.sum(1) - (HALF_LOG_TAU + math.log(4)) * mean.shape[1]
+
+
+class Deterministic(Distribution):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.size = width
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs.tanh()
+
+
+class EpsilonGreedy(Distribution):
+    """Outputs are Q-values."""
+
+    EVALUATION_EPSILON = 0.05
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.size = count
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1, keepdim=True)
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, None]:
+        return self.choose(outputs, self.EVALUATION_EPSILON), None
+
+    def choose(self, q: Tensor, epsilon: Tensor | float) -> Tensor:
+        """With chance `epsilon`, any legal action; otherwise the best."""
+        draws = torch.rand(len(q), self.size + 1, device=q.device)
+        return self.mode(torch.where(draws[:, -1:] < epsilon, draws[:, :-1] + (q > ILLEGAL / 2), q))

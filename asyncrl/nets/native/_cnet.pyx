@@ -1,0 +1,208 @@
+"""Forward and backward passes of a stack of convolutions and dense layers, and sampling of discrete actions.
+
+Callers pass contiguous arrays.
+"""
+
+cimport numpy as cnp
+from libc.math cimport INFINITY, expf, logf
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.string cimport memset
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "asyncrl/nets/native/matrix.h" nogil:
+    ctypedef struct Matrix:
+        float* data
+        const int32_t* rows
+        const int32_t* columns
+
+    int most_lanes
+    void multiply(int m, int n, int depth, Matrix a, float* b, Matrix c)
+    void transpose(float*, float*, size_t, size_t)
+
+cdef extern from "asyncrl/nets/native/net.h" nogil:
+    void fill_rows(float*, float*, size_t, size_t)
+    void activate(float*, size_t, int)
+    void deactivate(float*, float*, float*, size_t, size_t, int)
+    void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
+    void standardise_float(float*, float*, float*, float*, size_t, size_t, float)
+    void moments_uint8_t(uint8_t*, double*, double*, size_t, size_t)
+    void moments_float(float*, double*, double*, size_t, size_t)
+
+cdef enum:
+    CHUNK_ROWS = 1536  # of a product: few enough to stay in the cache from one pass to the next
+
+
+cdef inline float* floats(cnp.ndarray array) noexcept nogil:
+    return <float*>array.data
+
+
+cdef inline int32_t* ints(cnp.ndarray array) noexcept nogil:
+    return <int32_t*>array.data
+
+
+cdef cnp.ndarray empty(cnp.npy_intp rows, cnp.npy_intp columns):
+    cdef cnp.npy_intp[2] shape = [rows, columns]
+    return cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT32, 0)
+
+
+cdef cnp.ndarray zeros_like(cnp.ndarray array):
+    return cnp.PyArray_ZEROS(array.ndim, array.shape, cnp.NPY_FLOAT32, 0)
+
+
+cdef class Layer:
+    """Output (place, j) of a sample is the sum over k of input[places[place] + patch[k]] · weight[k, j].
+
+    A dense layer has one place. The tables cover `chunk` samples, which is as many as a product takes at once.
+    """
+
+    cdef cnp.ndarray in_rows, patch, out_rows, counting
+    cdef Py_ssize_t inputs, places, depth, width, chunk
+    cdef int activation
+
+    def __init__(self, Py_ssize_t inputs, places, patch, Py_ssize_t width, int activation):
+        self.inputs, self.places, self.depth = inputs, len(places), len(patch)
+        self.width, self.activation = width, activation
+        self.chunk = max(1, min(CHUNK_ROWS // self.places, (1 << 30) // inputs))  # offsets have 32 bits
+        self.in_rows = (np.arange(self.chunk)[:, None] * inputs + places).astype(np.int32)
+        self.patch = np.asarray(patch, np.int32)
+        self.out_rows = np.arange(max(self.chunk * self.places, self.depth), dtype=np.int32) * np.int32(width)
+        self.counting = np.arange(width, dtype=np.int32)
+
+    cdef Matrix patches(self, cnp.ndarray x, Py_ssize_t sample) noexcept nogil:
+        return Matrix(floats(x) + sample * self.inputs, ints(self.in_rows), ints(self.patch))
+
+    cdef Matrix outputs(self, cnp.ndarray y, Py_ssize_t sample) noexcept nogil:
+        return Matrix(floats(y) + sample * self.places * self.width, ints(self.out_rows), ints(self.counting))
+
+    cdef cnp.ndarray forward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias):
+        cdef cnp.ndarray y = empty(x.shape[0], self.places * self.width)
+        cdef Py_ssize_t rows, start = 0, count = x.shape[0]
+        with nogil:
+            while start < count:
+                rows = min(self.chunk, count - start) * self.places
+                out = self.outputs(y, start)
+                fill_rows(out.data, floats(bias), rows, self.width)
+                multiply(rows, self.width, self.depth, self.patches(x, start), floats(weight), out)
+                activate(out.data, rows * self.width, self.activation)
+                start += self.chunk
+        return y
+
+    cdef tuple backward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias, cnp.ndarray y, cnp.ndarray dy,
+                        bint to_input, bint to_weights):
+        cdef Py_ssize_t samples, rows, start = 0, count = x.shape[0]
+        cdef cnp.ndarray dx = empty(count * to_input, self.inputs), flipped = empty(self.width * to_input, self.depth)
+        cdef cnp.ndarray dweight = zeros_like(weight), dbias = zeros_like(bias)
+        with nogil:
+            if to_input:
+                transpose(floats(weight), floats(flipped), self.depth, self.width)
+            while start < count:
+                samples = min(self.chunk, count - start)
+                rows = samples * self.places
+                grad = self.outputs(dy, start)
+                seen = self.patches(x, start)
+                deactivate(grad.data, self.outputs(y, start).data, floats(dbias), rows, self.width, self.activation)
+                if to_weights:
+                    multiply(self.depth, self.width, rows, Matrix(seen.data, seen.columns, seen.rows), grad.data,
+                             self.outputs(dweight, 0))
+                if to_input:
+                    memset(self.patches(dx, start).data, 0, samples * self.inputs * sizeof(float))
+                    multiply(rows, self.depth, self.width, grad, floats(flipped), self.patches(dx, start))
+                start += samples
+        return dx, dweight, dbias
+
+
+def limit_lanes(int lanes):
+    global most_lanes
+    most_lanes = lanes
+
+
+def forward(list layers, list params, cnp.ndarray x):
+    """Every layer's input, then the last one's output. `params` is weight, bias, weight, bias and so on."""
+    cdef list values = [x]
+    for i in range(len(layers)):
+        values.append((<Layer>layers[i]).forward(values[i], params[2 * i], params[2 * i + 1]))
+    return values
+
+
+def backward(list layers, list params, bint to_input, bint to_weights, list values, grad):
+    """The gradients of the input (empty unless asked for) and of `params`. It overwrites that of the output."""
+    cdef list grads = []
+    for i in reversed(range(len(layers))):
+        grad, dweight, dbias = (<Layer>layers[i]).backward(
+            values[i], params[2 * i], params[2 * i + 1], values[i + 1], grad, i or to_input, to_weights
+        )
+        grads[:0] = dweight, dbias
+    return grad, grads
+
+
+def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):
+    """(x - mean) · scale, within ±limit, as [rows, size] float32."""
+    cdef cnp.ndarray y = empty(cnp.PyArray_SIZE(x) // cnp.PyArray_SIZE(mean), cnp.PyArray_SIZE(mean))
+    if cnp.PyArray_SIZE(x) != cnp.PyArray_SIZE(y):
+        raise ValueError(f"expected rows of {y.shape[1]} values, got shape {np.shape(x)}")
+    if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
+        x = cnp.PyArray_GETCONTIGUOUS(x)
+        standardise_uint8_t(<uint8_t*>x.data, floats(mean), floats(scale), floats(y), y.shape[0], y.shape[1], limit)
+    else:
+        x = cnp.PyArray_FROM_OTF(x, cnp.NPY_FLOAT32, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+        standardise_float(floats(x), floats(mean), floats(scale), floats(y), y.shape[0], y.shape[1], limit)
+    return y
+
+
+def moments(cnp.ndarray x):
+    """For contiguous [rows, size] uint8 or float32: the count, the means and the variances, end to end."""
+    cdef cnp.ndarray out = np.zeros(1 + 2 * x.shape[1])
+    cdef double* mean = <double*>out.data + 1
+    mean[-1] = x.shape[0]
+    if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
+        moments_uint8_t(<uint8_t*>x.data, mean, mean + x.shape[1], x.shape[0], x.shape[1])
+    else:
+        moments_float(floats(x), mean, mean + x.shape[1], x.shape[0], x.shape[1])
+    return out
+
+
+cdef cnp.ndarray indices(cnp.npy_intp rows):
+    cdef cnp.npy_intp[2] shape = [rows, 1]
+    return cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
+
+
+def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
+    """`Categorical.sample` for one choice, from the same uniform numbers."""
+    cdef Py_ssize_t i, j, chosen, n = logits.shape[1]
+    cdef cnp.ndarray actions = indices(logits.shape[0])
+    cdef cnp.ndarray log_probs = cnp.PyArray_EMPTY(1, logits.shape, cnp.NPY_FLOAT32, 0)
+    cdef float top, total, best, score
+    cdef float* row
+    for i in range(logits.shape[0]):
+        row, top, best, total, chosen = floats(logits) + i * n, -INFINITY, -INFINITY, 0, 0
+        for j in range(n):
+            top = max(top, row[j])
+        for j in range(n):
+            total += expf(row[j] - top)
+            score = row[j] - logf(-logf(max(floats(uniform)[i * n + j], <float>1e-30)))
+            if score > best:
+                best, chosen = score, j
+        (<int64_t*>actions.data)[i] = chosen
+        floats(log_probs)[i] = row[chosen] - top - logf(total)
+    return actions, log_probs
+
+
+def epsilon_greedy(cnp.ndarray q, cnp.ndarray uniform, float epsilon, float legal_above):
+    """`EpsilonGreedy.choose`, from the same uniform numbers."""
+    cdef Py_ssize_t i, j, chosen, n = q.shape[1]
+    cdef cnp.ndarray actions = indices(q.shape[0])
+    cdef float best, score
+    cdef float* draws
+    for i in range(q.shape[0]):
+        draws, best, chosen = floats(uniform) + i * (n + 1), -INFINITY, 0
+        for j in range(n):
+            score = floats(q)[i * n + j]
+            if draws[n] < epsilon:
+                score = draws[j] + (score > legal_above)
+            if score > best:
+                best, chosen = score, j
+        (<int64_t*>actions.data)[i] = chosen
+    return actions

@@ -1,0 +1,98 @@
+"""Running statistics that bring observations and rewards to unit size, whatever their scale and dtype."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.core.spaces import Leaf
+
+CLIP = 10.0  # normalised values stay within this many deviations
+
+
+class Normalizer(nn.Module):
+    """A running mean and variance of `size` values. A batch's *moments* are its count, means and variances in a row."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        for name, shape in (("count", ()), ("mean", (size,)), ("var", (size,))):
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def moments(self, x: Tensor, present: Tensor | None) -> Tensor:
+        """They are summed about one of the rows, so that neither a constant nor a far offset is lost to rounding."""
+        x = x.reshape(-1, self.size).double()
+        weights = x.new_ones(len(x)) if present is None else present.flatten().double()
+        count = weights.sum(0, keepdim=True)
+        weights = weights / count.clamp(min=1)
+        origin = x.index_select(0, weights.argmax(0, keepdim=True))
+        offsets = x - origin
+        mean = weights @ offsets
+        return torch.cat([count, origin[0] + mean, (weights @ offsets.square() - mean * mean).clamp(min=0)])
+
+    def merge(self, moments: Tensor) -> None:
+        """Chan's formula. The count is read first and written last, so Hogwild's races only lose a batch."""
+        count, mean, var = moments.split([1, self.size, self.size])
+        total = self.count + count[0]
+        share = count / total.clamp(min=1)
+        self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+        self.count.copy_(total)
+        self.refresh()
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+
+def inverse_root(square: Tensor, dtype: torch.dtype) -> Tensor:
+    """1 for what has never varied. No epsilon is added, since that would drown a small signal."""
+    return torch.where(square > 0, square.rsqrt().clamp(max=torch.finfo(dtype).max), 1)
+
+
+class ObsNormalizer(Normalizer):
+    """Maps a leaf's [N, ...] values to [N, size] float32, as (x - shift)·scale. Training sets the two if `adaptive`."""
+
+    shift: Tensor
+
+    def __init__(self, leaf: Leaf, adaptive: bool, image: bool) -> None:
+        super().__init__(leaf.size)
+        self.adaptive = adaptive
+        self.image = image
+        self.limit = CLIP if adaptive else math.inf
+        dtype = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
+        pixels = leaf.kind == "Box" and leaf.dtype == np.uint8 and leaf.high.max() == 255
+        self.register_buffer("shift", torch.zeros(leaf.size, dtype=dtype))
+        self.register_buffer("scale", torch.full((leaf.size,), 1 / 255 if pixels else 1.0, dtype=dtype))
+
+    def refresh(self) -> None:
+        # A pixel that has hardly changed yet must not be amplified without bound when it does.
+        var = self.var + 0.1 * self.var.mean() if self.image else self.var
+        self.shift.copy_(self.mean)
+        self.scale.copy_(inverse_root(var, self.scale.dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, self.size).to(self.shift.dtype)
+        return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit).float()
+
+
+class RewardNormalizer(Normalizer):
+    """If `adaptive`, divides rewards by the root mean square of the discounted returns that it has merged."""
+
+    def __init__(self, adaptive: bool) -> None:
+        super().__init__(1)
+        self.adaptive = adaptive
+        self.register_buffer("scale", torch.ones(()))
+
+    def refresh(self) -> None:
+        self.scale.copy_(inverse_root(self.var + self.mean.square(), torch.float32)[0])
+
+    def forward(self, rewards: Tensor, summed: int = 1) -> Tensor:
+        """Each of `rewards` may be the sum of several steps', and is then clipped as far out."""
+        scaled = rewards * self.scale
+        return scaled.clamp(-CLIP * summed, CLIP * summed) if self.adaptive else scaled

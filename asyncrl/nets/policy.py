@@ -1,0 +1,184 @@
+"""The network that acts: an encoder, an optional LSTM, and heads for the actions and the value."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.core.spaces import Leaf, Space
+from asyncrl.nets.actions import ActionDecoder, Head, distribution_for
+from asyncrl.nets.distributions import ILLEGAL
+from asyncrl.nets.encoders import Encoder, Obs
+from asyncrl.nets.normalizers import RewardNormalizer
+
+State: TypeAlias = Tensor | None  # the LSTM's, [B, state_size]
+
+
+def mask_leaf(space: Space, source: str) -> Leaf | None:
+    """The part of the observation that the `mask` setting names, if it names one."""
+    return next((leaf for leaf in space.leaves if f"obs:{'.'.join(map(str, leaf.path))}" == source), None)
+
+
+class Policy(nn.Module):
+    """Maps raw observations to actions, with the normaliser included. `run` and `load` return one.
+
+    `act`, `value` and calling the module take observations as the env gives them. The other methods are for
+    algorithms, which get a policy from `Context.policy`; there, `obs` is a list of tensors, one for each leaf of the
+    space and then any action mask. `state` is the LSTM's: None at the start of an episode, and always without one.
+    `mask` is true for legal actions; one that is part of the observation is found there.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        action_space: Space,
+        reward_normalizer: RewardNormalizer,
+        mlp: Callable[[int, int, float], nn.Module],
+        *,
+        head: Head,
+        lstm: int,
+        action_std: float,
+        mask: str,
+    ) -> None:
+        super().__init__()
+        self.action_space = action_space
+        self.head = head
+        self.mask_source = mask
+        self.obs_leaves = len(encoder.space.leaves)
+        self.state_size = 2 * lstm
+        self.encoder = encoder
+        self.lstm = nn.LSTMCell(encoder.size, lstm) if lstm else None
+        self.distribution = distribution_for(action_space, head, action_std)
+        self.actor = mlp(encoder.size + lstm, self.distribution.size, 0.01)
+        self.critic = mlp(encoder.size + lstm, 1, 1.0) if head in ("actor-critic", "dueling") else None
+        self.decoder = ActionDecoder(action_space)
+        self.reward_normalizer = reward_normalizer
+
+    # For algorithms.
+
+    def features(
+        self, obs: Obs, state: State = None, first: Tensor | None = None, present: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Features of B observations, or of T·B if `first` ([T, B]) is given, and the state after them.
+
+        The state stands still at the steps that are not `present` ([T, B]).
+        """
+        x = self.encoder.forward(obs)
+        if self.lstm is None:
+            return x, None
+        assert state is not None
+        outputs = []
+        for t, step in enumerate(x.split(state.shape[0])):
+            if first is not None:
+                state = state * ~first[t, :, None]
+            h, c = self.lstm(step, state.chunk(2, 1))
+            after = torch.cat([h, c], 1).float()
+            state = after if present is None else torch.where(present[t, :, None], after, state)
+            outputs.append(h)
+        # The heads see the present as well as the memory, so a task that needs none is learnt no slower.
+        return torch.cat([x, torch.cat(outputs)], 1), state
+
+    def outputs(self, features: Tensor, obs: Obs) -> Tensor:
+        """From `features`, what the distribution takes, such as logits or Q-values, with illegal actions masked."""
+        outputs = self.actor.forward(features).float()
+        if self.head == "dueling":
+            outputs = outputs - outputs.mean(1, keepdim=True) + self.values(features)[:, None]
+        if len(obs) > self.obs_leaves:
+            outputs = outputs.masked_fill(obs[-1].reshape(outputs.shape) == 0, ILLEGAL)
+        return outputs
+
+    def values(self, features: Tensor) -> Tensor:
+        """[N], the critic's values of `features`, in units of normalised reward."""
+        assert self.critic is not None
+        return self.critic.forward(features).float().squeeze(1)
+
+    def predict(self, obs: Obs, state: State = None) -> tuple[Tensor, State]:
+        """`outputs` for N observations, and the state after them."""
+        features, state = self.features(obs, state)
+        return self.outputs(features, obs), state
+
+    # For everyone.
+
+    def forward(self, obs: Any, state: State = None, mask: Tensor | None = None) -> Any:
+        """The best actions for a batch of raw observations, as tensors. With an LSTM: (actions, state)."""
+        parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
+        outputs, state = self.predict(parts, self._state(state, parts))
+        leaves = self.decoder(self.distribution.mode(outputs))
+        actions = self.action_space.nest([x.float() if x.is_floating_point() else x for x in leaves])
+        return actions if self.lstm is None else (actions, state)
+
+    @torch.no_grad()
+    def act(self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = True) -> tuple[Any, Any]:
+        """An action for one raw observation, or actions for a batch, and the state for the next call.
+
+        Without `deterministic` it samples.
+        """
+        parts, single = self._tensors(obs)
+        outputs, state = self._checked_outputs(parts, state, mask)
+        raw_actions = self.distribution.mode(outputs) if deterministic else self.distribution.sample(outputs)[0]
+        pairs = zip(self.decoder(raw_actions), self.action_space.leaves, strict=True)
+        leaves = [x.cpu().numpy().astype(leaf.dtype) for x, leaf in pairs]
+        if single:  # a Box holds arrays, even of no dimensions
+            kinds = [leaf.kind for leaf in self.action_space.leaves]
+            leaves = [x[0, ...] if kind == "Box" else x[0] for x, kind in zip(leaves, kinds, strict=True)]
+        return self.action_space.nest(leaves), state
+
+    @torch.no_grad()
+    def value(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
+        """The expected discounted return from one raw observation, or from each of a batch."""
+        parts, single = self._tensors(obs)
+        if self.head == "actor-critic":
+            values = self.values(self.features(parts, self._state(state, parts))[0])
+        elif self.head in ("q", "dueling"):
+            values = self._checked_outputs(parts, state, mask)[0].amax(1)
+        else:
+            raise ValueError("this policy has no value: its algorithm keeps the critics apart")
+        array = (values / self.reward_normalizer.scale).cpu().numpy()
+        return float(array[0]) if single else array
+
+    def _tensor(self, value: Any) -> Tensor:
+        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        return tensor.to(self.reward_normalizer.scale.device)
+
+    def _tensors(self, obs: Any) -> tuple[Obs, bool]:
+        space = self.encoder.space
+        parts = [self._tensor(part) for part in space.split(obs, "obs")]
+        single = parts[0].ndim == len(space.leaves[0].shape)
+        for leaf, x in zip(space.leaves, parts, strict=True):
+            if tuple(x.shape[not single :]) != leaf.shape:
+                wanted = f"the policy takes {leaf.shape}, or a batch"
+                raise ValueError(f"obs{leaf.label} has shape {tuple(x.shape)}; {wanted}")
+            if "Discrete" in leaf.kind:
+                values = x.cpu().numpy()
+                if not ((leaf.low <= values) & (values <= leaf.high) & (values % 1 == 0)).all():
+                    raise ValueError(f"obs{leaf.label} must be whole numbers from {leaf.low} to {leaf.high}")
+        return [x[None] for x in parts] if single else parts, single
+
+    def _state(self, state: State, obs: Obs) -> State:
+        blank = state is None and self.state_size
+        return torch.zeros(obs[0].shape[0], self.state_size, device=obs[0].device) if blank else state
+
+    def _with_mask(self, parts: Obs, mask: Tensor | None) -> Obs:
+        space = self.encoder.space
+        if mask is None and (leaf := mask_leaf(space, self.mask_source)):
+            mask = parts[space.leaves.index(leaf)]
+        if mask is None and self.mask_source:
+            raise ValueError(f"this policy was trained with an action mask ({self.mask_source}): pass mask=")
+        return parts if mask is None else [*parts, mask]
+
+    def _checked_outputs(self, parts: Obs, state: State, mask: Any) -> tuple[Tensor, State]:
+        if isinstance(mask, tuple) and np.ndim(mask[0]):  # gymnasium's form for MultiDiscrete
+            mask = np.concatenate(mask, -1)
+        obs = self._with_mask(parts, mask if mask is None else self._tensor(mask))
+        if len(obs) > len(parts):
+            leaves, size = self.action_space.leaves, self.distribution.size
+            if any(leaf.kind == "Box" for leaf in leaves):
+                raise ValueError("continuous actions cannot be masked")
+            if obs[-1].numel() != len(parts[0]) * size:
+                raise ValueError(f"a mask needs {size} entries for each observation, got {obs[-1].shape}")
+            choices = obs[-1].reshape(-1, size).split([count for leaf in leaves for count in leaf.counts()], 1)
+            if not all(choice.any(1).all() for choice in choices):
+                raise ValueError("the action mask is all false: no action is legal")
+        return self.predict(obs, self._state(state, parts))

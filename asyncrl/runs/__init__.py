@@ -1,0 +1,1 @@
+"""What is on disk: the run folder, checkpoints and their migrations, metrics and plots."""

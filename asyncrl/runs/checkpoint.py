@@ -1,0 +1,89 @@
+"""The checkpoint file. docs/runs.md describes the format."""
+
+import os
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias, TypedDict
+
+import torch
+from torch import Tensor
+
+from asyncrl.runs.migrations import from_format_1
+from asyncrl.runs.plain import PlainSpace, decode, encode
+
+FORMAT = 2
+AgentState: TypeAlias = dict[str, dict[str, Tensor]]  # "policy", "optimizer", and the rest as "tallies"
+
+
+class Checkpoint(TypedDict):
+    settings: dict[str, Any]
+    spaces: tuple[PlainSpace, PlainSpace]
+    own_model: bool
+    head: str
+    launch: str
+    agent: AgentState
+    monitor: dict[str, Any]
+    restarts: int
+    best: tuple[int, float]
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Whatever happens, `path` holds either its old contents or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        with suppress(OSError):
+            partial.unlink()
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides a failed write
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(cause.errno, f"could not write {path}, which is as it was: {cause.strerror}") from None
+
+
+def save_tensors(path: Path, contents: object) -> None:
+    write_atomically(path, lambda file: torch.save(contents, file))
+
+
+def read_tensors(path: Path) -> Any:
+    """Reads nothing but plain values and tensors, from one version of a file that may be replaced meanwhile."""
+    with path.open("rb") as file:
+        try:
+            if damaged := zipfile.ZipFile(file).testzip():  # torch does not look at the checksums
+                raise ValueError(f"{damaged} fails its checksum")
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> OSError:
+    return OSError(f"{path} is damaged, or is not an asyncrl checkpoint: {error!r:.200}")
+
+
+def save(path: Path, checkpoint: Checkpoint) -> None:
+    settings = {**checkpoint["settings"], "env_kwargs": encode(checkpoint["settings"]["env_kwargs"])}
+    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": settings})
+
+
+def read(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no checkpoint {path}")
+    saved = read_tensors(path)
+    try:
+        if (version := saved["format"]) == 1:
+            return from_format_1(saved)
+        if version == FORMAT:
+            if missing := Checkpoint.__required_keys__ - set(saved):
+                raise KeyError(*sorted(missing))
+            saved["settings"]["env_kwargs"] = decode(saved["settings"]["env_kwargs"])
+            return saved
+    except Exception as error:
+        raise _damaged(path, error) from None
+    raise OSError(f"{path} has format {version}, and this asyncrl reads up to {FORMAT}: upgrade it")

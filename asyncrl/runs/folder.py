@@ -1,0 +1,98 @@
+"""The run folder: settings, metrics, and the latest and best checkpoints."""
+
+import fcntl
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asyncrl.core.checks import unknown
+from asyncrl.runs import checkpoint
+from asyncrl.runs.checkpoint import Checkpoint, write_atomically
+from asyncrl.runs.metrics import cut_after
+from asyncrl.runs.toml import to_toml
+
+PathLike = str | os.PathLike[str]
+FILES = LATEST, BEST, SETTINGS, METRICS = "latest.pt", "best.pt", "settings.toml", "metrics.jsonl"
+_held: set[Path] = set()  # a POSIX lock does not keep out its own process
+
+
+def holds_run(path: Path) -> bool:
+    return any((path / name).exists() for name in FILES)
+
+
+def runs_in(path: Path) -> list[Path]:
+    """A run folder itself, or those directly inside it, such as the seeds of an experiment."""
+    return [path] if holds_run(path) else sorted(inner for inner in path.glob("*") if holds_run(inner))
+
+
+def replay_path(folder: Path, rank: int) -> Path:
+    return folder / (f"replay-{rank}.pt" if rank else "replay.pt")
+
+
+def checkpoint_path(run: PathLike, which: str) -> Path:
+    """`run` is a run folder, or a checkpoint file."""
+    if which not in ("best", "latest"):
+        raise ValueError(unknown("checkpoint", which, ("best", "latest")))
+    path = Path(run)
+    best = which == "best" and (path / BEST).exists()  # a run killed before its first periodic save has none
+    return path if path.is_file() else path / (BEST if best else LATEST)
+
+
+class RunFolder:
+    """Takes the folder for this process alone. Nothing of the run is written until `begin`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._key, self._made = path, path.resolve(), not path.exists()
+        self._board: Any = None
+        if self._key in _held:
+            raise FileExistsError(f"another run is writing to {path}")
+        path.mkdir(parents=True, exist_ok=True)
+        # lockf, not flock: workers do not inherit it, so it goes the moment that this process does.
+        self._lock = (path / ".lock").open("w")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            self._lock.close()
+            raise FileExistsError(f"another run is writing to {path}") from None
+        _held.add(self._key)
+
+    def begin(self, state: Checkpoint) -> None:
+        """In a new folder the checkpoint comes first, so that one that holds a run can always be resumed. In an old
+        one it comes last, since settings that were older than it would read as an edit."""
+        steps = state["monitor"]["steps"]
+        if fresh := not holds_run(self.path):
+            checkpoint.save(self.path / LATEST, state)
+        write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(state["settings"]).encode()))
+        if not fresh:
+            checkpoint.save(self.path / LATEST, state)
+        cut_after(self.path / METRICS, steps)
+        if state["settings"]["tensorboard"]:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(row) + "\n")
+        except OSError as error:
+            raise OSError(error.errno, f"could not write {self.path / METRICS}: {error.strerror}") from None
+        for name, value in row.items() if self._board else ():
+            if value is not None:
+                self._board.add_scalar(name, value, row["steps"])
+
+    def save(self, name: str, state: Checkpoint) -> None:
+        checkpoint.save(self.path / name, state)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._made and not holds_run(self.path):
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
+        self._lock.close()
+        _held.discard(self._key)

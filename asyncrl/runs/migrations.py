@@ -1,0 +1,79 @@
+"""Older checkpoints, as the present format holds them."""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.runs.plain import space_from_plain
+
+PREFIXES = {"encoder": "encoder.model", "inputs": "encoder.inputs", "eyes": "encoder.cnns", "memory": "lstm"}
+HEADS = {"dqn": "q", "nstep-q": "q", "one-step-q": "q", "sarsa": "q"}
+
+
+def from_format_1(saved: dict[str, Any]) -> Any:
+    """The optimizer's flat moments keep their order, since weights still lie in memory as [inputs, outputs]."""
+    settings = {**saved["settings"], "channels": "shorter"}
+    weights, tallies = saved["agent"]["policy"], saved["agent"]["tallies"]
+    rest = {"steps": tallies["steps"], "lr_scale": torch.ones(())}
+    if "target" in tallies:
+        target = _policy(_unflattened(tallies["target"], weights, tallies), saved)
+        rest |= {f"target.module.{name}": tensor for name, tensor in target.items()}
+    moments = {f"0/{name.removesuffix('/weights')}": x for name, x in saved["agent"]["optimizer"].items()}
+    dueling = settings["algo"] == "dqn" and settings["dueling"]
+    return {
+        **{key: saved[key] for key in ("spaces", "own_model", "monitor", "restarts", "best")},
+        "settings": settings,
+        "head": "dueling" if dueling else HEADS.get(settings["algo"], "actor-critic"),
+        "launch": "",
+        "agent": {"policy": _policy(weights, saved), "optimizer": moments, "tallies": rest},
+    }
+
+
+def _unflattened(flat: Tensor, weights: dict[str, Tensor], tallies: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict from the trainable weights in a row. Which of a user's weights were frozen is not recorded, so if
+    some were, the user's model keeps the values that it has in `weights`."""
+    names = [
+        name
+        for name in weights
+        if not re.match(r"inputs\.|reward_scale", name) and name.replace("encoder", "buffer", 1) not in tallies
+    ]
+    if sum(weights[name].numel() for name in names) != len(flat):
+        names = [name for name in names if not name.startswith("encoder.")]
+    sizes = [weights[name].numel() for name in names]
+    parts = flat[len(flat) - sum(sizes) :].split(sizes)
+    return weights | {name: part.view(weights[name].shape) for name, part in zip(names, parts, strict=True)}
+
+
+def _policy(weights: dict[str, Tensor], saved: dict[str, Any]) -> dict[str, Tensor]:
+    tallies, state = saved["agent"]["tallies"], {}
+    for name, tensor in weights.items():
+        first, dot, rest = name.partition(".")
+        renamed = PREFIXES.get(first, first) + dot + rest
+        if first in ("eyes", "actor", "critic") and (found := re.fullmatch(r"(.*)\.(weight|bias)(\d+)", name)):
+            stack, kind, depth = found.groups()
+            if kind == "weight" and first == "eyes" and f"{stack}.weight{int(depth) + 1}" in weights:
+                width, kernel, _ = saved["settings"]["convs"][int(depth)]
+                tensor = tensor.view(kernel, kernel, -1, width).permute(3, 2, 0, 1)
+            elif kind == "weight":
+                tensor = tensor.T
+            state[f"{renamed.rpartition('.')[0]}.layer{depth}.{kind}"] = tensor
+        elif first == "inputs" and name.endswith(".mean"):
+            sums = tallies.get(f"obs/{rest.partition('.')[0]}", torch.zeros(1 + 2 * len(tensor)))
+            mean, square = (sums[1:] / sums[0].clamp(min=1)).chunk(2)
+            values = {"shift": tensor, "count": sums[0], "mean": mean, "var": (square - mean**2).clamp(min=0) + 1e-8}
+            state |= {renamed.removesuffix("mean") + key: value for key, value in values.items()}
+        elif name == "reward_scale":
+            count, square = tallies["returns"]
+            values = {"scale": tensor, "count": count, "mean": torch.zeros(1), "var": square[None] / count.clamp(min=1)}
+            state |= {f"reward_normalizer.{key}": value for key, value in values.items()}
+        else:
+            state[renamed] = tensor
+    actions = space_from_plain(saved["spaces"][1]).leaves[0]
+    if actions.kind == "Box":  # a bound of a million or more counted as none
+        bounds = np.stack(actions.bounds()).astype(float)
+        low, high = torch.tensor(np.where((np.abs(bounds) < 1e6).all(0), bounds, [[-1], [1]]))
+        state |= {"decoder.0.centre": (high + low) / 2, "decoder.0.reach": (high - low) / 2}
+    return state

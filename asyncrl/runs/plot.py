@@ -1,0 +1,94 @@
+"""Learning curves from run folders."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncrl.core.checks import unknown
+from asyncrl.runs.folder import METRICS, SETTINGS, runs_in
+from asyncrl.runs.metrics import read_metrics
+from asyncrl.runs.toml import read_settings
+
+Curves = dict[str, np.ndarray]  # by key: [points, 2]
+MOST_POINTS = 4000
+
+
+def curves_of(path: Path, x: str) -> Curves:
+    """Whenever a curve has too many points, neighbours are averaged, so a log of any length takes little memory."""
+    bins: dict[str, list[list[float]]] = {}  # by key: for each bin, the sum of x, the sum of y, and the count
+    widths: dict[str, int] = {}
+    for row in read_metrics(path):
+        for key, y in row.items():
+            own = bins.setdefault(key, [])
+            if not isinstance(y, int | float) or x not in row:
+                continue
+            if not own or own[-1][2] >= widths.get(key, 1):
+                if len(own) == MOST_POINTS:
+                    own[:] = np.reshape(own, (-1, 2, 3)).sum(1).tolist()
+                    widths[key] = 2 * widths.get(key, 1)
+                own.append([0.0, 0.0, 0])
+            last = own[-1]
+            last[:] = last[0] + row[x], last[1] + y, last[2] + 1
+    if not bins:
+        raise ValueError(f"{path} has no rows yet")
+    sums = {key: np.reshape(own, (-1, 3)) for key, own in bins.items()}
+    return {key: own[:, :2] / own[:, 2:] for key, own in sums.items()}
+
+
+def experiments(paths: Sequence[Path], x: str) -> dict[str, list[Curves]]:
+    """The runs' curves by label. Runs that differ only in their seed share one."""
+    groups: dict[str, list[Path]] = {}
+    for path in paths:
+        if not (files := [run / METRICS for run in runs_in(path) if (run / METRICS).exists()]):
+            raise FileNotFoundError(f"{path} holds no run: it has no metrics.jsonl")
+        for file in files:
+            settings = read_settings(file.with_name(SETTINGS))
+            env = settings.get("env") or file.parent.parent  # an env made in Python has no name, so go by the folder
+            key = repr({**settings, "env": env, "seed": None})
+            groups.setdefault(key, []).append(file)
+    labelled = {}
+    for files in groups.values():
+        names = [str(file.parent) for file in files]
+        stem = os.path.commonprefix(names)  # noqa: RUF071 (a label, not a path)
+        label = stem if len(names) == 1 else f"{stem}* ({len(names)} seeds)"
+        labelled[label if label not in labelled else ", ".join(names)] = [curves_of(file, x) for file in files]
+    return labelled
+
+
+def band(runs: list[Curves], y: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """A common axis, and each run's values on it. A run that stopped early keeps its last value."""
+    curves = [run[y] for run in runs if len(run.get(y, ()))]
+    if not curves:
+        return None
+    axis = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    return axis, np.array([np.interp(axis, *curve.T) for curve in curves])
+
+
+def draw(paths: Sequence[Path], x: str, keys: Sequence[str] | None) -> Any:
+    """One panel for each key: the mean over seeds, in a band from the least to the most."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("plots need matplotlib: pip install matplotlib") from None
+    groups = experiments(paths, x)
+    known = list(dict.fromkeys(key for runs in groups.values() for curves in runs for key in curves))
+    keys = keys or ["mean_return", *(key for key in known if "/" in key or key == "eval_return")]
+    figure = Figure(figsize=(7, 1 + 2.5 * len(keys)), layout="constrained")
+    for key, panel in zip(keys, figure.subplots(len(keys), squeeze=False, sharex=True)[:, 0], strict=True):
+        if key not in known:
+            raise ValueError(unknown("metric", key, known))
+        lines = {}
+        for label, runs in groups.items():
+            if found := band(runs, key):
+                axis, values = found
+                (lines[label],) = panel.plot(axis, values.mean(0), marker="." if len(axis) < 3 else None)
+                panel.fill_between(axis, values.min(0), values.max(0), color=lines[label].get_color(), alpha=0.2, lw=0)
+        panel.set_ylabel(key, parse_math=False)  # a name with $ in it is text, not a formula
+        panel.grid(alpha=0.3)
+        for text in panel.legend(lines.values(), lines).get_texts() if lines else ():
+            text.set_parse_math(False)
+    panel.set_xlabel(x)
+    return figure

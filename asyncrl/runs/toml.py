@@ -1,0 +1,54 @@
+"""Settings as TOML."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from asyncrl.runs.plain import decode, encode
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return {name: decode(value) for name, value in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text, which TOML must be: save it as UTF-8") from None
+    except (OSError, ValueError, TypeError, LookupError, SyntaxError) as error:
+        raise ValueError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+def _untupled(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _untupled(item) for key, item in value.items()}
+    return [_untupled(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def to_toml(settings: Mapping[str, Any]) -> str:
+    """An env is given its arguments exactly as they were; for any other setting a list is as good as a tuple."""
+    exact = {name: value if name == "env_kwargs" else _untupled(value) for name, value in settings.items()}
+    return "".join(f"{name} = {_toml(encode(value))}\n" for name, value in exact.items() if value is not None)
+
+
+def edits(path: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run's settings.toml says that its checkpoint does not."""
+
+    def same(a: Any, b: Any) -> bool:
+        return _toml(encode(_untupled(a))) == _toml(encode(_untupled(b)))
+
+    if not path.exists():
+        return {}
+    written = {"target_return": None, "time_limit": None, **read_settings(path)}
+    changed = {name: value for name, value in written.items() if not same(value, saved.get(name))}
+    if isinstance(kwargs := changed.get("env_kwargs"), dict):  # the untouched ones keep their tuples
+        before = saved["env_kwargs"]
+        changed["env_kwargs"] = {k: before[k] if k in before and same(v, before[k]) else v for k, v in kwargs.items()}
+    return changed

@@ -1,0 +1,249 @@
+"""Each algorithm's update, against the gradient of a plain reference written from its paper."""
+
+import copy
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+from parts import BOX, PLAIN_STEP, TWO, algorithm, gradient, learn, rollout, weights
+from torch import nn
+from torch.distributions import Categorical, Normal
+
+from asyncrl.algos import Transitions
+
+
+def assert_steps_down(loss, module, update):
+    expected, before = gradient(loss, module), weights(module)
+    result = update()
+    assert expected.abs().max() > 1e-3
+    torch.testing.assert_close(before - weights(module), expected, atol=2e-5, rtol=2e-3)
+    return result
+
+
+def vtrace(batch, ended, values, following, ratios, lam):
+    """Espeholt et al., equation 1, as its recursion. The advantages are not yet weighted."""
+    targets, advantages, rho = torch.zeros_like(values), torch.zeros_like(values), ratios.clamp(max=1)
+    for t in reversed(range(len(values))):
+        ahead = targets[t + 1] - values[t + 1] if t + 1 < len(values) else 0
+        delta = batch.rewards[t] + batch.discounts[t] * following[t] - values[t]
+        advantages[t] = delta + batch.discounts[t] * lam * ahead * ~ended[t]
+        targets[t] = values[t] + rho[t] * advantages[t]
+    return targets, advantages, rho
+
+
+def actor_critic_terms(made, batch, following, ended, off_policy):
+    policy, obs = made.policy, batch.obs[0]
+    if batch.actions.is_floating_point():
+        distribution = Normal(policy.actor(obs), policy.distribution.log_std.exp())
+        log_probs, entropy = distribution.log_prob(batch.actions).sum(-1), distribution.entropy().sum(-1).mean()
+        bound = 0.01 * (distribution.mean.abs() - 1).relu().square().sum(-1).mean()
+    else:
+        distribution = Categorical(logits=policy.actor(obs))
+        log_probs, entropy, bound = distribution.log_prob(batch.actions[..., 0]), distribution.entropy().mean(), 0
+    values = policy.critic(obs)[..., 0]
+    with torch.no_grad():
+        ratios = (log_probs - batch.extras["log_probs"]).exp() if off_policy else torch.ones_like(values)
+        targets, advantages, rho = vtrace(batch, ended, values, policy.critic(following)[..., 0], ratios, 0.8)
+        advantages = rho * (advantages - advantages.mean()) / advantages.std(correction=0)
+    return log_probs, advantages, targets, 0.5 * (values - targets).square().mean() - 0.1 * entropy + bound, entropy
+
+
+ACTOR_CRITIC = {**PLAIN_STEP, "lam": 0.8, "entropy_weight": 0.1, "normalize_advantages": True}
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("name", ["a3c", "impala", "ppo"])
+def test_policy_gradients(name, continuous):
+    made = algorithm(name, BOX, BOX if continuous else TWO, epochs=1, minibatches=1, **ACTOR_CRITIC)
+    batch, following, ended = rollout(continuous=continuous)
+    log_probs, advantages, targets, rest, entropy = actor_critic_terms(made, batch, following, ended, name != "a3c")
+    explained = 1 - (targets - made.policy.critic(batch.obs[0])[..., 0]).var() / targets.var()
+    loss = rest - (log_probs * advantages).mean()  # PPO's gradient too, while its ratios are 1
+    norm = gradient(loss, made.policy).norm()
+    (stats,) = assert_steps_down(loss, made.policy, lambda: learn(made, batch))
+    found = [stats[key].item() for key in ("entropy", "explained_variance", "grad_norm")]
+    assert found == pytest.approx([entropy.item(), explained.item(), norm.item()], rel=1e-3)
+    assert ("action_std" in stats) == continuous
+
+
+def test_ppo_clips_a_ratio_only_where_that_gains():
+    made, (batch, following, ended) = algorithm("ppo", **ACTOR_CRITIC), rollout()
+    log_probs, advantages, targets, rest, _ = actor_critic_terms(made, batch, following, ended, True)
+    prox = batch.extras["log_probs"]
+    ratios = (log_probs - prox).exp()
+    gains = [min(r * a, r.clamp(0.8, 1.2) * a) for r, a in zip(ratios.flatten(), advantages.flatten(), strict=True)]
+    batch = batch._replace(extras={"prox_log_probs": prox, "targets": targets, "advantages": advantages})
+    stats = assert_steps_down(rest - sum(gains) / 20, made.policy, lambda: made.update(batch, torch.arange(20)))
+    assert 0 < stats["clip_fraction"] == ((ratios - 1).abs() > 0.2).float().mean() < 1
+    assert stats["approx_kl"].item() == pytest.approx((ratios - 1 - ratios.log()).mean().item(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:PPO turns")
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(3)])
+def test_ppos_first_ratio_is_1_whatever_the_model(layer):
+    made = algorithm("ppo", model=lambda space: nn.Sequential(nn.Linear(3, 3), layer))
+    assert learn(made, rollout(16)[0])[0]["approx_kl"] < 1e-9
+
+
+def test_target_kl_leaves_a_rollout_early():
+    counts = [len(learn(algorithm("ppo", lr=0.01, target_kl=kl), rollout(16)[0])) for kl in (None, 10.0, 1e-4)]
+    assert counts == [16, 16, 2]
+
+
+@pytest.mark.parametrize(("name", "settings", "count"), [("a3c", {}, 20), ("ppo", {"minibatches": 4}, 5)])
+def test_summed_losses_scale_by_the_steps_in_each_update(name, settings, count):
+    norms = [learn(algorithm(name, sum_losses=on, **settings), rollout()[0])[0]["grad_norm"] for on in (False, True)]
+    assert norms[1].item() == pytest.approx(count * norms[0].item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["nstep-q", "one-step-q", "sarsa", "pqn"])
+def test_q_learning_on_rollouts(name):
+    made = algorithm(name, lam=0.6, epochs=1, minibatches=1, epsilon=(0.0,), epsilon_steps=1, **PLAIN_STEP)
+    made.context.previous_steps = made.context.steps = 1
+    batch, following, ended = rollout()
+    online, lam = made.policy.actor, {"nstep-q": 1, "pqn": 0.6}.get(name, 0)
+    with torch.no_grad():
+        ahead = (online if name == "pqn" else made.target.module.actor)(following)
+        chosen = ahead.argmax(-1, keepdim=True)
+        if name == "sarsa":
+            chosen = online(following).argmax(-1, keepdim=True)
+            chosen[:-1] = torch.where(ended[:-1, :, None], chosen[:-1], batch.actions[1:])
+        ahead, targets = ahead.gather(-1, chosen)[..., 0], torch.zeros(5, 4)
+        for t in reversed(range(5)):
+            mixed = ahead[t] if t == 4 else torch.where(ended[t], ahead[t], lam * targets[t + 1] + (1 - lam) * ahead[t])
+            targets[t] = batch.rewards[t] + batch.discounts[t] * mixed
+    loss = (online(batch.obs[0]).gather(-1, batch.actions)[..., 0] - targets).square().mean()
+    (stats,) = assert_steps_down(loss, made.policy, lambda: learn(made, batch))
+    assert stats["q_loss"].item() == pytest.approx(loss.item(), rel=1e-4)
+
+
+def transitions(continuous):
+    batch, following, _ = rollout(continuous=continuous)
+    columns = (x.flatten(0, 1) for x in (batch.obs[0], batch.actions, batch.rewards, batch.discounts, following))
+    obs, actions, rewards, discounts, following = columns
+    return Transitions(
+        [obs], actions.tanh() if continuous else actions, rewards, discounts, [following], torch.rand(20)
+    )
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize("double", [False, True])
+def test_dqn(double, dueling):
+    def q(policy, obs):
+        advantages = policy.actor(obs)
+        return policy.critic(obs) + advantages - advantages.mean(1, keepdim=True) if dueling else advantages
+
+    made, batch = algorithm("dqn", double=double, dueling=dueling, **PLAIN_STEP), transitions(False)
+    rows, frozen = torch.arange(20), q(made.target.module, batch.next_obs[0])
+    best = (q(made.policy, batch.next_obs[0]) if double else frozen).argmax(1)
+    assert (best != frozen.argmax(1)).any() == double
+    errors = (
+        q(made.policy, batch.obs[0])[rows, batch.actions[:, 0]] - batch.rewards - batch.discounts * frozen[rows, best]
+    )
+    loss = (batch.weights * torch.where(errors.abs() < 1, errors**2 / 2, errors.abs() - 0.5)).mean()
+    _, priorities = assert_steps_down(loss, made.policy, lambda: made.update(batch))
+    torch.testing.assert_close(priorities, errors.abs())
+
+
+@pytest.mark.parametrize("name", ["dqn", "nstep-q"])
+def test_the_target_network_is_renewed_at_each_multiple_of_target_steps(name, monkeypatch):
+    made, renewed = algorithm(name, target_steps=50), []
+    monkeypatch.setattr("asyncrl.algos.Replay.batches", lambda self: ())
+    for steps in range(20, 170, 20):
+        made.context.previous_steps, made.context.steps = steps - 20, steps
+        made.optimizer.weights.add_(0.01)
+        before = weights(made.policy)
+        learn(made, rollout()[0])
+        renewed += [steps] * torch.equal(weights(made.target), before)
+    assert renewed == [60, 100, 160]
+
+
+def test_sac():
+    def sample(obs):
+        mean, log_std = made.policy.actor(obs).chunk(2, 1)
+        normal = Normal(mean, log_std.clamp(-20, 2).exp())
+        x = mean + normal.scale * torch.randn(20, 3)
+        return x.tanh(), (normal.log_prob(x) - (1 - x.double().tanh() ** 2).log().float()).sum(1)
+
+    def q(critics, index, obs, actions):
+        (w0, w1), (b0, b1) = critics.heads.weights, critics.heads.biases
+        return ((torch.cat([obs, actions], 1) @ w0[index] + b0[index]).tanh() @ w1[index] + b1[index])[:, 0]
+
+    made, batch = algorithm("sac", BOX, BOX, hidden=(8,), tau=0.1, **PLAIN_STEP), transitions(True)
+    obs, next_obs, log_alpha = batch.obs[0], batch.next_obs[0], made.log_temperature[0]
+    alpha, critics, frozen = log_alpha.exp().item(), copy.deepcopy(made.critics), weights(made.targets)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        actions, log_probs = sample(next_obs)
+        lower = torch.minimum(*(q(made.targets.module, i, next_obs, actions) for i in (0, 1)))
+        targets = batch.rewards + batch.discounts * (lower - alpha * log_probs)
+    q_loss = sum((batch.weights * (q(critics, i, obs, batch.actions) - targets) ** 2).mean() for i in (0, 1)) / 2
+    for param, grad in zip(critics.parameters(), torch.autograd.grad(q_loss, [*critics.parameters()]), strict=True):
+        param.data -= grad
+    actions, log_probs = sample(obs)
+    policy_loss = (alpha * log_probs - torch.minimum(*(q(critics, i, obs, actions) for i in (0, 1)))).mean()
+    torch.manual_seed(1)
+    assert_steps_down(policy_loss, made.policy, lambda: made.update(batch))
+    torch.testing.assert_close(weights(made.critics), weights(critics), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(weights(made.targets), 0.9 * frozen + 0.1 * weights(critics), atol=1e-4, rtol=1e-3)
+    assert log_alpha.item() == pytest.approx(math.log(alpha) + log_probs.mean().item() - 3, abs=1e-3)
+
+
+@pytest.mark.parametrize("lstm", [0, 4])
+@pytest.mark.parametrize("name", ["a3c", "impala", "ppo", "pqn", "nstep-q"])
+def test_absent_slots_change_no_gradient(name, lstm):
+    def update(columns):
+        made = algorithm(name, lstm=lstm, epochs=1, minibatches=1, normalize_advantages=True, **PLAIN_STEP)
+        whole = rollout()[0]
+        batch = whole._replace(
+            obs=[whole.obs[0][:, :columns]],
+            **{key: getattr(whole, key)[:, :columns] for key in ("actions", "rewards", "discounts", "first")},
+            present=(torch.arange(4) < 2).repeat(5, 1) if columns == 4 else None,
+            state=torch.zeros(columns, 8) if lstm else None,
+            extras={"log_probs": whole.extras["log_probs"][:, :columns]},
+        )
+        ends = whole.ends._replace(obs=[whole.ends.obs[0][:columns]], state=batch.state, truncated=torch.zeros(0))
+        before = weights(made.policy)
+        learn(made, batch._replace(ends=ends))
+        return weights(made.policy) - before
+
+    alone = update(2)
+    assert alone.abs().max() > 0.01
+    torch.testing.assert_close(update(4), alone, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
+def test_the_optimizer_equals_its_formula_and_keeps_any_layout(kind, native):
+    def model(space):
+        layers = nn.Unflatten(1, (3, 1, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.Flatten()
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    made = algorithm("a3c", model=model, optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
+    made.optimizer._native = native
+    twin, obs, squares = copy.deepcopy(made.policy), [torch.randn(9, 3)], {}
+    adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-4)
+    for count in range(1, 4):
+        made.optimizer.step(made.policy.predict(obs)[0].square().mean())
+        twin.zero_grad()
+        twin.predict(obs)[0].square().mean().backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+        if kind == "adam":
+            adam.step()
+        for param in (param for param in twin.parameters() if kind == "rmsprop" and param.grad is not None):
+            squares[param] = 0.99 * squares.get(param, 0) + 0.01 * param.grad**2
+            param.data -= 0.01 * param.grad / (squares[param] / (1 - 0.99**count) + 1e-4).sqrt()
+    torch.testing.assert_close(weights(made.policy), weights(twin), atol=1e-5, rtol=0)
+    assert made.policy.encoder.model[1].weight.is_contiguous(memory_format=torch.channels_last)
+    assert np.array_equal(made.optimizer.state["updates"], 3)
+
+
+def test_a_high_kl_lowers_ppos_rate_and_a_low_one_brings_it_back():
+    made, rates = algorithm("ppo", lr=0.05, steer_kl=1e-3), []
+    for turn in range(6):
+        made.config = dataclasses.replace(made.config, steer_kl=1e-6 if turn < 2 else 1e6)
+        made.optimizer.schedule(0, 1)
+        rates.append(learn(made, rollout(16, seed=turn)[0])[0]["lr"].item() / 0.05)
+    assert rates == pytest.approx([1, 0.7, 0.49, 0.588, 0.7056, 0.84672])
