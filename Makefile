@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find asyncrl -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: run test test-gpu lint bench bench-learn bench-atari bench-gpu soak dist-check clean
+.PHONY: run test test-gpu lint bench bench-learn bench-scores bench-atari bench-gpu docs soak dist-check clean
 
 run: $(VENV)/built
 	$(BIN)/asyncrl run CartPole-v1 --target-return 475
 
 test: $(VENV)/built $(VENV)/with-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(VENV)/built $(VENV)/with-dev
 	$(BIN)/pytest -m gpu
@@ -23,6 +23,13 @@ lint: $(VENV)/built $(VENV)/with-dev
 # ONLY="sampling ring" chooses among a target's benchmarks.
 bench bench-learn bench-atari bench-gpu: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m bench $@ $(ONLY)
+
+# Writes the pages that come from the code: the settings, the presets and the API reference.
+docs: $(VENV)/built
+	$(BIN)/python docs/generate.py
+
+bench-scores: $(VENV)/built $(VENV)/peers
+	$(BIN)/python -m bench.scores $(ONLY)
 
 soak: $(VENV)/built
 	$(BIN)/python -m bench.soak

@@ -8,12 +8,15 @@ from bench import parts, sampling, training
 
 TARGETS = {
     "bench": [
-        *(sampling.sampling, sampling.stragglers, sampling.scaling),
+        *(sampling.sampling, sampling.batched, sampling.stragglers, sampling.scaling),
         *(parts.ring, parts.rmsprop, parts.replay, parts.store),
-        *(training.throughput, training.dqn),
+        *(training.throughput, training.dqn, training.sac, training.batched_ppo),
     ],
-    "bench-learn": [training.cartpole, training.q_learning, training.dqn_learning, training.control, training.ranks],
-    "bench-atari": [training.pong, training.pong_adam, training.games, training.pong_trainers],
+    "bench-learn": [
+        *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
+        *(training.hopper, training.lag, training.connect_four, training.ranks),
+    ],
+    "bench-atari": [training.pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],
 }
 

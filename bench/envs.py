@@ -46,3 +46,15 @@ def make(name: str) -> gym.Env:
 
 def random_actions(choices: int, count: int) -> Iterator[np.ndarray]:
     return itertools.cycle(list(np.random.default_rng(0).integers(choices, size=(997, count))))
+
+
+def doorkey() -> gym.Env:
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))
+
+
+def minatar(game: str = "breakout") -> gym.Env:
+    from minatar.gym import BaseEnv
+
+    return BaseEnv(game, use_minimal_action_set=True)

@@ -10,6 +10,9 @@ import sys
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+import asyncrl
 from asyncrl.cli import main
 from asyncrl.core.host import cpu_count
 from bench import sampling
@@ -66,6 +69,61 @@ def dqn() -> None:
         Table(f"DQN on {env}: steps/s", trials, 3).ratio("asyncrl dqn", ["Stable"], 2)
 
 
+def sac() -> None:
+    """One update for each step from the start, so steps a second are updates a second."""
+    env = "HalfCheetah-v5"
+    trials = {"asyncrl sac": partial(ours, env, "sac", None, 4, "replay_start=1 device=cpu")}
+    trials |= {f"Stable-Baselines3 SAC, {n} threads": partial(trainers.sb3_sac, env, 4, n) for n in (1, 2)}
+    Table(f"SAC on {env}: updates/s", trials, 3).ratio("asyncrl sac", ["Stable"], 2)
+
+
+def batched_ppo() -> None:
+    settings = "num_envs=1024 rollout=16 epochs=1 minibatches=8 steps=1e8"
+    trials = {
+        "batched": partial(ours, CARTPOLE, "ppo", None, 3, f"{settings} batched=true"),
+        "one env at a time": partial(ours, CARTPOLE, "ppo", None, 3, settings),
+    }
+    Table(f"PPO on CartPole-v1 with {settings}: steps/s", trials, 3).ratio("batched", ["one env"], 4)
+    Table(
+        "The same, seconds to 475", {"batched": partial(ours, CARTPOLE, "ppo", 475, 60, f"{settings} batched=true")}, 1
+    )
+
+
+def hopper() -> None:
+    trials = {"asyncrl ppo": partial(ours, "Hopper-v5", "ppo", 2000, 600)}
+    seconds = Table("Hopper-v5: seconds to a mean of 2,000", trials, 3, seeded=True).median("asyncrl ppo")
+    peer = {"Stable-Baselines3 PPO": partial(trainers.sb3_hopper, 2000, 5 * seconds)}
+    Table(f"The same, stopped at five times that ({5 * seconds:.0f} s)", peer, 1)
+
+
+def lag() -> None:
+    for env, target in ((CARTPOLE, 475), ("Acrobot-v1", -100), ("Pendulum-v1", -250)):
+        trials = {
+            way: partial(ours, env, "ppo", target, 60, f"on_policy={way == 'on-policy'}")
+            for way in ("lagging", "on-policy")
+        }
+        Table(f"PPO on {env}: seconds to a mean of {target}", trials, 3, seeded=True)
+
+
+def connect_four(limit: float = 600) -> None:
+    """Self-play, and then greedy games against a player that picks any legal move. Each begins half of them."""
+    from pettingzoo.classic import connect_four_v3
+
+    result = asyncrl.run(connect_four_v3.env, steps=10**9, time_limit=limit, seed=1)
+    game, rng, wins = connect_four_v3.env(), np.random.default_rng(0), 0
+    for number in range(400):
+        game.reset()
+        own = game.possible_agents[number % 2]
+        for agent in game.agent_iter():
+            obs, reward, over, *_ = game.last()
+            wins += over and agent == own and reward == 1
+            random_move = None if over else rng.choice(np.flatnonzero(obs["action_mask"]))
+            game.step(result.policy.act(obs)[0] if agent == own and not over else random_move)
+    print(
+        f"\n## Connect four: {wins / 4:.1f}% of 400 games won, after {result.steps:,} steps in {result.seconds:.0f} s"
+    )
+
+
 def ranks() -> None:
     env, settings = "bench/envs.py:Sleepy", "num_envs=8 rollout=8 workers=2"
     flags = "--env-arg=seconds=0.005", "--env-arg=chance=1", "--ranks"
@@ -78,11 +136,11 @@ def cartpole() -> None:
         "asyncrl a3c": partial(ours, CARTPOLE, "a3c", 475, 60),
         "the usual PyTorch A3C": partial(usual_a3c, CARTPOLE, 475, 90),
         "asyncrl ppo": partial(ours, CARTPOLE, "ppo", 475, 60),
-        "Stable-Baselines3 PPO": partial(trainers.sb3_ppo, 475, 120),
+        "Stable-Baselines3 PPO, tuned": partial(trainers.sb3_ppo, 475, 120),
     }
     table = Table("CartPole-v1: seconds to a mean of 475", trials, 5, seeded=True)
     table.ratio("asyncrl a3c", ["the usual"], 15, sooner=True)
-    table.ratio("asyncrl ppo", ["Stable"], 10, sooner=True)
+    table.ratio("asyncrl ppo", ["Stable"], sooner=True)
 
 
 def q_learning(algos: tuple[str, ...] = ("nstep-q", "one-step-q", "sarsa")) -> None:
@@ -121,11 +179,6 @@ def pong() -> None:
     )
 
 
-def pong_adam() -> None:
-    trials = {"a3c": partial(timed_game, PONG, 18, 1200, "optimizer=adam lr=1.5e-3")}
-    Table(f"{PONG} with Adam: seconds to a mean of 18", trials, 3, seeded=True)
-
-
 def games() -> None:
     for env, target in (("ALE/Pong-v5", 18), ("ALE/Breakout-v5", 30)):
         Table(f"{env}: seconds to a mean of {target}", {"a3c": partial(timed_game, env, target, 1200)}, 1)
@@ -161,14 +214,11 @@ def gpu() -> None:
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         print("Skipped: these need a CUDA GPU, and torch sees none.")
         return
-    settings = f"{NATURE} num_envs=256 device=cuda"
-    trials = {
-        "impala on CUDA": partial(ours, PONG, "impala", None, 20, settings),
-        "the sampler alone": partial(sampler_rate, 256),
-    }
-    Table("Pong, 84×84: steps/s", trials, 3).ratio("impala on CUDA", ["the sampler"], 0.85)
-    Table(
-        "Pong: seconds to a mean of 18; the bar is 180",
-        {"ppo on CUDA": partial(ours, PONG, "ppo", 18, 300, "device=cuda")},
-        1,
-    )
+    trials = {algo: partial(ours, PONG, algo, None, 20, "device=cuda") for algo in ("impala", "pqn", "ppo")}
+    table = Table("Pong, 84×84, on CUDA: steps/s", trials | {"the sampler alone": partial(sampler_rate, 128)}, 1)
+    for algo in ("impala", "pqn"):
+        table.ratio(algo, ["the sampler"], 0.85)
+    for env, target, limit in ((PONG, 18, 90), ("BreakoutNoFrameskip-v4", 400, 480)):
+        Table(f"{env}: seconds to {target}; the bar is {limit}", {"ppo": partial(ours, env, "ppo", target, limit)}, 1)
+    rate = {"sac": partial(ours, "HalfCheetah-v5", "sac", None, 20, "replay_start=1 device=cuda")}
+    Table("SAC on HalfCheetah-v5: updates/s; the bar is 2,000", rate, 1)

@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.core.host import cpu_count
 
 
-def _learn(model: Any, target: float | None, limit: float) -> dict[str, Any]:
+def _learn(model: Any, target: float | None, limit: float, steps: int = 10**7) -> dict[str, Any]:
     """A rate is taken over whole rounds of collecting and training."""
     from stable_baselines3.common.callbacks import BaseCallback
 
@@ -32,23 +32,54 @@ def _learn(model: Any, target: float | None, limit: float) -> dict[str, Any]:
             return not self.arrived and time.perf_counter() - rounds[0][0] < limit
 
     rounds: list[tuple[float, int]] = []
-    model.learn(10**7, watch := Watch())
+    model.learn(steps, watch := Watch())
     if target is None:
         return {"value": rounds[-1][1] / (rounds[-1][0] - rounds[0][0]), "steps": rounds[-1][1]}
     return {"value": time.perf_counter() - rounds[0][0], "steps": model.num_timesteps, "arrived": watch.arrived}
 
 
 def sb3_ppo(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
+    """CartPole with the settings of RL Baselines3 Zoo, whose rate and clip fall to 0 over 100,000 steps."""
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     torch.set_num_threads(1)  # its fastest for a network this small
-    return _learn(PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed, device="cpu"), target, limit)
+    tuned = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
+    falling = {"learning_rate": lambda left: 1e-3 * max(left, 0), "clip_range": lambda left: 0.2 * max(left, 0)}
+    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed, device="cpu", **tuned, **falling)
+    return _learn(model, target, limit, 100_000)
+
+
+def sb3_hopper(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
+    """With the settings that RL Baselines3 Zoo has tuned for it."""
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    torch.set_num_threads(1)
+    network = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU, "net_arch": [256, 256]}
+    batches = {"n_steps": 512, "batch_size": 32, "n_epochs": 5, "learning_rate": 9.80828e-5, "max_grad_norm": 0.7}
+    losses = {"gamma": 0.999, "gae_lambda": 0.99, "ent_coef": 0.00229519, "vf_coef": 0.835671}
+    envs = VecNormalize(make_vec_env("Hopper-v5", 1, seed), gamma=0.999)
+    model = PPO("MlpPolicy", envs, policy_kwargs=network, seed=seed, device="cpu", **batches, **losses)
+    return _learn(model, target, limit)
+
+
+def sb3_sac(name: str, limit: float, threads: int) -> dict[str, Any]:
+    """Two layers of 256, batches of 256 and one update a step, as in asyncrl's preset; and as many envs."""
+    import torch
+    from stable_baselines3 import SAC
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(threads)
+    model = SAC("MlpPolicy", make_vec_env(name, 4), learning_starts=0, train_freq=8, gradient_steps=32, device="cpu")
+    return _learn(model, None, limit)
 
 
 def sb3_dqn(name: str, limit: float) -> dict[str, Any]:
-    """asyncrl's preset for the env: the same layers, envs, batch and replay ratio. It has no duelling head."""
+    """asyncrl's preset for the env: the same layers, envs, batch, n-step and replay ratio. It has no duelling head."""
     import torch
     from stable_baselines3 import DQN
     from stable_baselines3.common.env_util import make_vec_env
@@ -68,10 +99,10 @@ def sb3_dqn(name: str, limit: float) -> dict[str, Any]:
     if "Catch" in name:
         import asyncrl.sampler.catch  # noqa: F401
 
-        envs, batch, ratio, network = 8, 64, 4, {"features_extractor_class": SmallConvs, "net_arch": []}
+        envs, batch, n_step, network = 8, 64, 3, {"features_extractor_class": SmallConvs, "net_arch": []}
     else:
-        envs, batch, ratio, network = 16, 128, 4, {"net_arch": [64, 64]}
-    options = {"batch_size": batch, "train_freq": 16, "gradient_steps": 16 * envs * ratio // batch, "n_steps": 3}
+        envs, batch, n_step, network = 16, 128, 8, {"net_arch": [64, 64]}
+    options = {"batch_size": batch, "train_freq": 16, "gradient_steps": 16 * envs * 4 // batch, "n_steps": n_step}
     sizes = {"buffer_size": 100_000, "learning_starts": 1000}
     model = DQN("MlpPolicy", make_vec_env(name, envs), policy_kwargs=network, device="cpu", **sizes, **options)
     return _learn(model, None, limit)
