@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -54,12 +55,18 @@ def wait_until(condition, seconds=30):
     return value
 
 
+def default_signals():
+    """The suite itself may run under nohup, and a command would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @contextmanager
 def launched(*args, module="asyncrl", **options):
     """A command in a session of its own, which must be empty soon after the command ends."""
     command = [sys.executable, *(["-m", module] if module else []), *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+    with subprocess.Popen(command, start_new_session=True, preexec_fn=default_signals, **pipes, **options) as process:
         try:
             yield process
             process.wait(30)

@@ -9,11 +9,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from parts import gradient, weights
 from torch import nn
 from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
 
 import asyncrl
-from asyncrl.algos import PPO
+from asyncrl.algos import A3C, PPO
 
 POLICY_GRADIENT = ["a3c", "ppo", "impala"]
 ALL = [*POLICY_GRADIENT, "nstep-q", "one-step-q", "sarsa", "dqn", "pqn"]
@@ -241,11 +242,22 @@ def test_the_replay_ratio_holds_whichever_side_is_slower(ratio):
     assert result.metrics["replay_ratio"] == pytest.approx(ratio, rel=0.06)
 
 
-def test_the_papers_preset():
-    result = train("PongNoFrameskip-v4", "a3c", 200, preset="paper")
-    wanted = {"frame_size": 84, "rollout": 5, "sum_losses": True, "eps": 0.1, "lr": 7e-4, "max_norm": 40}
-    assert {name: result.settings[name] for name in wanted} == wanted
-    assert result.metrics["lr"] == 0
+def test_the_papers_preset_has_its_network_and_its_first_update():
+    class Checking(A3C):
+        def step(self, batch, policy_losses, errors, entropies, outputs):
+            loss = (policy_losses + 0.5 * errors.square()).sum() - 0.01 * entropies.sum()
+            grad, before = gradient(loss, self.policy), weights(self.policy)
+            stats = super().step(batch, policy_losses, errors, entropies, outputs)
+            steps.append((batch.rewards.shape, grad * min(40 / grad.norm(), 1), before - weights(self.policy)))
+            return stats
+
+    steps = []
+    policy = train("PongNoFrameskip-v4", Checking, 10, preset="paper").policy
+    shapes = [tuple(param.shape) for param in policy.parameters() if param.ndim > 1]
+    assert shapes == [(16, 4, 8, 8), (32, 16, 4, 4), (256, 32 * 9 * 9), (6, 256), (1, 256)]
+    (shape, grad, change), (_, _, last) = steps
+    torch.testing.assert_close(change, 0.5 * 7e-4 * grad / (0.01 * grad**2 + 0.1).sqrt(), atol=1e-7, rtol=1e-3)
+    assert shape == (5, 1) and change.abs().max() > 1e-5 and not last.any()  # the rate has fallen to 0
 
 
 def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):

@@ -153,11 +153,14 @@ def test_an_unreadable_checkpoint_is_an_error_that_names_the_file(folder, damage
     path.write_bytes({"empty": b"", "cut": data[:2000]}.get(damage, data))
     if damage in ("foreign", "newer"):
         torch.save({"w": 1} if damage == "foreign" else {**saved, "format": 99}, path)
+    damaged = path.read_bytes()
     if damage == "gone":
         path.unlink()
     with pytest.raises(OSError, match=r"latest\.pt"):
         asyncrl.run("CartPole-v1", out=folder, resume=True)
-    assert asyncrl.load(folder).act(np.zeros(4))[0] in (0, 1)
+    assert damage == "gone" or path.read_bytes() == damaged
+    expected = json.loads((folder / "expected.json").read_text())
+    assert asyncrl.load(folder).value(expected["obs"]) == pytest.approx(expected["best"]["values"], rel=1e-4)
 
 
 @pytest.mark.parametrize("file", [".latest.pt.partial", "metrics.jsonl"])

@@ -89,8 +89,8 @@ class Gaussian(Distribution):
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         spread = self.log_std.sum() + HALF_LOG_TAU * self.size
-        log_probs = (actions - outputs).square() @ (-0.5 * (-2 * self.log_std).exp()) - spread
-        return log_probs.float(), (spread + 0.5 * self.size).expand(len(outputs))
+        log_probs = ((actions - outputs).square() * (-0.5 * (-2 * self.log_std).exp())).sum(1) - spread
+        return log_probs, (spread + 0.5 * self.size).expand(len(outputs))
 
     def penalty(self, outputs: Tensor) -> Tensor:
         """A mean far beyond a bound has every sample clipped alike, so no gradient would ever bring it back."""

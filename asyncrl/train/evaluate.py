@@ -90,7 +90,7 @@ def evaluate(
     saved = files.read(checkpoint_path(run, checkpoint))
     algorithm, config = _algorithm(saved, model, algo), pick(RunConfig, saved["settings"])
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
-    given = {"env_kwargs": kwargs, "wrappers": wrappers}
+    given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, remembered = envs.remembered(saved["settings"], envs.as_tasks(env), given)
     own_envs = envs.envs_for(tasks, saved["settings"] | remembered).capped(
         whole("max_episode_steps", max_episode_steps)

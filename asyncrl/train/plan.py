@@ -135,9 +135,8 @@ def _gather(
         changes = keys.cleaned(edits, kind)
         tasks, remembered = envs.remembered(before | changes, tasks, given)
         given = _inherit(changes | given, resumed["settings"], [*NETWORK.split(), "optimizer"])
-        given = (
-            {"horizon": 0.0} | given if "gamma" in given and given["gamma"] != resumed["settings"]["gamma"] else given
-        )
+        if given.get("gamma", resumed["settings"]["gamma"]) != resumed["settings"]["gamma"]:
+            given.setdefault("horizon", 0.0)
         given = _with_defaults(resumed["settings"], kind) | given | remembered
     elif initial:
         given = _inherit(given, _with_defaults(initial["settings"], kind) | initial["settings"], NETWORK.split())
