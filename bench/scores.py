@@ -17,7 +17,7 @@ from asyncrl.runs.metrics import read_metrics
 from bench.harness import figure
 
 ENVS = Path(__file__).with_name("envs.py")
-ONE, THREE, FIVE = (11,), (11, 12, 13), (11, 12, 13, 14, 15)
+ONE, THREE, FIVE = (21,), (21, 22, 23), (21, 22, 23, 24, 25)
 
 
 class Task(NamedTuple):
@@ -45,8 +45,8 @@ TASKS = {
     "sac-pendulum": Task("Pendulum-v1", "sac", 15_000, THREE, evaluate=True),
     "sac-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True),
     "pqn-cartpole": Task("CartPole-v1", "pqn", 1_000_000, FIVE, 475),
-    "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, ONE),
-    "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, ONE, 18),
+    "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, (11,)),
+    "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, (11,), 18),
 }
 
 

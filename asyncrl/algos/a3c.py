@@ -12,15 +12,16 @@ class A3C(ActorCritic):
 
     hogwild = True
     presets: ClassVar[Presets] = {
-        # With one update a rollout the critic stays noisy, so long returns lean on it least. ReLU would be quicker
-        # than tanh on LunarLander, but fails on Acrobot.
+        # With one update a rollout the critic stays noisy, so λ is high. ReLU fails on Acrobot, where tanh does not.
         "vector": {
             "steps": 4_000_000,
             "num_envs": 32,
-            "rollout": 64,
+            "rollout": 32,
             "gamma": 0.998,
-            "lr": 4e-3,
-            "lr_halving_steps": 500_000,
+            "horizon": 2.0,
+            "lam": 0.98,
+            "lr": 3e-3,
+            "lr_halving_steps": 2_000_000,
             "normalize_advantages": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},

@@ -37,27 +37,19 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
-        # Wide noise at the start leads a body into the first gait that does not fall, however slow.
+        # More noise leads a runner into the first gait that it finds; less, or a shorter λ, leaves a hopper lunging.
         "continuous": {
             "rollout": 64,
             "hidden": (128, 128),
             "activation": "relu",
-            "action_std": 0.5,
+            "action_std": 0.6,
             "epochs": 5,
             "lr_decay": True,
+            "gamma": 0.995,
             "horizon": 2.0,
-            "lam": 0.92,
+            "lam": 0.95,
         },
-        "grid": {
-            "num_envs": 32,
-            "layer_norm": True,
-            "epochs": 2,
-            "minibatches": 8,
-            "lr_decay": True,
-            "horizon": 2.0,
-            "lam": 0.7,
-            "entropy_weight": 0.03,
-        },
+        "grid": {"epochs": 2, "horizon": 2.0, "lr_halving_steps": 5_000_000},
         "image": {"epochs": 2},
         "atari": {"epochs": 2},
         "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
