@@ -146,7 +146,7 @@ def text_of(thing: Any) -> str:
     text = inspect.getdoc(thing) or ""
     text = re.sub(r"\n {8}", " ", text)
     text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    return text.replace("Args:\n", "").replace("Attributes:\n", "Attributes:\n\n")
+    return text.replace("Args:\n", "Arguments:\n\n").replace("Attributes:\n", "Attributes:\n\n")
 
 
 def api_page() -> Iterator[str]:

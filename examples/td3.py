@@ -6,7 +6,7 @@ asyncrl eval runs/td3
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ class TD3(asyncrl.Algorithm):
         actions = self.policy.predict(obs)[0].tanh()
         return (actions + self.config.exploration_noise * torch.randn_like(actions)).clamp(-1, 1), None, {}
 
-    def learn(self, rollout: Batch) -> Iterator[dict[str, Any]]:
+    def learn(self, rollout: Batch) -> Iterator[dict[str, Tensor]]:
         for batch in self.replay.batches():
             stats = self.update_critics(batch)
             self.updates += 1
@@ -75,7 +75,7 @@ class TD3(asyncrl.Algorithm):
             yield stats
 
     @captured
-    def update_critics(self, batch: Transitions) -> dict[str, Any]:
+    def update_critics(self, batch: Transitions) -> dict[str, Tensor]:
         config = self.config
         with torch.no_grad():
             actions = self.target_policy.module.predict(batch.next_obs)[0].tanh()
@@ -87,7 +87,7 @@ class TD3(asyncrl.Algorithm):
         return {"q_loss": loss, "q_mean": q.mean(), "grad_norm": self.critic_optimizer.step(loss)}
 
     @captured
-    def update_actor(self, batch: Transitions) -> dict[str, Any]:
+    def update_actor(self, batch: Transitions) -> dict[str, Tensor]:
         loss = -self.critics(batch.obs, self.policy.predict(batch.obs)[0].tanh())[0].mean()
         self.actor_optimizer.step(loss)
         self.target_policy.update(self.config.tau)

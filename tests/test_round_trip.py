@@ -134,12 +134,29 @@ def test_a_checkpoint_calls_nothing_that_is_not_evidently_the_users(tmp_path, ke
     asyncrl.run("CartPole-v1", steps=1, workers=0, settings=TINY, out=tmp_path / "run")
     saved = torch.load(tmp_path / "run" / "latest.pt")
     names = [f"{os.__file__}:mkdir", "os:mkdir", "numpy:save", "torch:save", "gymnasium:make", "pytest.__main__:x"]
+    names += ["asyncrl.runs.checkpoint:save_tensors"]
     for name in (*names, f"{tmp_path}/script.py:main", f"{tmp_path}/tools.py:tidy", f"{tmp_path}/tools.py:mkdir"):
         named = {key: (name,) if key == "wrappers" else name, "env_kwargs": {"path": str(marker)}}
         torch.save(saved | {"settings": saved["settings"] | named, "own_model": key == "model"}, tmp_path / "their.pt")
         with pytest.raises(ValueError, match="not evidently one"):
             asyncrl.evaluate(tmp_path / "their.pt")
     assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "make = functools.partial(gym.make, 'CartPole-v1')",
+        "make = lambda: gym.make('CartPole-v1')",
+        "def build(): return gym.make('CartPole-v1')\ndef make(): return build()",
+        "class Maker:\n def __call__(self): return gym.make('CartPole-v1')\nmake = Maker()",
+        "from gymnasium.envs.classic_control import CartPoleEnv as make",
+    ],
+)
+def test_the_usual_forms_of_a_factory_are_trusted(tmp_path, source):
+    (tmp_path / "forms.py").write_text(f"import functools, gymnasium as gym\n{source}")
+    asyncrl.run(f"{tmp_path}/forms.py:make", steps=1, workers=0, settings=TINY, out=tmp_path / "run")
+    assert asyncrl.evaluate(tmp_path / "run", episodes=1)["episodes"] == 1
 
 
 def test_the_users_own_factory_is_found_from_any_folder(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """What the policy-gradient algorithms share: a policy with a critic, advantages, and the terms of the loss."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class ActorCritic(Algorithm):
         normalize_advantages: bool = setting(False, "standardises each rollout's advantages")
         sum_losses: bool = setting(False, "sums the loss over a batch instead of averaging; an `eps` of 0.1 needs it")
 
+    config: Config
     presets: ClassVar[Presets] = {
         "grid": {"lam": 0.95, "entropy_weight": 0.01},
         "image": {"lam": 0.95, "entropy_weight": 0.01},
@@ -42,7 +43,7 @@ class ActorCritic(Algorithm):
         "paper": {"entropy_weight": 0.01, "sum_losses": True},
     }
 
-    def __init__(self, config: Any, context: Context) -> None:
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.policy = context.policy("actor-critic")
         self.optimizer = context.optimizer(self.policy)

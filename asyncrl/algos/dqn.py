@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class DQN(ValueBased):
         double: bool = setting(True, "the online network chooses the action that the target network values")
         dueling: bool = setting(True, "separate heads for the value and the advantages")
 
+    config: Config
     recurrent = False
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "replay_ratio": 4.0, "epsilon": (0.01,)},
@@ -52,7 +53,7 @@ class DQN(ValueBased):
         "paper": {"optimizer": "rmsprop", "target_steps": 10_000},
     }
 
-    def __init__(self, config: Any, context: Context) -> None:
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context, "dueling" if config.dueling else "q")
         self.target = context.target(self.policy)
         self.replay = context.replay()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class PPO(ActorCritic):
             None, "leaves a rollout once `approx_kl` passes 1.5 times this. A GPU is waited for", 0, above=True
         )
 
+    config: Config
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
@@ -58,7 +59,7 @@ class PPO(ActorCritic):
 
     lr_scale: Tensor
 
-    def __init__(self, config: Any, context: Context) -> None:
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.register_buffer("lr_scale", torch.ones(()))
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.

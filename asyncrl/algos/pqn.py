@@ -25,6 +25,7 @@ class PQN(ValueBased):
         epochs: int = setting(2, "passes over a rollout", 1, 1000)
         minibatches: int = setting(8, "updates in each pass", 1, 10_000)
 
+    config: Config
     presets: ClassVar[Presets] = {
         "all": {"layer_norm": True, "optimizer": "adam", "epsilon": (0.01,), "num_envs": 32, "rollout": 32},
         "vector": {"lam": 0.95, "lr": 1e-3, "lr_decay": True, "epochs": 4, "epsilon_steps": 50_000},

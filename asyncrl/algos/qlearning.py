@@ -1,7 +1,7 @@
 """The three value-based methods of Mnih et al. 2016, around one target network that all workers share."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class NStepQ(ValueBased):
     class Config(ValueBased.Config):
         target_steps: int = setting(2_000, "env steps between copies to the target network", 1)
 
+    config: Config
     hogwild = True
     presets: ClassVar[Presets] = {
         "vector": {"target_steps": 400},
@@ -32,7 +33,7 @@ class NStepQ(ValueBased):
         "paper": {"target_steps": 10_000},
     }
 
-    def __init__(self, config: Any, context: Context) -> None:
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.target = context.target(self.policy)
 

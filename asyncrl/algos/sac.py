@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,7 @@ class SAC(Algorithm):
         temperature: float = setting(0.2, "the entropy bonus's weight at the start", 0, above=True)
         target_entropy: float = setting(-1.0, "what the temperature steers to, for each dimension of the action")
 
+    config: Config
     recurrent = False
     presets: ClassVar[Presets] = {
         "all": {
@@ -62,7 +63,7 @@ class SAC(Algorithm):
         "image": {"replay_size": 100_000, "replay_ratio": 64.0},
     }
 
-    def __init__(self, config: Any, context: Context) -> None:
+    def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.policy = context.policy("squashed")
         self.critics = Critics(context)
@@ -79,8 +80,10 @@ class SAC(Algorithm):
             self.replay.update_priorities(errors)
             yield stats
 
-    def sample(self, obs: Obs) -> Any:
-        return self.policy.distribution.sample(self.policy.predict(obs)[0])
+    def sample(self, obs: Obs) -> tuple[Tensor, Tensor]:
+        actions, log_probs = self.policy.distribution.sample(self.policy.predict(obs)[0])
+        assert log_probs is not None
+        return actions, log_probs
 
     @captured
     def update(self, batch: Transitions) -> tuple[Stats, Tensor]:

@@ -33,6 +33,7 @@ class ValueBased(Algorithm):
         epsilon_steps: int = setting(100_000, "the steps to fall to them from 1", 1)
         sum_losses: bool = setting(False, "sums the loss over a batch instead of averaging; an `eps` of 0.1 needs it")
 
+    config: Config
     presets: ClassVar[Presets] = {
         "vector": {**EXPLORING, "activation": "relu", "lr": 3e-4},
         "grid": {**EXPLORING, "epsilon_steps": 30_000},
@@ -43,7 +44,7 @@ class ValueBased(Algorithm):
     }
     epsilon: Tensor
 
-    def __init__(self, config: Any, context: Context, head: Head = "q") -> None:
+    def __init__(self, config: Config, context: Context, head: Head = "q") -> None:
         super().__init__(config, context)
         if not config.epsilon:
             raise ValueError("epsilon must hold at least one rate")

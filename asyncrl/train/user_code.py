@@ -94,9 +94,8 @@ def find_model(model: Model | str | None, stored: str, own_model: bool | None) -
 def _is_installed(path: Path) -> bool:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     path = path.resolve()
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(
-        path.is_relative_to(Path(folder).resolve()) for folder in folders
-    )
+    inside = any(path.is_relative_to(Path(folder).resolve()) for folder in (*folders, Path(__file__).parents[1]))
+    return inside or bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
 def _is_local(path: Path) -> bool:
@@ -113,9 +112,12 @@ def _comes_from(thing: object, packages: tuple[str, ...]) -> bool:
 
 
 def _is_evident(thing: Any, name: str, kind: Kind, depth: int = 0) -> bool:
-    while isinstance(thing, partial):
-        thing = thing.func
     packages = PACKAGES[kind]
+    if isinstance(thing, partial):
+        return _comes_from(thing.func, packages) or _is_evident(thing.func, name, kind, depth)
+    if callable(thing) and not inspect.isclass(thing):  # a bound method, a decorated function, or a callable object
+        thing = inspect.unwrap(getattr(thing, "__func__", thing))
+        thing = thing if inspect.isfunction(thing) else type(thing).__call__
     if not (inspect.isfunction(thing) or inspect.isclass(thing)):
         return False
     module = sys.modules.get(thing.__module__)
