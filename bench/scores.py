@@ -46,7 +46,7 @@ TASKS = {
     "sac-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True),
     "pqn-cartpole": Task("CartPole-v1", "pqn", 1_000_000, FIVE, 475),
     "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, (11,)),
-    "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, (11,), 18),
+    "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, ONE, 18),
 }
 
 

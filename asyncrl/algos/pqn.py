@@ -31,7 +31,14 @@ class PQN(ValueBased):
         "vector": {"lam": 0.95, "lr": 1e-3, "lr_decay": True, "epochs": 4, "epsilon_steps": 50_000},
         "grid": {"lr": 1e-3, "lr_decay": True, "epsilon_steps": 300_000},
         "image": {"lr": 1e-3, "epsilon_steps": 50_000},
-        "atari": {"lr": 5e-4, "gamma": 0.99, "epsilon": (0.001,)},
+        "atari": {
+            "lr": 7e-4,
+            "lr_halving_steps": 300_000,
+            "gamma": 0.98,
+            "lam": 0.8,
+            "epsilon_steps": 150_000,
+            "epsilon": (0.001,),
+        },
         "atari-large": {"num_envs": 128, "minibatches": 32, "epsilon": (0.001,)},
     }
 

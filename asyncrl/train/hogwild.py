@@ -6,7 +6,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,6 @@ from asyncrl.train.learner import Learner, start
 from asyncrl.train.state import SharedState, snapshot
 
 REPORT_SECONDS = 0.05
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def actor_learner(
@@ -63,12 +62,6 @@ def _work(job: Job, shared: SharedState, counters: SharedArrays, worker: Worker)
     run = job.config
     if run.pin:
         bind(worker.rank)
-    # Without this, malloc gives a batch's memory back after every update, and the next one faults it in again.
-    with suppress(ImportError, AttributeError):  # Python can be built without ctypes, and musl has no mallopt
-        import ctypes
-
-        for option, nbytes in ((M_TRIM_THRESHOLD, 1 << 30), (M_MMAP_THRESHOLD, 1 << 25)):
-            ctypes.CDLL(None).mallopt(option, nbytes)
     first = worker.rank * run.num_envs
     pool = job.envs.open(run.num_envs, 0, first=first, inside=worker, first_number=first)
     worker.cleanup.callback(pool.close)

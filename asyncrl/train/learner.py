@@ -64,6 +64,8 @@ class Learner:
         for replay in context.replays:
             replay.start(device, pool.size, job.config.rollout, seed)
         device.speed_up(self.algorithm, pool.obs)
+        # Having freed one block this large, glibc keeps a batch's memory instead of faulting it in at every update.
+        np.empty(31 << 20, np.uint8)
 
     def take(self, rollout: Rollout) -> None:
         """Counts a finished rollout and makes it the one to learn from. The last one's updates must be over."""

@@ -94,7 +94,7 @@ def find_model(model: Model | str | None, stored: str, own_model: bool | None) -
 def _is_installed(path: Path) -> bool:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     path = path.resolve()
-    inside = any(path.is_relative_to(Path(folder).resolve()) for folder in (*folders, Path(__file__).parents[1]))
+    inside = any(path.is_relative_to(Path(folder).resolve()) for folder in [*folders, str(Path(__file__).parents[1])])
     return inside or bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
