@@ -11,11 +11,12 @@ from asyncrl.core.checks import Mismatch
 
 def discounted_sums(x: Tensor, discounts: Tensor) -> Tensor:
     """y[t] = x[t] + discounts[t]·y[t + 1]. Each pass doubles the steps that a sum covers, so there are log T."""
-    x, span = x.clone(), 1
-    while span < len(x):
-        head = len(x) - span
-        x[:head] += discounts[:head] * x[span:]
-        if 2 * span < len(x):
+    length, span = len(x), 1
+    x = x.clone()
+    while span < length:
+        head = length - span
+        x[:head].add_(discounts[:head] * x[span:])
+        if 2 * span < length:
             discounts = discounts[: head - span] * discounts[span:head]
         span *= 2
     return x

@@ -52,7 +52,7 @@ class Normalizer(nn.Module):
 
 def inverse_root(square: Tensor, dtype: torch.dtype) -> Tensor:
     """1 for what has never varied. No epsilon is added, since that would drown a small signal."""
-    return torch.where(square > 0, square.rsqrt().clamp(max=torch.finfo(dtype).max), 1)
+    return square.rsqrt().nan_to_num_(1, 1).clamp_(max=torch.finfo(dtype).max)
 
 
 class ObsNormalizer(Normalizer):
@@ -90,7 +90,7 @@ class RewardNormalizer(Normalizer):
         self.register_buffer("scale", torch.ones(()))
 
     def refresh(self) -> None:
-        self.scale.copy_(inverse_root(self.var + self.mean.square(), torch.float32)[0])
+        self.scale.copy_(inverse_root(self.var.addcmul(self.mean, self.mean), torch.float32)[0])
 
     def forward(self, rewards: Tensor, summed: int = 1) -> Tensor:
         """Each of `rewards` may be the sum of several steps', and is then clipped as far out."""

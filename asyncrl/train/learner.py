@@ -128,7 +128,7 @@ class Learner:
         normalizer = self.context.reward_normalizer
         if not normalizer.adaptive:
             return rewards
-        keep = self.context.rewards.gamma * (~first).double()
+        keep = (~first).double().mul_(self.context.rewards.gamma)
         if present is not None:
             keep = torch.where(present, keep, 1)
         sums = rewards.double()

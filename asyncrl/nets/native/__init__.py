@@ -6,6 +6,7 @@ For networks this small, torch spends more time on each call than on the arithme
 import copy
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.layers import CNN, MLP, Ensemble
 from asyncrl.nets.native import _cnet
 from asyncrl.nets.native.stack import NativeStack, Run, joined, native_ensemble
-from asyncrl.nets.normalizers import ObsNormalizer
+from asyncrl.nets.normalizers import Normalizer, ObsNormalizer, RewardNormalizer
 from asyncrl.nets.policy import Policy, State
 
 
@@ -26,7 +27,7 @@ def accelerate(root: nn.Module) -> None:
             methods["forward"] = NativeStack(module)
         elif type(module) is Ensemble and not module.layer_norm:
             methods["forward"] = native_ensemble(module)
-        elif type(module) is ObsNormalizer and module.shift.dtype == torch.float32:
+        elif type(module) is ObsNormalizer or type(module) is RewardNormalizer:
             methods.update(_normalizer_methods(module))
         elif type(module) is Categorical and module.shape[0] == 1:
             methods["sample"] = _sample
@@ -65,20 +66,26 @@ def _whole_pass(policy: Policy) -> Callable[..., tuple[Tensor, State]] | None:
     return predict
 
 
-def _normalizer_methods(module: ObsNormalizer) -> dict[str, object]:
-    shift = module.shift.numpy()
-    scale = module.scale.numpy()
-    limit = module.limit
-
-    def forward(x: Tensor) -> Tensor:
-        return torch.from_numpy(_cnet.standardise(x.numpy(), shift, scale, limit))
+def _normalizer_methods(module: ObsNormalizer | RewardNormalizer) -> dict[str, object]:
+    running = module.count.numpy(), module.mean.numpy(), module.var.numpy()
 
     def moments(x: Tensor, present: Tensor | None) -> Tensor:
-        if present is not None or x.dtype not in (torch.uint8, torch.float32):
-            return ObsNormalizer.moments(module, x, present)
-        return torch.from_numpy(_cnet.moments(x.contiguous().view(-1, len(shift)).numpy()))
+        if present is not None or x.dtype not in (torch.uint8, torch.float32, torch.float64):
+            return Normalizer.moments(module, x, present)
+        return torch.from_numpy(_cnet.moments(np.ascontiguousarray(x.numpy()).reshape(-1, module.size)))
 
-    return {"forward": forward, "moments": moments}
+    def merge(moments: Tensor) -> None:
+        _cnet.merge(moments.numpy(), *running)
+        module.refresh()
+
+    if isinstance(module, RewardNormalizer) or module.shift.dtype != torch.float32:
+        return {"moments": moments, "merge": merge}
+    constants = module.shift.numpy(), module.scale.numpy(), module.limit
+
+    def forward(x: Tensor) -> Tensor:
+        return torch.from_numpy(_cnet.standardise(x.numpy(), *constants))
+
+    return {"moments": moments, "merge": merge, "forward": forward}
 
 
 def _sample(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ cdef extern from "asyncrl/nets/native/net.h" nogil:
     void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
     void standardise_float(float*, float*, float*, float*, size_t, size_t, float)
     void moments_uint8_t(uint8_t*, double*, double*, size_t, size_t)
+    void moments_double(double*, double*, double*, size_t, size_t)
     void moments_float(float*, double*, double*, size_t, size_t)
 
 cdef enum:
@@ -153,15 +154,32 @@ def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit)
 
 
 def moments(cnp.ndarray x):
-    """For contiguous [rows, size] uint8 or float32: the count, the means and the variances, end to end."""
+    """For contiguous [rows, size] uint8, float32 or float64: the count, the means and the variances, end to end."""
     cdef cnp.ndarray out = np.zeros(1 + 2 * x.shape[1])
     cdef double* mean = <double*>out.data + 1
     mean[-1] = x.shape[0]
     if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
         moments_uint8_t(<uint8_t*>x.data, mean, mean + x.shape[1], x.shape[0], x.shape[1])
+    elif cnp.PyArray_TYPE(x) == cnp.NPY_FLOAT64:
+        moments_double(<double*>x.data, mean, mean + x.shape[1], x.shape[0], x.shape[1])
     else:
         moments_float(floats(x), mean, mean + x.shape[1], x.shape[0], x.shape[1])
     return out
+
+
+def merge(cnp.ndarray moments, cnp.ndarray count, cnp.ndarray mean, cnp.ndarray var):
+    """`Normalizer.merge`, up to its refresh. Every array is float64."""
+    cdef Py_ssize_t j, n = mean.shape[0]
+    cdef double* new = <double*>moments.data + 1
+    cdef double* means = <double*>mean.data
+    cdef double* variances = <double*>var.data
+    cdef double gap, total = (<double*>count.data)[0] + new[-1]
+    cdef double share = new[-1] / max(total, 1.0)
+    for j in range(n):
+        gap = new[j] - means[j]
+        variances[j] = (1 - share) * (variances[j] + share * gap * gap) + share * new[n + j]
+        means[j] = new[j] if share == 1 else means[j] + share * gap
+    (<double*>count.data)[0] = total
 
 
 cdef cnp.ndarray indices(cnp.npy_intp rows):
