@@ -16,11 +16,11 @@ class A3C(ActorCritic):
         "vector": {
             "steps": 4_000_000,
             "num_envs": 32,
-            "rollout": 32,
+            "rollout": 64,
             "gamma": 0.998,
             "horizon": 2.0,
             "lam": 0.98,
-            "lr": 3e-3,
+            "lr": 4e-3,
             "lr_halving_steps": 2_000_000,
             "normalize_advantages": True,
         },
