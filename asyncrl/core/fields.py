@@ -7,6 +7,7 @@ import numbers
 import types
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from asyncrl.core.checks import unknown
@@ -71,13 +72,10 @@ def checked(name: str, value: Any, field: Field) -> Any:
 def _clean(value: Any, kind: Any, field: Field) -> Any:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        errors = []
         for part in parts:
-            try:
+            with suppress(LookupError, ValueError):
                 return _clean(value, part, field)
-            except (LookupError, ValueError) as error:
-                errors.append(error)
-        raise errors[0]
+        return _clean(value, parts[0], field)  # raises, and names the first kind
     if origin is Literal:
         if value not in parts:
             raise LookupError(list(map(str, parts)))
