@@ -54,8 +54,8 @@ class DiscreteActions(nn.Module):
         self.register_buffer("starts", torch.tensor(leaf.bounds()[0].astype(np.int64)), persistent=False)
 
     def forward(self, raw: Tensor) -> Tensor:
-        indices = raw.long() + self.starts if self.shifted else raw.long()
-        return indices.view(-1, *self.shape)
+        indices = raw if raw.dtype is torch.int64 else raw.long()
+        return (indices + self.starts if self.shifted else indices).view(-1, *self.shape)
 
 
 class ActionDecoder(nn.ModuleList):

@@ -54,7 +54,7 @@ class Actor:
         if t == 0 and columns.start == 0 and self._calls:  # a worker was replaced, and the rollout starts again
             self._calls.clear()
             self._follows = False
-        with device.working(), torch.no_grad():
+        with device.working(), torch.set_grad_enabled(False):
             if acting is None and not self.state_size:
                 obs = device.upload(views)
                 record, actions = device.call(self._act, obs, None)

@@ -91,7 +91,8 @@ def _normalizer_methods(module: ObsNormalizer | RewardNormalizer) -> dict[str, o
 def _sample(logits: Tensor) -> tuple[Tensor, Tensor]:
     if logits.requires_grad or not logits.is_contiguous():
         return Categorical([logits.shape[1]]).sample(logits)
-    actions, log_probs = _cnet.sample_categorical(logits.numpy(), torch.rand_like(logits).numpy())
+    values = logits.numpy()
+    actions, log_probs = _cnet.sample_categorical(values, torch.rand(values.shape).numpy())
     return torch.from_numpy(actions), torch.from_numpy(log_probs)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asyncrl.nets.native import accelerate
 
 T = TypeVar("T")
+NOTHING = nullcontext()
 WIDER = {"H": np.int32, "I": np.int64, "L": np.float64, "Q": np.float64}  # torch can do little with these unsigned
 
 
@@ -26,7 +27,7 @@ class Device:
 
     def working(self) -> AbstractContextManager[Any]:
         """Surrounds all acting and learning."""
-        return nullcontext()
+        return NOTHING
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         """Copies, in one transfer that is not waited for. A part of the ring must not change until the next wait."""
