@@ -105,7 +105,7 @@ def lag() -> None:
         Table(f"PPO on {env}: seconds to a mean of {target}", trials, 3, seeded=True)
 
 
-def connect_four(limit: float = 120) -> None:
+def connect_four(limit: float = 600) -> None:
     """Self-play, and then greedy games against a player that picks any legal move. Each begins half of them."""
     from pettingzoo.classic import connect_four_v3
 

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import open_resources
+from support import named_segments, open_resources, wait_until
 
 import asyncrl.torch
 from asyncrl import ReplayMemory, Ring, SharedAdam, SharedArrays, Store, WorkerError, Workers
@@ -285,3 +285,16 @@ def test_the_bits_of_bfloat16_are_not_published_as_numbers():
     module = torch.nn.Linear(2, 2)
     with Store(asyncrl.torch.state_arrays(module)) as store, pytest.raises(ValueError, match="'weight' is bfloat16"):
         asyncrl.torch.publish(store, module.bfloat16())
+
+
+def test_an_interrupt_while_a_segment_has_its_name_leaves_nothing(monkeypatch):
+    def interrupt(*args):
+        names.extend(named_segments() - before)
+        raise KeyboardInterrupt
+
+    names, before = [], named_segments()
+    monkeypatch.setattr("mmap.mmap", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        SharedArrays({"x": 0})
+    assert names
+    wait_until(lambda: not named_segments() & set(names), 2)

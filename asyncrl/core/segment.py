@@ -9,6 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from multiprocessing import context, reduction
 from typing import Any, Self
@@ -53,18 +54,25 @@ def require_shared_memory(what: str, nbytes: int, remedy: str) -> None:
 def _shared_file() -> int:
     """The descriptor of a file with no name: in /dev/shm, whose limit then holds, unless the system has none."""
     untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
-    with signals_blocked():  # Python's resource tracker may start here, and it should outlast a signal to the group
-        try:
-            from multiprocessing.shared_memory import SharedMemory
+    name = f"psm_{os.urandom(8).hex()}"
+    try:
+        from multiprocessing import resource_tracker, shared_memory
 
-            named: Any = SharedMemory(create=True, size=1, **untracked)
-        except (ImportError, OSError):
-            return memory_file()
-        try:
-            named.unlink()
-            return os.dup(named._fd)
-        finally:
-            named.close()
+        if not untracked:
+            # Python's resource tracker should outlast a signal to the group. Starting it unblocks some signals and
+            # takes milliseconds, so that must be over before the file has a name.
+            with signals_blocked():
+                resource_tracker.ensure_running()
+        with signals_blocked():
+            named: Any = shared_memory.SharedMemory(name, create=True, size=1, **untracked)
+            with closing(named):
+                named.unlink()
+                return os.dup(named._fd)
+    except (ImportError, OSError):
+        return memory_file()
+    finally:  # a signal that another thread took can still interrupt this one
+        with suppress(OSError):
+            os.unlink(f"/dev/shm/{name}")
 
 
 class Segment:
