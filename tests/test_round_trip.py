@@ -160,12 +160,12 @@ def test_the_usual_forms_of_a_factory_are_trusted(tmp_path, source):
 
 
 def test_the_users_own_factory_is_found_from_any_folder(tmp_path, monkeypatch):
-    (tmp_path / "own.py").write_text("import gymnasium as gym\ndef make(): return gym.make('CartPole-v1')")
-    (tmp_path / "vague.py").write_text("import own\ndef make(): return getattr(own, 'make')()")
-    for name in ("own", "vague"):
+    (tmp_path / "plain.py").write_text("import gymnasium as gym\ndef make(): return gym.make('CartPole-v1')")
+    (tmp_path / "vague.py").write_text("import plain\ndef make(): return getattr(plain, 'make')()")
+    for name in ("plain", "vague"):
         asyncrl.run(f"{tmp_path}/{name}.py:make", steps=1, workers=0, settings=TINY, out=tmp_path / name)
     score = partial(asyncrl.evaluate, episodes=1)
-    assert score(tmp_path / "own")["episodes"] == 1
+    assert score(tmp_path / "plain")["episodes"] == 1
     with pytest.raises(ValueError, match="name it again with --env"):
         score(tmp_path / "vague")
     assert score(tmp_path / "vague", env=f"{tmp_path}/vague.py:make")["episodes"] == 1
