@@ -45,7 +45,7 @@ With `preset=auto` the env's spaces choose, never its name, and the choice is pr
 The cores decide `workers` and nothing else in trainer mode, so a preset learns alike on any machine. In Hogwild mode
 each worker has `num_envs` envs, and above 2 workers `lr` is multiplied by `sqrt(2 / workers)`. `hidden` is empty,
 unless a table says otherwise, where the whole observation goes through convolutions or your own model.
-Adam's `eps` is 1e-6.
+`eps` is 1e-6 for Adam and 3e-5 for SOAP.
 
 Each table has the values that differ from the [defaults](settings.md).
 """

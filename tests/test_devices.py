@@ -131,10 +131,12 @@ def use(monkeypatch):
 
 SMALL = {"num_envs": 4, "rollout": 4, "hidden": 8, "graphs": True}
 REPLAY = {"replay_start": 40, "replay_ratio": 2, "batch_size": 16, "replay_size": 200}
+SHORT = {"env_kwargs": {"max_episode_steps": 7}}
 CASES = {
     "ppo": ("CartPole-v1", "ppo", {"epochs": 2, "minibatches": 2}),
     "ppo with an lstm": (Recall, "ppo", {"lstm": 4, "epochs": 1, "minibatches": 2}),
-    "ppo on a box": ("Pendulum-v1", "ppo", {"epochs": 1, "minibatches": 2, "env_kwargs": {"max_episode_steps": 7}}),
+    # SOAP's axes are arbitrary where no gradient has been yet, so the first rollout's must span each layer.
+    "ppo on a box": ("Pendulum-v1", "ppo", {"epochs": 1, "minibatches": 4, "hidden": 3, **SHORT}),
     "ppo in turns": (Nim, "ppo", {"epochs": 1, "minibatches": 2}),
     "impala": ("asyncrl/Catch-v0", "impala", {"optimizer": "rmsprop", "eps": 1e-5}),
     "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 
-import numpy as np
 import pytest
 import torch
 from parts import BOX, PLAIN_STEP, TWO, algorithm, gradient, learn, rollout, weights
@@ -212,32 +211,6 @@ def test_absent_slots_change_no_gradient(name, lstm):
     alone = update(2)
     assert alone.abs().max() > 0.01
     torch.testing.assert_close(update(4), alone, atol=1e-5, rtol=1e-3)
-
-
-@pytest.mark.parametrize("native", [False, True])
-@pytest.mark.parametrize("kind", ["adam", "rmsprop"])
-def test_the_optimizer_equals_its_formula_and_keeps_any_layout(kind, native):
-    def model(space):
-        layers = nn.Unflatten(1, (3, 1, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.Flatten()
-        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
-
-    made = algorithm("a3c", model=model, optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
-    made.optimizer._native = native
-    twin, obs, squares = copy.deepcopy(made.policy), [torch.randn(9, 3)], {}
-    adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-4)
-    for count in range(1, 4):
-        made.optimizer.step(made.policy.predict(obs)[0].square().mean())
-        twin.zero_grad()
-        twin.predict(obs)[0].square().mean().backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
-        if kind == "adam":
-            adam.step()
-        for param in (param for param in twin.parameters() if kind == "rmsprop" and param.grad is not None):
-            squares[param] = 0.99 * squares.get(param, 0) + 0.01 * param.grad**2
-            param.data -= 0.01 * param.grad / (squares[param] / (1 - 0.99**count) + 1e-4).sqrt()
-    torch.testing.assert_close(weights(made.policy), weights(twin), atol=1e-5, rtol=0)
-    assert made.policy.encoder.model[1].weight.is_contiguous(memory_format=torch.channels_last)
-    assert np.array_equal(made.optimizer.state["updates"], 3)
 
 
 def test_a_high_kl_lowers_ppos_rate_and_a_low_one_brings_it_back():

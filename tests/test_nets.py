@@ -209,13 +209,23 @@ def test_raw_actions_span_any_box(space, expected):
 def test_normalising_keeps_any_signal_that_the_dtype_holds(fast, dtype, offset, step):
     signs = np.random.default_rng(0).integers(2, size=(900, 1))
     x = torch.from_numpy((offset + step * signs * [1, 0]).astype(dtype))  # the second value is constant
-    normalizer = ObsNormalizer(describe(spaces.Box(0, 255, (2,), dtype)).leaves[0], True, False)
+    normalizer = ObsNormalizer(describe(spaces.Box(0, 255, (2,), dtype)).leaves[0], True, 0.0)
     normalizer = native(normalizer) if fast else normalizer
     for part in x.split([1, 299, 600]):
         normalizer.merge(normalizer.moments(part, None))
     y = normalizer(x).numpy()
     assert np.ptp(y[:, 0]) == pytest.approx(1 / signs.std(), rel=0.1) and abs(y).max() < 2.1
     assert (y[:, 1] == 0).all()
+
+
+@pytest.mark.parametrize("floor", [0.1, 2.0])
+def test_a_pixel_that_has_never_changed_is_amplified_only_as_far_as_the_floor(floor):
+    made = algorithm("ppo", spaces.Box(0, 1, (8, 8, 1)), normalize_obs=True, pixel_floor=floor)
+    (normalizer,), x = made.context.inputs, torch.zeros(2, 64)
+    x[0, :32] = 1  # half of the pixels have a variance of 1/4
+    normalizer.merge(normalizer.moments(x, None))
+    expected = 0.5 / (1 / 4 + floor / 8) ** 0.5, 1 / (floor / 8) ** 0.5
+    assert normalizer(torch.ones(1, 64))[0, [0, -1]].tolist() == pytest.approx(expected)
 
 
 def test_a_normaliser_passes_over_absent_rows_and_rewards_are_clipped():

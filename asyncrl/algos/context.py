@@ -39,6 +39,9 @@ class NetworkConfig:
     lstm: int = setting(0, "the size of the memory, or 0. It is cleared when an episode ends", 0, 4096)
     action_std: float = setting(1.0, "the first noise of Box actions, as a share of half their range", 0, above=True)
     normalize_obs: bool = setting(False, "standardises each Box value by its running statistics, and clips it to ±10")
+    pixel_floor: float = setting(
+        0.1, "times an image's mean variance, is added to each pixel's. A large one scales all pixels alike", 0, 1000
+    )
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Context:
         stack: int = 1,
     ) -> None:
         self.observation_space, self.action_space = spaces
-        self.network = pick(NetworkConfig, settings)
+        self.network = network = pick(NetworkConfig, settings)
         self.rewards = pick(RewardConfig, settings)
         self._optimizer = pick(OptimizerConfig, settings)
         self._replay = pick(ReplayConfig, settings)
@@ -84,7 +87,9 @@ class Context:
         self.previous_steps = 0
         self.average_in_place: Callable[[Tensor], Tensor] = lambda tensor: tensor
         mask = mask_leaf(self.observation_space, self._mask)
-        self.inputs = inputs_for(self.observation_space, self.network.normalize_obs, self.network.channels, mask)
+        self.inputs = inputs_for(
+            self.observation_space, network.normalize_obs, network.pixel_floor, network.channels, mask
+        )
         self.reward_normalizer = RewardNormalizer(self.rewards.normalize_returns)
         self.optimizers: list[Optimizer] = []
         self.replays: list[Replay] = []

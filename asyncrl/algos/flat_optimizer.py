@@ -1,4 +1,4 @@
-"""RMSProp and Adam over one flat block of weights: shared in Hogwild mode, averaged across ranks, free of waits."""
+"""RMSProp, Adam and SOAP over one flat block of weights: shared in Hogwild mode, and averaged across ranks."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from asyncrl.algos import soap
 from asyncrl.algos.placement import Device, relocate
 from asyncrl.core import _coptim
 from asyncrl.core.fields import setting
@@ -17,14 +18,17 @@ ALPHA, BETA1, BETA2 = 0.99, 0.9, 0.999
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    optimizer: Literal["rmsprop", "adam"] = setting("rmsprop", "`rmsprop` or `adam`")
+    optimizer: Literal["rmsprop", "adam", "soap"] = setting(
+        "rmsprop", "`rmsprop`, `adam`, or `soap`, whose updates take longer and learn more"
+    )
     lr: float = setting(1e-3, "the learning rate. Presets lower Hogwild's as workers are added", 0, 10)
     lr_decay: bool = setting(False, "the rate falls to 0 at `steps`")
     lr_halving_steps: int = setting(
         0, "above 0, divides the rate by `1 + steps so far / lr_halving_steps`: for a run of unknown length", 0
     )
-    eps: float = setting(1e-10, "inside the root for RMSProp, and outside it for Adam", 1e-30)
+    eps: float = setting(1e-10, "inside the root for RMSProp, and outside it for the others", 1e-30)
     bias_correction: bool = setting(True, "RMSProp's start-up correction")
+    weight_decay: float = setting(0.0, "times the rate, is the share of each weight matrix that an update takes", 0, 10)
     max_norm: float = setting(0.5, "the gradient's norm clip", 0, above=True)
 
 
@@ -39,8 +43,11 @@ class Optimizer:
             raise ValueError("an optimizer needs at least one parameter that requires a gradient")
         self.lr = torch.tensor(config.lr)
         self.state = {"updates": torch.tensor(0), "square": torch.zeros(size)}
-        if config.optimizer == "adam":
+        if config.optimizer != "rmsprop":
             self.state["mean"] = torch.zeros(size)
+        if config.optimizer == "soap":
+            self.state |= soap.first_state(self.parameters())
+        self._beta2 = soap.BETA2 if config.optimizer == "soap" else BETA2
 
     def parameters(self) -> list[Tensor]:
         groups = (each.parameters() if isinstance(each, nn.Module) else [each] for each in self._sources)
@@ -66,6 +73,17 @@ class Optimizer:
                 raise ValueError(f"an optimizer needs float32 parameters, and one is {param.dtype}")
             param.data = relocate(param, weight).copy_(param.detach())
             param.grad = relocate(param, grad)
+        decays = [torch.full((param.numel(),), self._config.weight_decay * (param.ndim > 1)) for param in self._params]
+        self._decay = torch.cat(decays).to(place) if self._config.weight_decay else None
+        self._axes = None
+        if self._config.optimizer == "soap":
+            self._change = torch.zeros_like(self._grads)
+            self._axes = soap.Axes(self._params, self.state, self._grads, self._change)
+
+    def refresh(self, updates: int) -> None:
+        """The work that a graph cannot hold, between two rollouts. `updates` counts this process's."""
+        if self._axes and self._axes.search(updates):
+            self._average(self.weights)  # ranks on unlike processors may find other axes, and would drift apart
 
     def schedule(self, steps: int, total: int) -> float:
         config = self._config
@@ -96,12 +114,21 @@ class Optimizer:
         scale = config.max_norm / max(norm, config.max_norm)
         count = _coptim.increment(state["updates"].numpy())
         weights, square, lr = self.master.numpy(), state["square"].numpy(), float(self.lr)
-        if config.optimizer == "adam":
-            lr, unbias = lr / (1 - BETA1**count), 1 / (1 - BETA2**count)
-            _coptim.adam(weights, state["mean"].numpy(), square, grads, scale, lr, BETA1, BETA2, unbias, config.eps)
-        else:
+        if self._decay is not None:
+            self.master.addcmul_(self.master, self._decay, value=-lr)
+        if self._axes:
+            grads *= scale
+            self._axes.enter()
+            weights, scale = self._change.zero_().numpy(), 1.0
+        if config.optimizer == "rmsprop":
             unbias = 1 / (1 - ALPHA**count) if config.bias_correction else 1.0
             _coptim.rmsprop(weights, square, grads, scale, lr, ALPHA, unbias, config.eps)
+        else:
+            lr, unbias, mean = lr / (1 - BETA1**count), 1 / (1 - self._beta2**count), state["mean"].numpy()
+            _coptim.adam(weights, mean, square, grads, scale, lr, BETA1, self._beta2, unbias, config.eps)
+        if self._axes:
+            self._axes.leave()
+            self.master += self._change
         self.pull()
         return norm
 
@@ -114,13 +141,21 @@ class Optimizer:
         self.failures += ~finite
         grad = torch.where(finite, self._grads * (config.max_norm / norm).clamp(max=1), 0)
         count = state["updates"].add_(1).double()
-        if config.optimizer == "adam":
-            mean = state["mean"].lerp_(grad, 1 - BETA1) / (1 - BETA1**count)
-            square = state["square"].lerp_(grad * grad, 1 - BETA2) / (1 - BETA2**count)
-            change = mean / (square.sqrt() + config.eps)
-        else:
+        if self._axes:
+            grad = self._grads.copy_(grad)
+            self._axes.enter()
+        if config.optimizer == "rmsprop":
             square = state["square"].lerp_(grad * grad, 1 - ALPHA)
             change = grad / ((square / (1 - ALPHA**count) if config.bias_correction else square) + config.eps).sqrt()
+        else:
+            mean = state["mean"].lerp_(grad, 1 - BETA1) / (1 - BETA1**count)
+            square = state["square"].lerp_(grad * grad, 1 - self._beta2) / (1 - self._beta2**count)
+            change = mean / (square.sqrt() + config.eps)
+        if self._axes:
+            change = self._change.copy_(change)
+            self._axes.leave()
+        if self._decay is not None:
+            change.addcmul_(self.weights, self._decay)
         self.weights -= self.lr * finite * change
         return norm
 

@@ -14,6 +14,8 @@ from asyncrl.algos.batch import Batch
 from asyncrl.algos.context import Context
 from asyncrl.core.fields import setting
 
+SOAP = {"optimizer": "soap", "weight_decay": 0.1, "lr_decay": True}
+
 
 def clipped_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
     """For each step: a ratio gains nothing by moving more than `clip` from 1."""
@@ -38,19 +40,29 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
-        # More noise leads a runner into the first gait that it finds; less, or a shorter λ, leaves a hopper lunging.
+        # With ReLU and half the rollout, a walker mostly settles for a hop. With no decay, the weights of inputs that
+        # are only noise wander, and that shakes the actions.
         "continuous": {
-            "rollout": 64,
+            **SOAP,
+            "rollout": 128,
             "hidden": (128, 128),
-            "activation": "relu",
-            "action_std": 0.6,
+            "action_std": 0.5,
             "epochs": 5,
-            "lr_decay": True,
-            "gamma": 0.995,
+            "minibatches": 8,
             "horizon": 2.0,
             "lam": 0.95,
         },
-        "grid": {"epochs": 2, "horizon": 2.0, "lr_halving_steps": 5_000_000},
+        # A board's cells that change late in a game must not drown the rest when they first do: hence the floor.
+        "grid": {
+            **SOAP,
+            "num_envs": 32,
+            "rollout": 64,
+            "pixel_floor": 2.0,
+            "epochs": 2,
+            "lr": 3e-3,
+            "horizon": 2.0,
+            "entropy_weight": 0.03,
+        },
         "image": {"epochs": 2},
         "atari": {"epochs": 2},
         "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},

@@ -58,14 +58,16 @@ class OneHot(nn.Module):
         return (x.reshape(-1, self.elements).long()[:, self.source] == self.value).float()
 
 
-def inputs_for(space: Space, normalize: bool, channels: str, mask: Leaf | None) -> list[nn.Module]:
+def inputs_for(space: Space, normalize: bool, pixel_floor: float, channels: str, mask: Leaf | None) -> list[nn.Module]:
     """For each leaf, the module that turns it into floats."""
-    return [
-        OneHot(leaf)
-        if "Discrete" in leaf.kind
-        else ObsNormalizer(leaf, normalize and leaf.kind == "Box" and leaf is not mask, bool(image_of(leaf, channels)))
-        for leaf in space.leaves
-    ]
+
+    def to_floats(leaf: Leaf) -> nn.Module:
+        if "Discrete" in leaf.kind:
+            return OneHot(leaf)
+        adaptive = normalize and leaf.kind == "Box" and leaf is not mask
+        return ObsNormalizer(leaf, adaptive, pixel_floor if image_of(leaf, channels) else 0.0)
+
+    return [to_floats(leaf) for leaf in space.leaves]
 
 
 class Encoder(nn.Module):

@@ -56,14 +56,18 @@ def inverse_root(square: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class ObsNormalizer(Normalizer):
-    """Maps a leaf's [N, ...] values to [N, size] float32, as (x - shift)·scale. Training sets the two if `adaptive`."""
+    """Maps a leaf's [N, ...] values to [N, size] float32, as (x - shift)·scale. Training sets the two if `adaptive`.
+
+    `floor` times the mean variance is added to each variance, so that a pixel that has hardly changed yet is not
+    amplified without bound when it does.
+    """
 
     shift: Tensor
 
-    def __init__(self, leaf: Leaf, adaptive: bool, image: bool) -> None:
+    def __init__(self, leaf: Leaf, adaptive: bool, floor: float) -> None:
         super().__init__(leaf.size)
         self.adaptive = adaptive
-        self.image = image
+        self.floor = floor
         self.limit = CLIP if adaptive else math.inf
         dtype = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
         pixels = leaf.kind == "Box" and leaf.dtype == np.uint8 and leaf.high.max() == 255
@@ -71,8 +75,7 @@ class ObsNormalizer(Normalizer):
         self.register_buffer("scale", torch.full((leaf.size,), 1 / 255 if pixels else 1.0, dtype=dtype))
 
     def refresh(self) -> None:
-        # A pixel that has hardly changed yet must not be amplified without bound when it does.
-        var = self.var + 0.1 * self.var.mean() if self.image else self.var
+        var = self.var + self.floor * self.var.mean() if self.floor else self.var
         self.shift.copy_(self.mean)
         self.scale.copy_(inverse_root(var, self.scale.dtype))
 

@@ -59,6 +59,7 @@ class Learner:
         self._updates: Iterator[Stats] = iter(())
         self._lately = np.zeros(2)  # endings and steps, the newest counting most
         self._rewarded = False
+        self._made = 0  # updates, by this process
         self._done = 0  # of this rollout's updates
         self._expected = 0  # as many as the last rollout had
         for replay in context.replays:
@@ -84,6 +85,8 @@ class Learner:
             for replay in context.replays:
                 replay.add(batch, rollout, acted.follows)
                 replay.count(steps / self.distributed.size, min(context.steps / context.total_steps, 1))
+            for optimizer in context.optimizers:
+                optimizer.refresh(self._made)
             rates = [optimizer.schedule(context.steps, context.total_steps) for optimizer in context.optimizers]
         if rates:
             self.stats.gauges["lr"] = rates[0]
@@ -165,6 +168,7 @@ class Learner:
             with self.device.working(), torch.enable_grad():
                 for stats in self._updates:
                     self.stats.add(stats or {})
+                    self._made += 1
                     self._done += 1
                     self.actor.version = increment(self.counters["updates"])
                     if self._done >= due:

@@ -22,6 +22,7 @@ from asyncrl.nets.encoders import image_of
 Settings: TypeAlias = dict[str, Any]  # every key of a run, in one flat table
 Preset: TypeAlias = Literal["auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper"]
 RETIRED = {"target_device": Field("auto", str)}  # still accepted: a target network sits on the trainer's device
+EPS = {"adam": 1e-6, "soap": 3e-5}  # outside the root, unlike RMSProp's
 GRID_SIDE = 16  # an image with a shorter side is a board or a map, where every cell counts
 
 
@@ -140,24 +141,24 @@ def resolve(
             values["lr"] *= math.sqrt(2 / workers)  # each gradient is `workers` updates stale when it is applied
     else:  # a trainer is busy enough to need a core of its own, unless the envs are slow
         values["workers"] = min(max(cores - bool(spaces), 1), given.get("num_envs", values["num_envs"]))
-    if given.get("optimizer", values["optimizer"]) == "adam" and ("eps" not in chosen or preset == "paper"):
-        values["eps"] = 1e-6  # outside the root, unlike RMSProp's
+    if "eps" not in chosen or preset == "paper":
+        values["eps"] = EPS.get(given.get("optimizer", values["optimizer"]), values["eps"])
     return {**values, "seed": secrets.randbelow(2**31), **given, "preset": preset}
 
 
 def idle_keys(settings: Settings, algorithm: Algorithm, game: bool) -> dict[str, str]:
     """The settings that do nothing in this run, each with the reason."""
     context, name = algorithm.context, settings["algo"]
-    leaves = context.observation_space.leaves
+    has_image = any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves)
     rules: list[tuple[bool, Collection[str], str]] = [
         (not game, fields_in(AtariConfig), "the env is no Atari game"),
         (algorithm.hogwild, ("threads", "bf16", "graphs", "on_policy", "save_replay"), f"{name} runs in Hogwild mode"),
         (not context.replays, fields_in(ReplayConfig), f"{name} has no replay memory"),
         (bool(context.replays), ("horizon",), f"{name} learns from a replay memory"),
-        (not any(image_of(leaf, "shorter") for leaf in leaves), ("channels",), "the observation has no image"),
+        (not has_image, ("channels", "pixel_floor"), "the observation has no image"),
         (not algorithm.policy.encoder.cnns, ("convs", "image_features"), "no image goes through the built-in network"),
         (not any("log_std" in key for key in algorithm.state_dict()), ("action_std",), "no action has such noise"),
-        (settings["optimizer"] == "adam", ("bias_correction",), "the optimizer is Adam"),
+        (settings["optimizer"] != "rmsprop", ("bias_correction",), "the optimizer is not RMSProp"),
     ]
     idle = {key: f"{name} does not use it" for key in settings if key not in fields_for(type(algorithm))}
     idle |= {key: why for applies, keys, why in rules if applies for key in keys}
