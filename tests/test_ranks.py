@@ -54,6 +54,7 @@ def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     def train(rank):
         settings = {"num_envs": 4, "rollout": 8, "replay_start": 50, "log_seconds": 0, "normalize_obs": True}
         settings |= {"hidden": 8, "replay_ratio": 8, "target_kl": 1e-4}
+        settings |= {"optimizer": "soap"} if algo == "pqn" else {}
 
         def make():
             env = Slow(0.001 * rank)

@@ -83,6 +83,28 @@ def test_version_1_folders_of_other_networks_open_whole(path, tmp_path):
     assert latest(folder)["format"] == 2
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_version_2_folder_opens_whole_and_takes_nothing_from_a_newer_preset(tmp_path):
+    folder = shutil.copytree(FORMAT_1.with_name("format-2"), tmp_path / "run")
+    old, expected = latest(folder), json.loads((folder / "expected.json").read_text())
+    obs = np.array([gym.make(old["settings"]["env"]).reset(seed=seed)[0] for seed in range(3)])
+    assert asyncrl.load(folder).value(obs) == pytest.approx(expected["values"], rel=1e-4)
+    resumed = asyncrl.run(resume=folder, steps=old["monitor"]["steps"] + 1).settings
+    kept = old["settings"] | {"steps": resumed["steps"], "pixel_floor": 0.1, "weight_decay": 0}
+    assert {key: resumed[key] for key in kept} == kept
+
+
+@pytest.mark.parametrize("algo", ["a3c", "ppo"])
+def test_soaps_axes_are_learnt_saved_and_restored(tmp_path, algo):
+    settings = {"optimizer": "soap", "hidden": 8, "num_envs": 4, "rollout": 8}
+    asyncrl.run("CartPole-v1", algo=algo, steps=1000, workers=2, device="cpu", settings=settings, out=tmp_path)
+    saved = latest(tmp_path)
+    axes = saved["agent"]["optimizer"]["0/axes0"]
+    assert not torch.equal(axes, torch.eye(8))
+    asyncrl.run(resume=tmp_path, steps=saved["monitor"]["steps"] + 1, workers=0)
+    assert torch.equal(latest(tmp_path)["agent"]["optimizer"]["0/axes0"], axes)
+
+
 @pytest.mark.parametrize("algo", ["a3c", "sarsa", "ppo", "dqn", "pqn"])
 def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
     settings = {"lr_decay": True, "log_seconds": 0, "normalize_returns": True, "normalize_obs": True}
