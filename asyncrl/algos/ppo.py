@@ -49,6 +49,7 @@ class PPO(ActorCritic):
             "action_std": 0.5,
             "epochs": 5,
             "minibatches": 8,
+            "gamma": 0.995,
             "horizon": 2.0,
             "lam": 0.95,
         },
