@@ -25,14 +25,8 @@ class A3C(ActorCritic):
             "normalize_advantages": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
-        # With RMSProp and no decay, some seeds settle for long rallies on Pong, and take several times the steps.
-        "atari": {
-            "optimizer": "soap",
-            "weight_decay": 0.2,
-            "lr": 1.5e-3,
-            "lr_halving_steps": 400_000,
-            "entropy_weight": 0.002,
-        },
+        # Weight decay helps at first, but then holds a game with sticky actions at a low score.
+        "atari": {"optimizer": "soap", "lr": 1.5e-3, "lr_halving_steps": 400_000, "entropy_weight": 0.002},
     }
 
     def learn(self, rollout: Batch) -> Stats:
