@@ -25,8 +25,7 @@ class A3C(ActorCritic):
             "normalize_advantages": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
-        # Weight decay helps at first, but then holds a game with sticky actions at a low score.
-        "atari": {"optimizer": "soap", "lr": 1.5e-3, "lr_halving_steps": 400_000, "entropy_weight": 0.002},
+        "atari": {"optimizer": "rmsprop", "lr_halving_steps": 400_000},
     }
 
     def learn(self, rollout: Batch) -> Stats:

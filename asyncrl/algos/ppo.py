@@ -40,16 +40,15 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
-        # With ReLU and half the rollout, a walker mostly settles for a hop. With no decay, the weights of inputs that
-        # are only noise wander, and that shakes the actions.
+        # With ReLU and half the rollout, a walker mostly settles for a hop; with γ = 0.995 and less noise, a hopper
+        # often just stands. With no decay, the weights of inputs that are only noise wander, and shake the actions.
         "continuous": {
             **SOAP,
             "rollout": 128,
             "hidden": (128, 128),
-            "action_std": 0.5,
+            "action_std": 0.6,
             "epochs": 5,
             "minibatches": 8,
-            "gamma": 0.995,
             "horizon": 2.0,
             "lam": 0.95,
         },
