@@ -228,6 +228,13 @@ def test_a_pixel_that_has_never_changed_is_amplified_only_as_far_as_the_floor(fl
     assert normalizer(torch.ones(1, 64))[0, [0, -1]].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("scaled", "heights"), [(False, [1, 1]), (True, [2, 10])])
+def test_a_scaled_one_hot_has_a_mean_square_of_1_unless_that_passes_the_clip(scaled, heights):
+    (one_hot,) = algorithm("ppo", spaces.MultiDiscrete([4, 400]), scale_one_hot=scaled).context.inputs
+    (x,) = one_hot(torch.tensor([[3, 7]]))
+    assert x.nonzero()[:, 0].tolist() == [3, 11] and x[[3, 11]].tolist() == heights
+
+
 def test_a_normaliser_passes_over_absent_rows_and_rewards_are_clipped():
     normalizer, returns = RewardNormalizer(True), torch.tensor([1e6, 3.0, -4.0, 0.0, 0.0])
     normalizer.merge(normalizer.moments(returns, torch.zeros(5, dtype=torch.bool)))

@@ -23,6 +23,7 @@ class A3C(ActorCritic):
             "lr": 4e-3,
             "lr_halving_steps": 2_000_000,
             "normalize_advantages": True,
+            "scale_one_hot": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
         "atari": {"optimizer": "rmsprop", "lr_halving_steps": 400_000},

@@ -39,6 +39,7 @@ class NetworkConfig:
     lstm: int = setting(0, "the size of the memory, or 0. It is cleared when an episode ends", 0, 4096)
     action_std: float = setting(1.0, "the first noise of Box actions, as a share of half their range", 0, above=True)
     normalize_obs: bool = setting(False, "standardises each Box value by its running statistics, and clips it to ±10")
+    scale_one_hot: bool = setting(False, "a Discrete observation of n values is a one-hot of √n, up to 10, and not 1")
     pixel_floor: float = setting(
         0.1, "times an image's mean variance, is added to each pixel's. A large one scales all pixels alike", 0, 1000
     )
@@ -88,7 +89,12 @@ class Context:
         self.average_in_place: Callable[[Tensor], Tensor] = lambda tensor: tensor
         mask = mask_leaf(self.observation_space, self._mask)
         self.inputs = inputs_for(
-            self.observation_space, network.normalize_obs, network.pixel_floor, network.channels, mask
+            self.observation_space,
+            network.normalize_obs,
+            network.scale_one_hot,
+            network.pixel_floor,
+            network.channels,
+            mask,
         )
         self.reward_normalizer = RewardNormalizer(self.rewards.normalize_returns)
         self.optimizers: list[Optimizer] = []

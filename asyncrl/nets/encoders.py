@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.core.spaces import Leaf, Space
 from asyncrl.nets.layers import Image
-from asyncrl.nets.normalizers import ObsNormalizer
+from asyncrl.nets.normalizers import CLIP, ObsNormalizer
 
 Obs: TypeAlias = list[Tensor]  # the raw leaves of a batch of observations, and then the action mask if there is one
 LEAST_SIDE = 8  # anything narrower is read as a plain vector
@@ -41,29 +41,37 @@ def image_of(leaf: Leaf, channels: str) -> Image | None:
 
 
 class OneHot(nn.Module):
-    """Maps [N, ...] Discrete or MultiDiscrete values to [N, size]."""
+    """Maps [N, ...] Discrete or MultiDiscrete values to [N, size].
+
+    A lone 1 among many zeros hardly moves a layer, so if `scaled` it is as large as standardising would make it.
+    """
 
     source: Tensor
     value: Tensor
+    height: Tensor
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, scaled: bool) -> None:
         super().__init__()
         counts = leaf.counts()
         values = [torch.arange(count) + int(start) for count, start in zip(counts, leaf.bounds()[0], strict=True)]
         self.elements = leaf.size
         self.register_buffer("source", torch.repeat_interleave(torch.tensor(counts)), persistent=False)
         self.register_buffer("value", torch.cat(values), persistent=False)
+        heights = torch.tensor(counts).sqrt().clamp(max=CLIP if scaled else 1)
+        self.register_buffer("height", heights[self.source], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(-1, self.elements).long()[:, self.source] == self.value).float()
+        return (x.reshape(-1, self.elements).long()[:, self.source] == self.value) * self.height
 
 
-def inputs_for(space: Space, normalize: bool, pixel_floor: float, channels: str, mask: Leaf | None) -> list[nn.Module]:
+def inputs_for(
+    space: Space, normalize: bool, scale_one_hot: bool, pixel_floor: float, channels: str, mask: Leaf | None
+) -> list[nn.Module]:
     """For each leaf, the module that turns it into floats."""
 
     def to_floats(leaf: Leaf) -> nn.Module:
         if "Discrete" in leaf.kind:
-            return OneHot(leaf)
+            return OneHot(leaf, scale_one_hot)
         adaptive = normalize and leaf.kind == "Box" and leaf is not mask
         return ObsNormalizer(leaf, adaptive, pixel_floor if image_of(leaf, channels) else 0.0)
 

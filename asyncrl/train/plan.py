@@ -32,8 +32,8 @@ from asyncrl.train.user_code import Model
 
 # What the shape and meaning of the weights depend on.
 NETWORK = (
-    "hidden activation layer_norm convs image_features channels lstm normalize_obs pixel_floor mask dueling "
-    "frame_size frame_stack"
+    "hidden activation layer_norm convs image_features channels lstm normalize_obs scale_one_hot pixel_floor mask "
+    "dueling frame_size frame_stack"
 )
 
 

@@ -17,7 +17,7 @@ from asyncrl.algos.presets import preset_values
 from asyncrl.core.checks import unknown
 from asyncrl.core.fields import Field, checked, fields_in, setting
 from asyncrl.core.spaces import Space
-from asyncrl.nets.encoders import image_of
+from asyncrl.nets.encoders import OneHot, image_of
 
 Settings: TypeAlias = dict[str, Any]  # every key of a run, in one flat table
 Preset: TypeAlias = Literal["auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper"]
@@ -150,12 +150,14 @@ def idle_keys(settings: Settings, algorithm: Algorithm, game: bool) -> dict[str,
     """The settings that do nothing in this run, each with the reason."""
     context, name = algorithm.context, settings["algo"]
     has_image = any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves)
+    has_one_hot = any(isinstance(part, OneHot) for part in context.inputs) and algorithm.policy.encoder.model is None
     rules: list[tuple[bool, Collection[str], str]] = [
         (not game, fields_in(AtariConfig), "the env is no Atari game"),
         (algorithm.hogwild, ("threads", "bf16", "graphs", "on_policy", "save_replay"), f"{name} runs in Hogwild mode"),
         (not context.replays, fields_in(ReplayConfig), f"{name} has no replay memory"),
         (bool(context.replays), ("horizon",), f"{name} learns from a replay memory"),
         (not has_image, ("channels", "pixel_floor"), "the observation has no image"),
+        (not has_one_hot, ("scale_one_hot",), "no Discrete observation goes through the built-in network"),
         (not algorithm.policy.encoder.cnns, ("convs", "image_features"), "no image goes through the built-in network"),
         (not any("log_std" in key for key in algorithm.state_dict()), ("action_std",), "no action has such noise"),
         (settings["optimizer"] != "rmsprop", ("bias_correction",), "the optimizer is not RMSProp"),
