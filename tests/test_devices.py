@@ -129,7 +129,8 @@ def use(monkeypatch):
     return install
 
 
-SMALL = {"num_envs": 4, "rollout": 4, "hidden": 8, "graphs": True}
+# A row averages the updates since the last, so two runs compare only if the clock splits neither into rows.
+SMALL = {"num_envs": 4, "rollout": 4, "hidden": 8, "graphs": True, "log_seconds": 3600}
 REPLAY = {"replay_start": 40, "replay_ratio": 2, "batch_size": 16, "replay_size": 200}
 SHORT = {"env_kwargs": {"max_episode_steps": 7}}
 CASES = {
