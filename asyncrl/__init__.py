@@ -1,78 +1,35 @@
 """A small, very fast asynchronous reinforcement-learning core.
 
-Names load on first use, so `import asyncrl` and the shared-memory parts need neither torch nor gymnasium.
+Names load on first use, so `import asyncrl` and the shared-memory parts need neither torch nor gymnasium. Type
+checkers read them from `__init__.pyi`.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from asyncrl.algos.algorithm import Algorithm
-    from asyncrl.algos.returns import vtrace
-    from asyncrl.core.arrays import SharedArrays
-    from asyncrl.core.checks import WorkerError
-    from asyncrl.core.optim import SharedAdam, SharedRMSProp
-    from asyncrl.core.replay import ReplayMemory
-    from asyncrl.core.ring import Ring
-    from asyncrl.core.store import Store
-    from asyncrl.core.workers import Workers
-    from asyncrl.nets.policy import Policy
-    from asyncrl.sampler.backends.atari import make_atari
-    from asyncrl.sampler.collect import Rollout, collect
-    from asyncrl.sampler.vector import make_vec
-    from asyncrl.train.attempt import Result, Run
-    from asyncrl.train.evaluate import evaluate, load
-    from asyncrl.train.run import run
 
 __version__ = "0.1.0"
-__all__ = [
-    "Algorithm",
-    "Policy",
-    "ReplayMemory",
-    "Result",
-    "Ring",
-    "Rollout",
-    "Run",
-    "SharedAdam",
-    "SharedArrays",
-    "SharedRMSProp",
-    "Store",
-    "WorkerError",
-    "Workers",
-    "collect",
-    "evaluate",
-    "load",
-    "make_atari",
-    "make_vec",
-    "run",
-    "vtrace",
-]
-
-_HOMES = {
-    "Algorithm": "algos.algorithm",
-    "Policy": "nets.policy",
-    "ReplayMemory": "core.replay",
-    "Result": "train.attempt",
-    "Ring": "core.ring",
-    "Rollout": "sampler.collect",
-    "Run": "train.attempt",
-    "SharedAdam": "core.optim",
-    "SharedArrays": "core.arrays",
-    "SharedRMSProp": "core.optim",
-    "Store": "core.store",
-    "WorkerError": "core.checks",
-    "Workers": "core.workers",
-    "collect": "sampler.collect",
-    "evaluate": "train.evaluate",
-    "load": "train.evaluate",
-    "make_atari": "sampler.backends.atari",
-    "make_vec": "sampler.vector",
-    "run": "train.run",
-    "vtrace": "algos.returns",
+_MODULES = {
+    "algos.algorithm": ["Algorithm"],
+    "core.arrays": ["SharedArrays"],
+    "core.checks": ["WorkerError"],
+    "core.optim": ["SharedAdam", "SharedRMSProp"],
+    "core.replay": ["ReplayMemory"],
+    "core.ring": ["Ring"],
+    "core.rollout": ["Rollout"],
+    "core.store": ["Store"],
+    "core.workers": ["Workers"],
+    "learning.returns": ["vtrace"],
+    "nets.policy": ["Policy"],
+    "sampler.backends.atari": ["make_atari"],
+    "sampler.collect": ["collect"],
+    "sampler.vector": ["make_vec"],
+    "train.evaluate": ["evaluate", "load"],
+    "train.run": ["Result", "Run", "run"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in ("algos", "torch"):
         return importlib.import_module(f"asyncrl.{name}")
     if name not in _HOMES:

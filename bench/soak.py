@@ -12,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import asyncrl
-from asyncrl.cli import main
+from asyncrl.cli import (
+    launch,  # noqa: F401 (imported before the forks, which then start at once)
+    main,
+)
 from asyncrl.runs import checkpoint
-from asyncrl.train import launch  # noqa: F401 (imported before the forks, which then start at once)
 from tests.support import descendants, in_session, named_segments, open_resources
 
 LIMIT_SECONDS = 3

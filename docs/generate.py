@@ -1,6 +1,5 @@
 """Writes the pages that come from the code: settings.md, presets.md and api.md. A test keeps them current."""
 
-import dataclasses
 import inspect
 import re
 from collections.abc import Iterator
@@ -11,18 +10,20 @@ import asyncrl
 import asyncrl.algos
 import asyncrl.torch
 from asyncrl.algos import BUILT_IN
-from asyncrl.algos.presets import PRESETS, preset_values
-from asyncrl.core.fields import Field, fields_in
 from asyncrl.core.ring import Writer
 from asyncrl.sampler.vector import VectorEnv
-from asyncrl.train.settings import GROUPS, fields_for
+from asyncrl.settings.fields import Field, fields_in
+from asyncrl.settings.presets import PRESETS, preset_values
+from asyncrl.settings.resolve import fields_for
+from asyncrl.settings.schema import GROUPS
 
 NOTE = "<!-- `make docs` writes this page from the code. -->"
 TITLES = "The run", "Trainer mode", "The envs", "Atari", "The network", "Rewards", "The optimizer", "Replay"
 SETTINGS = """# Settings
 
-Give a setting as `--set KEY=VALUE`, in a TOML file for `--config`, or in `settings=`. Flags beat `--set`, which beats
-the file, which beats the [preset](presets.md), which beats the default here. A list is `64,64` or `[a, b]`.
+Give a setting as `--set KEY=VALUE`, in a TOML file for `--config`, or in `settings=`. A flag overrides `--set`, which
+overrides the file, which overrides the [preset](presets.md). The value in the tables below applies only where the
+preset has none. A list is written as `64,64` or `[a, b]`. In an `info` key, a dot reaches into a nested dict.
 
 Keys are stable; a preset's values may change between releases. A run's `settings.toml` lists every value that applied.
 A key that does nothing for the chosen algorithm or env gets a warning. `target_device` is accepted and does nothing: a
@@ -47,7 +48,7 @@ each worker has `num_envs` envs, and above 2 workers `lr` is multiplied by `sqrt
 unless a table says otherwise, where the whole observation goes through convolutions or your own model.
 `eps` is 1e-6 for Adam and 3e-5 for SOAP.
 
-Each table has the values that differ from the [defaults](settings.md).
+Each table has the values that differ from those [without a preset](settings.md).
 """
 # The methods that are public, for the classes that have others as well.
 METHODS = {
@@ -85,13 +86,13 @@ def settings_page() -> Iterator[str]:
     for title, config in zip(TITLES, GROUPS, strict=True):
         rows = [[f"`{key}`", shown(field.default), field.help] for key, field in fields_in(config).items()]
         rows = [[key, "" if key in ("`seed`", "`workers`") else default, text] for key, default, text in rows]
-        yield f"## {title}\n\n" + table([["key", "default", "meaning"], *rows])
+        yield f"## {title}\n\n" + table([["key", "without a preset", "meaning"], *rows])
     users: dict[tuple[str, Field], list[str]] = {}
     for name, algorithm in BUILT_IN.items():
         for pair in fields_in(algorithm.Config).items():
             users.setdefault(pair, []).append(name)
     rows = [[f"`{key}`", ", ".join(names), shown(field.default), field.help] for (key, field), names in users.items()]
-    yield "## Each algorithm's own\n\n" + table([["key", "of", "default", "meaning"], *rows])
+    yield "## Each algorithm's own\n\n" + table([["key", "of", "without a preset", "meaning"], *rows])
 
 
 def presets_page() -> Iterator[str]:
@@ -156,8 +157,6 @@ def api_page() -> Iterator[str]:
         if is_called(thing):
             yield f"`{name}{signature(thing)}`"
         yield text_of(thing)
-        if dataclasses.is_dataclass(thing) and "Attributes" not in thing.__doc__:
-            yield "[Embedding](embedding.md) lists its fields."
         for key, value in methods:
             call = "" if isinstance(value, property) else signature(value)
             yield f"**`.{key}{call}`** {text_of(value)}".strip()

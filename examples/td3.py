@@ -30,11 +30,11 @@ class Critics(nn.Module):
 class TD3(asyncrl.Algorithm):
     @dataclass(frozen=True)
     class Config:
-        tau: float = setting(0.005, "the share of the way that the targets move", 0, 1)
-        policy_delay: int = setting(2, "updates of the critics for each of the actor", 1)
-        exploration_noise: float = setting(0.2, "added to each action that is taken", 0)
-        target_noise: float = setting(0.2, "added to the target policy's actions", 0)
-        noise_clip: float = setting(0.5, "the most that the target noise may be", 0)
+        tau: float = setting(0.005, "The targets move this fraction of the way at each update.", 0, 1)
+        policy_delay: int = setting(2, "The critics are updated this many times for each update of the actor.", 1)
+        exploration_noise: float = setting(0.2, "Each action that is taken gets noise of this deviation.", 0)
+        target_noise: float = setting(0.2, "The target policy's actions get noise of this deviation.", 0)
+        noise_clip: float = setting(0.5, "The target policy's noise is clipped to this size.", 0)
 
     recurrent = False
     presets: ClassVar = {

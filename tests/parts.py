@@ -5,12 +5,11 @@ import torch
 from gymnasium import spaces
 
 from asyncrl.algos import BUILT_IN, Batch
-from asyncrl.algos.batch import Ends
+from asyncrl.learning.batch import Ends
+from asyncrl.learning.device import Placement
+from asyncrl.learning.peers import Peers
 from asyncrl.sampler.layout import describe
-from asyncrl.train.backends.cpu import Device
-from asyncrl.train.distributed import Distributed
-from asyncrl.train.learner import start
-from asyncrl.train.plan import build
+from asyncrl.train.agent import build
 
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 # With these, an update is minus the gradient, so that a test can read the gradient off the weights.
@@ -19,11 +18,11 @@ PLAIN_STEP = {"optimizer": "rmsprop", "eps": 1e12, "lr": 1e6, "max_norm": 1e9}
 
 def algorithm(name, observations=BOX, actions=TWO, *, model=None, distributed=None, seed=0, **settings):
     torch.manual_seed(seed)
-    made = build(BUILT_IN.get(name, name), settings, (describe(observations), describe(actions)), model)
+    pair, placement = (describe(observations), describe(actions)), Placement(peers=distributed or Peers())
+    made = build(BUILT_IN.get(name, name), {"native": False} | settings, pair, model, placement)
     with torch.no_grad():  # away from the start, where every action is alike and a target equals its source
         for param in made.parameters():
             param += 0.2 * torch.randn_like(param)
-    start(made, Device(), distributed or Distributed(alone=True))
     return made
 
 

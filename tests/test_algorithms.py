@@ -163,7 +163,7 @@ def test_an_algorithms_mistakes_are_named(method, result, message):
         ("ppo", "frame_size", 42, "no Atari game"),
         ("ppo", "convs", (8, 3, 1), "no image"),
         ("ppo", "scale_one_hot", True, "no Discrete observation"),
-        ("ppo", "action_std", 0.5, "no action has such noise"),
+        ("ppo", "action_std", 0.5, "the policy is no Gaussian"),
         ("dqn", "target_device", "cpu", "dqn does not use it"),
     ],
 )

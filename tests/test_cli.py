@@ -12,6 +12,7 @@ from support import ROOT, TOYS, as_json, launched, wait_until
 
 import asyncrl
 from asyncrl.cli import main
+from asyncrl.cli.progress import pace
 
 
 @pytest.fixture
@@ -68,7 +69,22 @@ def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
 def test_plain_lines_and_the_summary(cli):
     status, out, err = cli("run", "CartPole-v1", "--set", "steps=2e3", "--seed", 7)
     assert status == 0 and "\r" not in err and "steps/s" in err
-    assert "2,048 steps" in out and "seed 7" in out and "waiting" in out and "would" in out
+    assert "2,048 steps" in out and "seed 7" in out and re.search(r"time: env .* \d+%, inference \d+%", out)
+
+
+@pytest.mark.parametrize(
+    ("slowest", "row", "remedy"),
+    [
+        ("env", {}, "more --workers"),
+        ("waiting", {}, "an equal share of the cores"),
+        ("inference", {}, "--set num_envs=16"),
+        ("learning", {}, "a smaller network"),
+        ("learning", {"replay_ratio": 4}, "a lower replay_ratio"),
+    ],
+)
+def test_the_remedy_is_for_the_phase_that_takes_longest(slowest, row, remedy):
+    shares = dict.fromkeys(("env", "inference", "learning", "waiting"), 0.2) | {slowest: 0.4}
+    assert remedy in pace(row | {"time_shares": shares}, {"num_envs": 8})
 
 
 def test_lists_and_numbers_as_people_type_them(cli, tmp_path):
@@ -94,7 +110,7 @@ def test_the_summary_says_what_is_wrong_and_where_the_time_went(cli):
     assert "No reward was ever seen" in summary(f"{TOYS}:Barren", "--steps=1")
     wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--workers=0")
     assert "entropy is gone" in wild and ("not risen" in wild or "fell from" in wild)
-    assert "try" not in summary("CartPole-v1", "--steps=12000", "--workers=0")
+    assert "the pace:" in summary("CartPole-v1", "--steps=12000", "--workers=0").splitlines()[-1]  # No advice follows.
     slow = summary(f"{TOYS}:Slow", "--steps=1", "--env-arg=seconds=0.01", "--set=num_envs=1", "--workers=1")
     assert int(re.search(r"env .*? (\d+)%", slow)[1]) > 50
 

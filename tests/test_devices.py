@@ -16,12 +16,11 @@ from toy_games import Nim
 from toys import Counter, Recall
 
 import asyncrl
-from asyncrl.sampler.collect import Collector
-from asyncrl.train import backends
+from asyncrl.learning import cuda
+from asyncrl.learning.cuda import packed
+from asyncrl.learning.device import Device
+from asyncrl.learning.graphs import Graphs
 from asyncrl.train.actor import Actor
-from asyncrl.train.backends.cpu import Device
-from asyncrl.train.backends.cuda import packed
-from asyncrl.train.backends.graphs import Graphs
 from asyncrl.train.distributed import can_use_nccl
 from asyncrl.train.learner import Learner
 
@@ -72,9 +71,6 @@ class StandIn(Device):
         recording = Recording(work)
         return recording.replay, recording.outputs
 
-    def speed_up(self, module, ring):
-        pass
-
     def upload(self, arrays):
         self.counts["uploads"] += 1
         return packed(arrays, lambda block: block.to(self.place, copy=True), pin=False)
@@ -123,7 +119,7 @@ def use(monkeypatch):
                 device.graphs = None
             return device
 
-        monkeypatch.setattr(backends, "open_device", open_device)
+        monkeypatch.setattr(cuda, "open_device", open_device)
         return device
 
     return install
@@ -181,14 +177,14 @@ def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use
         monkeypatch.setattr(kind, name, call)
 
     device, costs = use(StandIn()), collections.defaultdict(list)
-    for kind, name in ((Actor, "__call__"), (Learner, "learn"), (Learner, "take"), (Collector, "rollout")):
+    for kind, name in ((Actor, "step"), (Learner, "update"), (Learner, "start")):
         counted(kind, name)
     train(case, **({"replay_ratio": 8} if "replay_ratio" in CASES[case][2] else {}))
-    rollouts = len(costs["rollout"])
-    assert costs["__call__"] == [{"uploads": 1, "waits": 1}] * 4 * rollouts
-    assert not any(cost["waits"] for cost in costs["learn"] + costs["take"])
+    rollouts = len(costs["start"])
+    assert costs["step"] == [{"uploads": 1, "waits": 1}] * 4 * rollouts
+    assert not any(cost["waits"] for cost in costs["update"] + costs["start"])
     # A replay memory uploads the addresses of all of a rollout's batches at once.
-    assert sum(cost["uploads"] for cost in costs["learn"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
+    assert sum(cost["uploads"] for cost in costs["update"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
 
 
 class Fickle(torch.nn.Linear):
@@ -233,9 +229,9 @@ def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_appli
 
 @pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
 def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeypatch, case):
-    def start(learner, job, *args, original=Learner.__init__):
-        kept.extend(map(weakref.ref, (job.algorithm, job.algorithm.context.optimizers[0].weights, learner)))
-        original(learner, job, *args)
+    def start(learner, agent, *args, original=Learner.__init__):
+        kept.extend(map(weakref.ref, (agent, agent.context.optimizers[0].weights, learner)))
+        original(learner, agent, *args)
 
     kept = []
     use(StandIn())
@@ -254,8 +250,8 @@ def test_auto_takes_a_gpu_only_for_a_large_network_and_atari_then_has_the_fields
     use(Device())
     for name, value in (("is_available", True), ("device_count", 2)):
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    monkeypatch.setattr(backends, "gpu_in_sight", lambda: True)
-    assert backends.choose_device("auto", 9000, 3)[0].type == "cpu"
+    monkeypatch.setattr(cuda, "gpu_in_sight", lambda: True)
+    assert cuda.choose_device("auto", 9000, 3)[0].type == "cpu"
     tiny = {"num_envs": 1, "rollout": 2}
     settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny).settings
     assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)

@@ -8,9 +8,10 @@ import torch
 from parts import algorithm, weights
 from torch import nn
 
-from asyncrl.algos import soap
-from asyncrl.algos.flat_optimizer import Optimizer, OptimizerConfig
-from asyncrl.train.backends.cpu import Device
+from asyncrl.learning import soap
+from asyncrl.learning.device import Placement
+from asyncrl.learning.optimizer import Optimizer
+from asyncrl.settings.schema import OptimizerConfig
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -65,8 +66,7 @@ class PlainSoap:
 
 
 def started(params, native=True, **settings):
-    optimizer = Optimizer(tuple(params), OptimizerConfig(**{"eps": 1e-4, "lr": 0.01} | settings))
-    optimizer.start(Device(), lambda tensor: tensor)
+    optimizer = Optimizer(tuple(params), OptimizerConfig(**{"eps": 1e-4, "lr": 0.01} | settings), Placement())
     optimizer._native = native
     return optimizer
 

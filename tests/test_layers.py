@@ -1,5 +1,7 @@
 import ast
 import graphlib
+import importlib
+import inspect
 import re
 import sys
 
@@ -7,12 +9,16 @@ import pytest
 from support import ROOT, python
 
 from asyncrl.algos import BUILT_IN
+from asyncrl.settings.resolve import own_fields
+from asyncrl.settings.schema import RunConfig
 
 CORE = {"asyncrl.core", "numpy", "cloudpickle"}
 SAMPLER = CORE | {"asyncrl.sampler", "asyncrl._csampler", "gymnasium", "ale_py"}
 NETS = {"asyncrl.nets", "torch", "numpy"}
-ALGOS = NETS | {"asyncrl.algos", "asyncrl.core"}
-RUNS = NETS | {"asyncrl.runs", "asyncrl.core", "matplotlib"}
+SETTINGS = {"asyncrl.settings", "asyncrl.core"}
+LEARNING = NETS | SETTINGS | {"asyncrl.learning"}
+ALGOS = NETS | {"asyncrl.algos", "asyncrl.learning", "asyncrl.settings"}
+RUNS = NETS | SETTINGS | {"asyncrl.runs", "matplotlib"}
 TRAIN = SAMPLER | ALGOS | RUNS | {"asyncrl.train", "asyncrl.torch", "imageio"}
 ALLOWED = {
     "core": CORE,
@@ -20,6 +26,8 @@ ALLOWED = {
     "_csampler": SAMPLER,
     "torch": CORE | {"torch"},
     "nets": NETS,
+    "settings": SETTINGS,
+    "learning": LEARNING,
     "algos": ALGOS,
     "runs": RUNS,
     "train": TRAIN,
@@ -57,20 +65,43 @@ def test_imports_point_down(layer):
 
 def test_imports_have_no_circle():
     graph = {module: set(imports(path)) & set(SOURCES) for module, path in SOURCES.items() if module != "asyncrl"}
-    order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("asyncrl.train.backends.cpu") < order.index("asyncrl.train.backends.cuda")
+    assert graph["asyncrl.train.run"] >= {"asyncrl.train.trainer", "asyncrl.runs.checkpoint"}  # Both forms are seen.
+    graphlib.TopologicalSorter(graph).prepare()  # This raises CycleError.
 
 
-def test_nothing_outside_algos_tests_an_algorithms_name():
+def strings_in_code(path):
+    tree = ast.parse(path.read_text())
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and id(node) not in docstrings)
+    return [node.value for node in constants if isinstance(node.value, str)]
+
+
+def test_nothing_above_algos_knows_an_algorithms_name_keys_or_metrics():
+    keys = {key for algorithm in BUILT_IN.values() for key in own_fields(algorithm)}
+    keys |= {"approx_kl", "entropy", "explained_variance", "q_loss", "log_std", "lr_scale", "log_temperature"}
+    names = set(BUILT_IN) - {RunConfig().algo}
     for module, path in SOURCES.items():
-        if path.suffix == ".py" and not module.startswith(("asyncrl.algos", "asyncrl.runs.migrations")):
-            tests = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare)]
-            named = {node.value for test in tests for node in ast.walk(test) if isinstance(node, ast.Constant)}
-            assert not named & set(BUILT_IN), path
+        if module.split(".")[1:2] in (["train"], ["runs"], ["cli"], ["settings"]) and "migrations" not in module:
+            for text in strings_in_code(path):
+                words = set(re.findall(r"\w+_\w+", text)) | {text, *re.findall(r"(\w+)=", text)}
+                assert not words & (keys | names), (path, text)
 
 
-def test_each_kernel_has_a_stub():
-    assert all(path.with_suffix(".pyi").exists() for path in (ROOT / "asyncrl").rglob("*.pyx"))
+@pytest.mark.parametrize("source", sorted(PACKAGE.rglob("*.pyx")), ids=lambda path: path.name)
+def test_each_kernels_stub_names_what_the_kernel_has(source):
+    module = importlib.import_module(".".join(source.relative_to(ROOT).with_suffix("").parts))
+
+    def declared(body):
+        return {node.name: node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+    stub = declared(ast.parse(source.with_suffix(".pyi").read_text()).body)
+    assert set(re.findall(r"^def (\w+)", source.read_text(), re.MULTILINE)) <= set(stub)
+    pairs = [(getattr(module, name), node) for name, node in stub.items()]
+    for real, node in pairs:
+        if isinstance(node, ast.ClassDef):
+            pairs += [(getattr(real, name), method) for name, method in declared(node.body).items() if name[0] != "_"]
+        elif callable(real):
+            assert len(inspect.signature(real).parameters) == len(node.args.args + node.args.kwonlyargs), real
 
 
 def test_light_parts_stay_light():

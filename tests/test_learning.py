@@ -11,7 +11,7 @@ import pytest
 import torch
 from parts import gradient, weights
 from torch import nn
-from toys import ANSWERS, CUES, Auction, Doorway, Endless, Quiz, Recall
+from toys import ANSWERS, CUES, Auction, Counter, Doorway, Endless, Quiz, Recall
 
 import asyncrl
 from asyncrl.algos import A3C, PPO
@@ -230,10 +230,15 @@ def test_on_policy_acts_with_the_weights_that_learning_starts_from():
 
 
 def test_more_workers_change_nothing_about_what_a_trainer_learns():
-    few, many = (train("CartPole-v1", "ppo", 4000, workers=workers) for workers in (1, 16))
-    assert few.settings | {"workers": 16} == many.settings
-    torch.testing.assert_close(few.policy.encoder.inputs[0].count, many.policy.encoder.inputs[0].count)
-    assert many.mean_return == pytest.approx(few.mean_return, rel=0.25)
+    """Each worker's envs are split between two groups, so these counts give the same columns, and the same bits."""
+
+    def learnt(workers):
+        result = train(partial(Counter, 7), "ppo", 4000, workers=workers)
+        return result.settings | {"workers": 0}, result.mean_return, result.policy.state_dict()
+
+    (settings, score, few), (same_settings, same_score, many) = learnt(1), learnt(16)
+    assert settings == same_settings and score == pytest.approx(same_score, abs=0.5) and score > 10
+    torch.testing.assert_close(few, many, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("ratio", [0.5, 20])

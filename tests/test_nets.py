@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import algorithm
 
+from asyncrl.core.spaces import Image, image_of
 from asyncrl.nets.actions import ActionDecoder, distribution_for
 from asyncrl.nets.distributions import ILLEGAL, EpsilonGreedy
-from asyncrl.nets.encoders import image_of
-from asyncrl.nets.layers import CNN, MLP, Ensemble, Image
-from asyncrl.nets.native import _cnet, accelerate
+from asyncrl.nets.layers import CNN, MLP, Ensemble
+from asyncrl.nets.native import _cnet, use_kernel
 from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
 from asyncrl.sampler.layout import describe
 
@@ -24,7 +24,7 @@ CONVS = (16, 6, 3), (32, 4, 2)
 
 
 def native(module):
-    accelerate(twin := copy.deepcopy(module))
+    use_kernel(twin := copy.deepcopy(module), True)
     return twin
 
 
@@ -32,7 +32,6 @@ def assert_same_both_ways(module, x, lanes):
     for param in module.parameters():
         param.data += 0.02 * torch.randn_like(param)
     twin, results = native(module), []
-    assert "forward" in vars(twin)
     weights = torch.randn_like(module(x))
     _cnet.limit_lanes(lanes)
     try:
@@ -41,6 +40,7 @@ def assert_same_both_ways(module, x, lanes):
             results.append([y, *torch.autograd.grad((y * weights).sum(), [x, *each.parameters()])])
         with torch.no_grad():
             assert torch.equal(twin(x), results[0][0])
+        assert twin.kernel._steps and not module.kernel._steps
     finally:
         _cnet.limit_lanes(16)
     for ours, theirs in zip(*results, strict=True):
@@ -84,15 +84,15 @@ def test_native_convolutions_equal_torchs_forward_and_backward(lanes, image, con
 def test_the_native_policy_follows_the_live_weights(space):
     made = algorithm("a3c", space, normalize_obs=True)
     plain = copy.deepcopy(made.policy)
-    accelerate(made)
+    use_kernel(made, True)
     obs = [torch.tensor(np.stack([space.sample() for _ in range(5)]))]
     made.optimizer.weights.mul_(0.5)
     made.policy.encoder.inputs[0].scale.mul_(0.1)
     plain.load_state_dict(made.policy.state_dict())
     with torch.no_grad():
-        assert "predict" in vars(made.policy)
         torch.testing.assert_close(made.policy.predict(obs)[0], plain.predict(obs)[0], atol=1e-4, rtol=1e-4)
-    with pytest.raises(ValueError, match="takes inputs of shape"):
+    assert made.policy.actor.kernel._steps
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         made.policy.actor(torch.zeros(2, 3))
 
 
@@ -221,7 +221,7 @@ def test_normalising_keeps_any_signal_that_the_dtype_holds(fast, dtype, offset, 
 @pytest.mark.parametrize("floor", [0.1, 2.0])
 def test_a_pixel_that_has_never_changed_is_amplified_only_as_far_as_the_floor(floor):
     made = algorithm("ppo", spaces.Box(0, 1, (8, 8, 1)), normalize_obs=True, pixel_floor=floor)
-    (normalizer,), x = made.context.inputs, torch.zeros(2, 64)
+    (normalizer,), x = made.context.networks.inputs, torch.zeros(2, 64)
     x[0, :32] = 1  # half of the pixels have a variance of 1/4
     normalizer.merge(normalizer.moments(x, None))
     expected = 0.5 / (1 / 4 + floor / 8) ** 0.5, 1 / (floor / 8) ** 0.5
@@ -230,7 +230,7 @@ def test_a_pixel_that_has_never_changed_is_amplified_only_as_far_as_the_floor(fl
 
 @pytest.mark.parametrize(("scaled", "heights"), [(False, [1, 1]), (True, [2, 10])])
 def test_a_scaled_one_hot_has_a_mean_square_of_1_unless_that_passes_the_clip(scaled, heights):
-    (one_hot,) = algorithm("ppo", spaces.MultiDiscrete([4, 400]), scale_one_hot=scaled).context.inputs
+    (one_hot,) = algorithm("ppo", spaces.MultiDiscrete([4, 400]), scale_one_hot=scaled).context.networks.inputs
     (x,) = one_hot(torch.tensor([[3, 7]]))
     assert x.nonzero()[:, 0].tolist() == [3, 11] and x[[3, 11]].tolist() == heights
 

@@ -15,7 +15,7 @@ from toys import Slow
 import asyncrl
 from asyncrl.core.host import alive
 from asyncrl.runs.metrics import read_metrics
-from asyncrl.train.distributed import Distributed
+from asyncrl.train.distributed import peers_from_environment
 
 
 def free_port():
@@ -33,7 +33,7 @@ def on_two_ranks(function):
 
 def test_one_update_equals_a_single_ranks_on_the_joined_batch():
     def update(columns):
-        distributed = Distributed()
+        distributed = peers_from_environment()
         distributed.join(torch.device("cpu"), 30)
         made, whole = algorithm("impala", BOX, BOX, distributed=distributed, **PLAIN_STEP), rollout(continuous=True)[0]
         batch = whole._replace(state=torch.zeros(4, 0)).select(torch.arange(4)[columns])._replace(state=None)

@@ -126,7 +126,7 @@ def test_an_edit_to_the_settings_is_taken_by_a_resume_or_refused(tmp_path, capsy
 
 
 @pytest.mark.parametrize("key", ["env", "wrappers", "algo", "model"])
-def test_a_checkpoint_calls_nothing_that_is_not_evidently_the_users(tmp_path, key):
+def test_a_checkpoint_calls_nothing_that_cannot_be_seen_to_be_what_it_claims(tmp_path, key):
     marker = tmp_path / "marker"
     (tmp_path / "script.py").write_text(f"open({str(marker)!r}, 'w')\nmain = print")
     tidy = f"import gymnasium, torch, asyncrl, os\nfrom os import mkdir\ndef tidy(*a, **k): os.mkdir({str(marker)!r})"
@@ -138,7 +138,7 @@ def test_a_checkpoint_calls_nothing_that_is_not_evidently_the_users(tmp_path, ke
     for name in (*names, f"{tmp_path}/script.py:main", f"{tmp_path}/tools.py:tidy", f"{tmp_path}/tools.py:mkdir"):
         named = {key: (name,) if key == "wrappers" else name, "env_kwargs": {"path": str(marker)}}
         torch.save(saved | {"settings": saved["settings"] | named, "own_model": key == "model"}, tmp_path / "their.pt")
-        with pytest.raises(ValueError, match="not evidently one"):
+        with pytest.raises(ValueError, match="nothing there shows it to be one"):
             asyncrl.evaluate(tmp_path / "their.pt")
     assert not marker.exists()
 

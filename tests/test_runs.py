@@ -15,15 +15,12 @@ from toys import Counter, Quiz
 
 import asyncrl
 from asyncrl.algos import BUILT_IN
+from asyncrl.learning.device import Placement
 from asyncrl.runs import checkpoint
 from asyncrl.runs.metrics import read_metrics
 from asyncrl.runs.plot import draw
 from asyncrl.runs.toml import read_settings
-from asyncrl.train.backends.cpu import Device
-from asyncrl.train.distributed import Distributed
-from asyncrl.train.learner import start
-from asyncrl.train.plan import build, spaces_in
-from asyncrl.train.state import restore
+from asyncrl.train.agent import build, restore
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 
@@ -67,9 +64,10 @@ def test_version_1_folders_of_other_networks_open_whole(path, tmp_path):
 
     # Each weight keeps its own moments and its own target: they lie in the order in which the weights did.
     saved = checkpoint.read(folder / "latest.pt")
-    algorithm = build(BUILT_IN[saved["settings"]["algo"]], saved["settings"], spaces_in(saved), None)
+    algorithm = build(
+        BUILT_IN[saved["settings"]["algo"]], saved["settings"], checkpoint.spaces_in(saved), None, Placement()
+    )
     restore(algorithm, saved["agent"])
-    start(algorithm, Device(), Distributed())
     flat = [x.flatten() for name, x in old["agent"]["policy"].items() if not name.startswith(("inputs", "reward"))]
     assert torch.equal(algorithm.optimizer.weights, torch.cat(flat))
     assert torch.equal(algorithm.optimizer.state["square"], old["agent"]["optimizer"]["square/weights"])

@@ -1,19 +1,19 @@
-"""What is learnt: the interface, and one file for each algorithm. Nothing here knows of a process, file or stream."""
+"""What is learnt: the interface, and one file for each algorithm. Nothing here knows of a process or a file."""
 
 from asyncrl.algos.a3c import A3C
 from asyncrl.algos.algorithm import Algorithm, captured
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.algos.device_replay import Replay, Transitions
 from asyncrl.algos.dqn import DQN
-from asyncrl.algos.flat_optimizer import Optimizer
 from asyncrl.algos.impala import IMPALA
 from asyncrl.algos.ppo import PPO
 from asyncrl.algos.pqn import PQN
 from asyncrl.algos.qlearning import NStepQ, OneStepQ, Sarsa
 from asyncrl.algos.sac import SAC
-from asyncrl.algos.target import Target
-from asyncrl.core.fields import setting
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.context import Context
+from asyncrl.learning.optimizer import Optimizer
+from asyncrl.learning.replay import Replay, Transitions
+from asyncrl.learning.target import Target
+from asyncrl.settings.fields import setting
 
 __all__ = [
     "A3C",

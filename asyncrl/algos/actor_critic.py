@@ -1,47 +1,38 @@
-"""What the policy-gradient algorithms share: a policy with a critic, advantages, and the terms of the loss."""
+"""What A3C, IMPALA and PPO share: their settings, the network, and its diagnostics. Each has its own loss."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from asyncrl.algos.algorithm import Algorithm, Presets, Stats
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.algos.returns import lambda_returns
-from asyncrl.core.fields import setting
+from asyncrl.algos.algorithm import Algorithm
+from asyncrl.learning.batch import Batch, variance
+from asyncrl.learning.context import Context
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import Gaussian
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
-
-
-def variance(batch: Batch, x: Tensor) -> Tensor:
-    return x.var(correction=0) if batch.present is None else batch.mean((x - batch.mean(x)).square())
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 
 def approx_kl(batch: Batch, log_ratios: Tensor) -> Tensor:
-    """Schulman's estimate, which is never negative."""
+    """Returns Schulman's estimate of the KL divergence, which is never negative."""
     return batch.mean(log_ratios.expm1() - log_ratios)
 
 
 class ActorCritic(Algorithm):
     @dataclass(frozen=True)
     class Config:
-        lam: float = setting(1.0, "the λ of the returns", 0, 1)
-        value_weight: float = setting(0.5, "of the critic's squared error", 0)
-        entropy_weight: float = setting(0.0, "of the entropy bonus", 0)
-        normalize_advantages: bool = setting(False, "standardises each rollout's advantages")
-        sum_losses: bool = setting(False, "sums the loss over a batch instead of averaging; an `eps` of 0.1 needs it")
+        lam: float = setting(1.0, "This is the λ of GAE. A lower one trusts the critic more.", 0, 1)
+        value_weight: float = setting(0.5, "The critic's mean squared error has this weight in the loss.", 0)
+        entropy_weight: float = setting(0.0, "The entropy bonus has this weight in the loss.", 0)
+        normalize_advantages: bool = setting(False, "The advantages are standardised over each whole rollout.")
+        sum_losses: bool = setting(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
 
     config: Config
-    presets: ClassVar[Presets] = {
-        "grid": {"lam": 0.95, "entropy_weight": 0.01},
-        "image": {"lam": 0.95, "entropy_weight": 0.01},
-        "atari": {"lam": 0.85, "entropy_weight": 0.003},
-        "atari-large": {"lam": 0.95, "entropy_weight": 0.01},
-        "paper": {"entropy_weight": 0.01, "sum_losses": True},
-    }
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -53,39 +44,34 @@ class ActorCritic(Algorithm):
         return self.policy.values(self.policy.features(obs, state)[0])
 
     def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The actions' log-probabilities, the values and the entropies, each [T, B]; and the policy's outputs."""
+        """Returns the actions' log-probabilities, the values, the entropies, and the policy's outputs."""
         policy, shape = self.policy, batch.rewards.shape
         features = batch.features(policy)
         outputs = policy.outputs(features, batch.obs)
         log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, batch.actions.flatten(0, 1))
         return log_probs.view(shape), policy.values(features).view(shape), entropies, outputs
 
-    @torch.no_grad()
-    def targets(
-        self, batch: Batch, values: Tensor, last_values: Tensor, log_ratios: Tensor | None
-    ) -> tuple[Tensor, Tensor, Stats]:
-        """Value targets and advantages, [T, B]. V-trace corrects for older weights if `log_ratios` are given."""
-        rho = None if log_ratios is None else log_ratios.clamp(max=0).exp()
-        targets, advantages = lambda_returns(
-            batch.rewards, batch.discounts, values, last_values, self.config.lam, batch.present, rho, rho
-        )
-        if self.config.normalize_advantages:  # before the weighting, or the baseline would depend on the action
-            advantages = (advantages - batch.mean(advantages)) / (variance(batch, advantages).sqrt() + 1e-8)
+    def _diagnostics(self, batch: Batch, values: Tensor, targets: Tensor) -> Stats:
         stats: Stats = {"explained_variance": 1 - variance(batch, targets - values) / variance(batch, targets)}
         if self.gaussians:
             stats["action_std"] = torch.cat([each.log_std for each in self.gaussians]).exp().mean()
-        return targets, advantages if rho is None else rho * advantages, stats
+        return stats
 
-    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
-        """One update, from each step's policy loss, its critic's error and its entropy."""
-        config = self.config
-        policy_loss = batch.mean(policy_losses)
-        value_loss = batch.mean(errors.square())
-        entropy = batch.mean(entropies)
-        loss = policy_loss.add(value_loss, alpha=config.value_weight)
-        if config.entropy_weight:
-            loss = loss.sub(entropy, alpha=config.entropy_weight)
-        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
-            loss = loss + batch.mean(penalty)
-        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+    def advise(self, metrics: Mapping[str, float]) -> list[str]:
+        lines = []
+        if metrics["action_std"] < 0.03 if "action_std" in metrics else 0 <= metrics.get("entropy", -1) < 0.05:
+            weight = max(3 * self.config.entropy_weight, 0.01)
+            lines.append(f"The entropy is gone, so the policy no longer explores: try --set entropy_weight={weight:g}.")
+        if (kl := metrics.get("approx_kl", 0)) > 0.05:
+            lines.append(f"approx_kl is high ({kl:.2g}), so updates are too large: try a third of the learning rate.")
+        if metrics.get("explained_variance", 1) < 0:
+            lines.append("The critic predicts no better than a constant: try a lower gamma, or lstm for hidden state.")
+        return lines
+
+    presets: ClassVar[Presets] = {
+        "grid": {"lam": 0.95, "entropy_weight": 0.01},
+        "image": {"lam": 0.95, "entropy_weight": 0.01},
+        "atari": {"lam": 0.85, "entropy_weight": 0.003},
+        "atari-large": {"lam": 0.95, "entropy_weight": 0.01},
+        "paper": {"entropy_weight": 0.01, "sum_losses": True},
+    }

@@ -4,17 +4,17 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import Tensor, nn
 
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.context import Context
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
+from asyncrl.settings.presets import Presets
 
-Stats: TypeAlias = dict[str, Tensor | float]
-Presets: TypeAlias = Mapping[str, Mapping[str, object]]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -24,15 +24,15 @@ class Algorithm(nn.Module):
     Its modules, parameters and buffers are moved to the run's device and checkpointed, as is all that the context made.
 
     Attributes:
-        Config: a dataclass whose fields are the algorithm's own `--set` keys.
-        presets: values for any setting, under "all" or a preset's name. They go on top of those of the base class.
-        hogwild: runs in Hogwild mode, where each worker acts and learns, instead of in trainer mode.
-        recurrent: can learn with the `lstm` setting.
-        policy: what acts, and what `evaluate`, `load` and an export get.
+        Config: The fields of this dataclass become the algorithm's own `--set` keys.
+        presets: This maps "all", or a preset's name, to values for any settings. They go on top of the base class's.
+        hogwild: If this is true, the algorithm runs in Hogwild mode, where each worker both acts and learns.
+        recurrent: If this is false, the `lstm` setting is refused.
+        policy: This network acts, and it is the one that `evaluate`, `load` and an export get.
 
     Args:
-        config: an instance of `Config`.
-        context: makes whatever depends on where the run is.
+        config: This instance of `Config` holds the run's values.
+        context: It makes the parts that depend on where the algorithm runs.
     """
 
     @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Algorithm(nn.Module):
     presets: ClassVar[Presets] = {}
     hogwild: ClassVar[bool] = False
     recurrent: ClassVar[bool] = True
+    fixed_by_weights: ClassVar[tuple[str, ...]] = ()  # A run that starts from a checkpoint keeps these of its keys.
     policy: Policy
 
     def __init__(self, config: Any, context: Context) -> None:
@@ -50,13 +51,13 @@ class Algorithm(nn.Module):
         self.context = context
 
     def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        """Raw actions [N, K], the next state, and anything [N, ...] to find in `Batch.extras`. No gradient is kept.
+        """Returns [N, K] raw actions, the LSTM's next state, and a dict of [N, ...] tensors for `Batch.extras`.
 
-        By default it samples from the policy, and records "log_probs" if there are any.
+        By default it samples from the policy, and records the actions' "log_probs". It runs without gradients.
 
         Args:
-            obs: the leaves of N raw observations, and then the action mask if there is one.
-            state: the LSTM's, or None.
+            obs: The list has a tensor for each leaf of N raw observations, and then the action mask if there is one.
+            state: This is the LSTM's state, or None.
         """
         policy = self.policy
         outputs, state = policy.predict(obs, state)
@@ -64,25 +65,31 @@ class Algorithm(nn.Module):
         return actions, state, {} if log_probs is None else {"log_probs": log_probs}
 
     def learn(self, rollout: Batch) -> Stats | Iterator[Stats]:
-        """Returns named scalars, which become metrics. With several updates to make, it yields them after each one,
-        and the envs step in between. A tensor is averaged over a row of metrics; a number is logged as it last was.
+        """Learns from a rollout, and returns a dict of named scalars, which become metrics.
+
+        To make several updates, yield such a dict after each of them, and the envs will step in between. A tensor is
+        averaged over the updates of one row of metrics, and a Python number is logged as it last was.
 
         Args:
-            rollout: the newest steps. They are already in the replay memory, if there is one.
+            rollout: These are the newest steps. They are already in the replay memory, if there is one.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a learn(self, rollout) method")
+
+    def advise(self, metrics: Mapping[str, float]) -> list[str]:
+        """Says what the algorithm's last metrics suggest, for the summary of a run that has stalled."""
+        return []
 
 
 def captured(method: Method) -> Method:
     """Lets a method of an algorithm be replayed as a CUDA graph, as the `graphs` setting allows.
 
     Args:
-        method: does the same tensor work at every call with the same shapes and other arguments. Its Python does
-            not run on a replay, so whatever changes between calls must be a tensor.
+        method: It must do the same tensor work at every call with the same shapes and other arguments. Its Python
+            code does not run on a replay, so whatever changes between calls must be a tensor.
     """
 
     @functools.wraps(method)
-    def call(self: Algorithm, *args: Any) -> Any:
+    def call(self: Algorithm, *args: object) -> object:
         return self.context.device.call(types.MethodType(method, self), *args)
 
     return cast(Method, call)

@@ -2,24 +2,19 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
-from asyncrl.algos.algorithm import Presets, Stats, captured
-from asyncrl.algos.batch import Batch
+from asyncrl.algos.algorithm import captured
+from asyncrl.learning.batch import Batch, standardized
+from asyncrl.learning.returns import lambda_returns
+from asyncrl.learning.stats import Stats
+from asyncrl.settings.presets import Presets
 
 
 class IMPALA(ActorCritic):
-    """One update for each rollout. V-trace corrects for the lag of the weights that acted."""
-
-    presets: ClassVar[Presets] = {
-        "vector": {"num_envs": 32, "lr": 3e-3},
-        "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
-        "grid": {"num_envs": 16},
-        "image": {"num_envs": 16},
-        "atari": {"num_envs": 16},
-        "atari-large": {"rollout": 8, "lr": 5e-4},
-    }
+    """IMPALA makes one update from each rollout. V-trace corrects for the lag of the weights that acted."""
 
     def learn(self, rollout: Batch) -> Stats:
         return self.update(*rollout.bootstrap(self.values))
@@ -32,3 +27,36 @@ class IMPALA(ActorCritic):
         stats["approx_kl"] = approx_kl(batch, log_ratios)
         stats["clip_fraction"] = batch.mean((log_ratios > 1e-4).float())
         return stats | self.step(batch, -log_probs * advantages, values - targets, entropies, outputs)
+
+    @torch.no_grad()
+    def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
+        """Returns V-trace's value targets and advantages, with both of its importance ratios clipped at 1."""
+        rho = c = log_ratios.clamp(max=0).exp()
+        lam = self.config.lam
+        targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, c)
+        if self.config.normalize_advantages:
+            advantages = standardized(batch, advantages)
+        return targets, rho * advantages, self._diagnostics(batch, values, targets)
+
+    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
+        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
+        config = self.config
+        policy_loss = batch.mean(policy_losses)
+        value_loss = batch.mean(errors.square())
+        entropy = batch.mean(entropies)
+        loss = policy_loss + config.value_weight * value_loss
+        if config.entropy_weight:
+            loss = loss - config.entropy_weight * entropy
+        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
+            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
+        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+
+    presets: ClassVar[Presets] = {
+        "vector": {"num_envs": 32, "lr": 3e-3},
+        "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
+        "grid": {"num_envs": 16},
+        "image": {"num_envs": 16},
+        "atari": {"num_envs": 16},
+        "atari-large": {"rollout": 8, "lr": 5e-4},
+    }

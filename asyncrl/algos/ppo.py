@@ -1,4 +1,8 @@
-"""Proximal policy optimization (Schulman et al. 2017), with the decoupled objective of Hilton et al. 2021."""
+"""Proximal policy optimization (Schulman et al. 2017), with the decoupled objective of Hilton et al. 2021.
+
+This file has the whole update. `learning/rewards.py` prepares the rewards, and `learning/returns.py` has the
+recursion behind GAE and V-trace.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -9,66 +13,37 @@ import torch
 from torch import Tensor
 
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
-from asyncrl.algos.algorithm import Presets, Stats, captured
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.core.fields import setting
-
-SOAP = {"optimizer": "soap", "weight_decay": 0.1, "lr_decay": True}
-
-
-def clipped_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """For each step: a ratio gains nothing by moving more than `clip` from 1."""
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+from asyncrl.algos.algorithm import captured
+from asyncrl.learning.batch import Batch, standardized
+from asyncrl.learning.context import Context
+from asyncrl.learning.returns import lambda_returns
+from asyncrl.learning.stats import Stats
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 
 class PPO(ActorCritic):
-    """It learns from one rollout while the next is collected, so its data comes from older weights. V-trace corrects
-    for that, and the clip is about the weights that learning starts from, so lag does not use up the trust region."""
+    """PPO learns from one rollout while the next is collected, so its data comes from slightly older weights.
+
+    The ratio is therefore taken against the proximal policy (the weights at the start of this rollout's updates), and
+    not against the behaviour policy that acted. V-trace corrects for the gap between those two.
+    """
 
     @dataclass(frozen=True)
     class Config(ActorCritic.Config):
-        epochs: int = setting(4, "passes over a rollout", 1, 1000)
-        minibatches: int = setting(4, "updates in each pass", 1, 10_000)
-        clip: float = setting(0.2, "how far from 1 a probability ratio may gain", 0, above=True)
-        steer_kl: float = setting(0.0, "above 0, lowers the learning rate while `approx_kl` is above this", 0)
+        epochs: int = setting(4, "Each rollout is learnt from this many times.", 1, 1000)
+        minibatches: int = setting(4, "Each epoch is split into this many updates.", 1, 10_000)
+        clip: float = setting(0.2, "The probability ratio is clipped to within this much of 1.", 0, above=True)
+        steer_kl: float = setting(0.0, "If this is above 0, the learning rate falls while `approx_kl` exceeds it.", 0)
         target_kl: float | None = setting(
-            None, "leaves a rollout once `approx_kl` passes 1.5 times this. A GPU is waited for", 0, above=True
+            None,
+            "This turns on early stopping: a rollout's remaining updates are skipped once `approx_kl` exceeds "
+            "1.5 × `target_kl`. On CUDA it costs one synchronisation for each update.",
+            0,
+            above=True,
         )
 
     config: Config
-    presets: ClassVar[Presets] = {
-        "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
-        "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
-        # With ReLU and half the rollout, a walker mostly settles for a hop; with γ = 0.995 and less noise, a hopper
-        # often just stands. With no decay, the weights of inputs that are only noise wander, and shake the actions.
-        "continuous": {
-            **SOAP,
-            "rollout": 128,
-            "hidden": (128, 128),
-            "action_std": 0.6,
-            "epochs": 5,
-            "minibatches": 8,
-            "horizon": 2.0,
-            "lam": 0.95,
-        },
-        # A board's cells that change late in a game must not drown the rest when they first do: hence the floor.
-        "grid": {
-            **SOAP,
-            "num_envs": 32,
-            "rollout": 64,
-            "pixel_floor": 2.0,
-            "epochs": 2,
-            "lr": 3e-3,
-            "horizon": 2.0,
-            "entropy_weight": 0.03,
-        },
-        "image": {"epochs": 2},
-        "atari": {"epochs": 2},
-        "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
-        "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
-    }
-
     lr_scale: Tensor
 
     def __init__(self, config: Config, context: Context) -> None:
@@ -82,29 +57,46 @@ class PPO(ActorCritic):
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         config = self.config
         self.policy.encoder.track(rollout.obs)
+
+        # The rewards arrive clipped and normalised. A step that a time limit cut also earns gamma × V(final obs).
         batch, last_values = rollout.bootstrap(self.values)
         extras, stats = self.prepare(batch, last_values)
         batch = batch._replace(extras=batch.extras | extras)
+
         if config.steer_kl:
             stats["lr"] = self.optimizer.lr.mul_(self.lr_scale).clone()
         kls = []
-        for index in (index for _ in range(config.epochs) for index in self.shuffle(batch)):
+        minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
+        for index in minibatches:
             stats |= self.update(batch, index)
             kls.append(torch.as_tensor(stats["approx_kl"]))
             yield stats
             if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
                 break
             stats = {}
-        if config.steer_kl:  # the KL goes as the square of the rate
-            change = (config.steer_kl / self.context.average(torch.stack(kls).mean()).clamp(min=1e-9)).sqrt()
+
+        if config.steer_kl:  # The KL divergence grows with the square of the learning rate.
+            kl = self.context.average(torch.stack(kls).mean())
+            change = (config.steer_kl / kl.clamp(min=1e-9)).sqrt()
             self.lr_scale.mul_(change.clamp(0.7, 1.2)).clamp_(0.01, 1)
 
     @captured
     @torch.no_grad()
     def prepare(self, batch: Batch, last_values: Tensor) -> tuple[dict[str, Tensor], Stats]:
+        """Computes what stays fixed through the epochs: the proximal log-probabilities, targets and advantages."""
         log_probs, values, _, _ = self.evaluate(batch)
         targets, advantages, stats = self.targets(batch, values, last_values, log_probs - batch.extras["log_probs"])
         return {"prox_log_probs": log_probs, "targets": targets, "advantages": advantages}, stats
+
+    @torch.no_grad()
+    def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
+        """Returns the value targets and the GAE(λ) advantages. V-trace's weight `rho` is 1 if the policy has no lag."""
+        rho = log_ratios.clamp(max=0).exp()
+        lam = self.config.lam
+        targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
+        if self.config.normalize_advantages:  # This comes before `rho`, or the baseline would depend on the action.
+            advantages = standardized(batch, advantages)
+        return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
     @captured
     def shuffle(self, batch: Batch) -> tuple[Tensor, ...]:
@@ -114,19 +106,67 @@ class PPO(ActorCritic):
     def update(self, batch: Batch, index: Tensor) -> Stats:
         batch = batch.select(index)
         log_probs, values, entropies, outputs = self.evaluate(batch)
-        log_ratios = (log_probs - batch.extras["prox_log_probs"]).clamp(max=20)  # so that exp stays finite
+        log_ratios = (log_probs - batch.extras["prox_log_probs"]).clamp(max=20)  # The clamp keeps exp finite.
         ratios = log_ratios.exp()
-        losses = self.policy_loss(ratios, batch.extras["advantages"])
-        stats = self.step(batch, losses, values - batch.extras["targets"], entropies, outputs)
+        policy_losses = self.policy_loss(ratios, batch.extras["advantages"])
+        stats = self.step(batch, policy_losses, values - batch.extras["targets"], entropies, outputs)
         stats["approx_kl"] = approx_kl(batch, log_ratios.detach())
         stats["clip_fraction"] = batch.mean(((ratios.detach() - 1).abs() > self.config.clip).float())
         return stats
 
     def policy_loss(self, ratios: Tensor, advantages: Tensor) -> Tensor:
-        """Each step's loss. A subclass may replace it.
+        """Returns each step's clipped surrogate loss. A subclass may replace it.
 
         Args:
-            ratios: of the action's probability now to that when learning from this rollout began.
-            advantages: of the same shape.
+            ratios: Each is an action's probability now, over its probability under the proximal policy.
+            advantages: These are the GAE advantages, in the same shape.
         """
-        return clipped_loss(ratios, advantages, self.config.clip)
+        clipped = ratios.clamp(1 - self.config.clip, 1 + self.config.clip)
+        return -torch.minimum(ratios * advantages, clipped * advantages)
+
+    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
+        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
+        config = self.config
+        policy_loss = batch.mean(policy_losses)
+        value_loss = batch.mean(errors.square())
+        entropy = batch.mean(entropies)
+        loss = policy_loss + config.value_weight * value_loss
+        if config.entropy_weight:
+            loss = loss - config.entropy_weight * entropy
+        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
+            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
+        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+
+    presets: ClassVar[Presets] = {
+        "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
+        "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
+        "continuous": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,  # Without it, the weights of inputs that are only noise wander and shake the actions.
+            "lr_decay": True,
+            "rollout": 128,
+            "hidden": (128, 128),
+            "action_std": 0.6,
+            "epochs": 5,
+            "minibatches": 8,
+            "horizon": 2.0,
+            "lam": 0.95,
+        },
+        "grid": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,
+            "lr_decay": True,
+            "num_envs": 32,
+            "rollout": 64,
+            "pixel_floor": 2.0,  # A cell that first changes late in a game must not drown the others when it does.
+            "epochs": 2,
+            "lr": 3e-3,
+            "horizon": 2.0,
+            "entropy_weight": 0.03,
+        },
+        "image": {"epochs": 2},
+        "atari": {"epochs": 2},
+        "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
+        "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
+    }

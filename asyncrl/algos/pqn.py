@@ -7,40 +7,27 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from asyncrl.algos.algorithm import Presets, Stats, captured
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.returns import lambda_returns
+from asyncrl.algos.algorithm import captured
 from asyncrl.algos.value_based import ValueBased, q_values, taken
-from asyncrl.core.fields import setting
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.returns import lambda_returns
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 
 class PQN(ValueBased):
-    """Q(λ) on rollouts from many envs. LayerNorm keeps it stable with no replay memory and no target network."""
+    """PQN does Q(λ) on rollouts from many envs. LayerNorm keeps it stable with no replay memory or target network."""
 
     @dataclass(frozen=True)
     class Config(ValueBased.Config):
-        lam: float = setting(0.65, "the λ of the returns", 0, 1)
-        epochs: int = setting(2, "passes over a rollout", 1, 1000)
-        minibatches: int = setting(8, "updates in each pass", 1, 10_000)
+        lam: float = setting(0.65, "This is the λ of the Q(λ) returns. At 0 they are one-step targets.", 0, 1)
+        epochs: int = setting(2, "Each rollout is learnt from this many times.", 1, 1000)
+        minibatches: int = setting(8, "Each epoch is split into this many updates.", 1, 10_000)
 
     config: Config
-    presets: ClassVar[Presets] = {
-        "all": {"layer_norm": True, "optimizer": "adam", "epsilon": (0.01,), "num_envs": 32, "rollout": 32},
-        "vector": {"lam": 0.95, "lr": 1e-3, "lr_decay": True, "epochs": 4, "epsilon_steps": 50_000},
-        "grid": {"lr": 1e-3, "lr_decay": True, "epsilon_steps": 300_000},
-        "image": {"lr": 1e-3, "epsilon_steps": 50_000},
-        "atari": {
-            "lr": 7e-4,
-            "lr_halving_steps": 300_000,
-            "gamma": 0.98,
-            "lam": 0.8,
-            "epsilon_steps": 150_000,
-            "epsilon": (0.001,),
-        },
-        "atari-large": {"num_envs": 128, "minibatches": 32, "epsilon": (0.001,)},
-    }
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         epsilon = self.anneal()
@@ -56,7 +43,7 @@ class PQN(ValueBased):
     @captured
     @torch.no_grad()
     def targets(self, batch: Batch, last_values: Tensor) -> Tensor:
-        """G = r + γ·(λ·G' + (1 - λ)·max Q'), which stops at an episode's end."""
+        """Returns G = r + γ·(λ·G' + (1 - λ)·max Q'), which stops at an episode's end."""
         values = q_values(self.policy, batch).amax(2)
         return lambda_returns(batch.rewards, batch.discounts, values, last_values, self.config.lam, batch.present)[0]
 
@@ -68,4 +55,21 @@ class PQN(ValueBased):
     def update(self, batch: Batch, index: Tensor) -> Stats:
         batch = batch.select(index)
         q = taken(q_values(self.policy, batch), batch.actions)
-        return self.step(batch.mean((q - batch.extras["targets"]).square()), batch.size, batch.mean(q.detach()))
+        loss = batch.mean((q - batch.extras["targets"]).square())
+        return self.step(loss, batch.size, batch.mean(q.detach()))
+
+    presets: ClassVar[Presets] = {
+        "all": {"layer_norm": True, "optimizer": "adam", "epsilon": (0.01,), "num_envs": 32, "rollout": 32},
+        "vector": {"lam": 0.95, "lr": 1e-3, "lr_decay": True, "epochs": 4, "epsilon_steps": 50_000},
+        "grid": {"lr": 1e-3, "lr_decay": True, "epsilon_steps": 300_000},
+        "image": {"lr": 1e-3, "epsilon_steps": 50_000},
+        "atari": {
+            "lr": 7e-4,
+            "lr_halving_steps": 300_000,
+            "gamma": 0.98,
+            "lam": 0.8,
+            "epsilon_steps": 150_000,
+            "epsilon": (0.001,),
+        },
+        "atari-large": {"num_envs": 128, "minibatches": 32, "epsilon": (0.001,)},
+    }

@@ -6,14 +6,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from asyncrl.algos.algorithm import Presets, Stats
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.algos.returns import lambda_returns
 from asyncrl.algos.value_based import ValueBased, q_values, taken
-from asyncrl.core.fields import setting
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.context import Context
+from asyncrl.learning.returns import lambda_returns
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 
 class NStepQ(ValueBased):
@@ -21,17 +22,10 @@ class NStepQ(ValueBased):
 
     @dataclass(frozen=True)
     class Config(ValueBased.Config):
-        target_steps: int = setting(2_000, "env steps between copies to the target network", 1)
+        target_steps: int = setting(2_000, "The target network is renewed every this many env steps.", 1)
 
     config: Config
     hogwild = True
-    presets: ClassVar[Presets] = {
-        "vector": {"target_steps": 400},
-        "grid": {"target_steps": 1_000},
-        "image": {"target_steps": 1_000},
-        "atari": {"target_steps": 8_000},
-        "paper": {"target_steps": 10_000},
-    }
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -45,7 +39,8 @@ class NStepQ(ValueBased):
         q = taken(q_values(self.policy, batch), batch.actions)
         with torch.no_grad():
             targets = self.targets(batch, last_values)
-        return self.step(batch.mean((q - targets).square()), batch.size, batch.mean(q.detach())) | {"epsilon": epsilon}
+        loss = batch.mean((q - targets).square())
+        return self.step(loss, batch.size, batch.mean(q.detach())) | {"epsilon": epsilon}
 
     def values(self, obs: Obs, state: State) -> Tensor:
         return self.target.module.predict(obs, state)[0].amax(1)
@@ -55,6 +50,14 @@ class NStepQ(ValueBased):
         if batch.present is not None:  # with λ = 1 the values on the way cancel out, but a waiting agent's must agree
             values = q_values(self.target.module, batch).amax(2)
         return lambda_returns(batch.rewards, batch.discounts, values, last_values, 1.0, batch.present)[0]
+
+    presets: ClassVar[Presets] = {
+        "vector": {"target_steps": 400},
+        "grid": {"target_steps": 1_000},
+        "image": {"target_steps": 1_000},
+        "atari": {"target_steps": 8_000},
+        "paper": {"target_steps": 10_000},
+    }
 
 
 class OneStepQ(NStepQ):

@@ -8,21 +8,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from asyncrl.algos.algorithm import Algorithm, Presets, Stats, captured
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.algos.device_replay import Transitions
-from asyncrl.core.fields import setting
+from asyncrl.algos.algorithm import Algorithm, captured
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.context import Context
+from asyncrl.learning.replay import Transitions
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 
 def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
-    """[N], from the critics' [2, N] values of sampled actions: the lower one, and the entropy bonus."""
+    """Returns the lower of the two critics' [2, N] values of sampled actions, plus the entropy bonus."""
     return torch.minimum(q[0], q[1]) - temperature * log_probs
 
 
 class Critics(nn.Module):
-    """Two Q-networks as one batched product."""
+    """The two Q-networks run as one batched product."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -34,34 +36,16 @@ class Critics(nn.Module):
 
 
 class SAC(Algorithm):
-    """For Box actions. Learns from a replay memory, at a set ratio of samples to env steps."""
+    """SAC takes Box actions. It learns from a replay memory, at a set ratio of sampled transitions to env steps."""
 
     @dataclass(frozen=True)
     class Config:
-        tau: float = setting(0.005, "the share of the way that the target critics move at each update", 0, 1)
-        temperature: float = setting(0.2, "the entropy bonus's weight at the start", 0, above=True)
-        target_entropy: float = setting(-1.0, "what the temperature steers to, for each dimension of the action")
+        tau: float = setting(0.005, "The target critics move this fraction of the way at each update.", 0, 1)
+        temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
+        target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
 
     config: Config
     recurrent = False
-    presets: ClassVar[Presets] = {
-        "all": {
-            "num_envs": 4,
-            "rollout": 8,
-            "hidden": (256, 256),
-            "activation": "relu",
-            "normalize_returns": False,
-            "optimizer": "adam",
-            "lr": 1e-3,
-            "max_norm": 1000.0,
-            "replay_size": 1_000_000,
-            "replay_ratio": 256.0,
-            "batch_size": 256,
-            "n_step": 1,
-        },
-        "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
-        "image": {"replay_size": 100_000, "replay_ratio": 64.0},
-    }
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -74,7 +58,7 @@ class SAC(Algorithm):
         self.replay = context.replay()
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
-        yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # null until `replay_start`
+        yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # These are null at first.
         for batch in self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
@@ -108,3 +92,22 @@ class SAC(Algorithm):
 
         stats: Stats = {"q_loss": q_loss, "q_mean": q.detach().mean(), "policy_loss": policy_loss, "entropy": entropy}
         return stats | {"temperature": temperature, "grad_norm": norm}, errors.detach().abs().amax(0)
+
+    presets: ClassVar[Presets] = {
+        "all": {
+            "num_envs": 4,
+            "rollout": 8,
+            "hidden": (256, 256),
+            "activation": "relu",
+            "normalize_returns": False,
+            "optimizer": "adam",
+            "lr": 1e-3,
+            "max_norm": 1000.0,
+            "replay_size": 1_000_000,
+            "replay_ratio": 256.0,
+            "batch_size": 256,
+            "n_step": 1,
+        },
+        "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
+        "image": {"replay_size": 100_000, "replay_ratio": 64.0},
+    }

@@ -1,24 +1,27 @@
-"""What the Q-learning algorithms share: ε-greedy acting, and an update from each step's error."""
+"""What the Q-learning algorithms share: ε-greedy acting, and the optimizer. Each has its own loss."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from asyncrl.algos.algorithm import Algorithm, Presets
-from asyncrl.algos.batch import Batch
-from asyncrl.algos.context import Context
-from asyncrl.core.fields import setting
+from asyncrl.algos.algorithm import Algorithm
+from asyncrl.learning.batch import Batch
+from asyncrl.learning.context import Context
+from asyncrl.learning.stats import Stats
 from asyncrl.nets.actions import Head
+from asyncrl.nets.distributions import EpsilonGreedy
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
 
 EXPLORING = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
 
 
 def q_values(policy: Policy, batch: Batch) -> Tensor:
-    """[T, B, actions]."""
+    """Returns the [T, B, actions] Q-values."""
     return policy.outputs(batch.features(policy), batch.obs).unflatten(0, batch.rewards.shape)
 
 
@@ -29,11 +32,42 @@ def taken(q: Tensor, actions: Tensor) -> Tensor:
 class ValueBased(Algorithm):
     @dataclass(frozen=True)
     class Config:
-        epsilon: tuple[float, ...] = setting((0.01,), "final exploration rates, which the learners take in turn", 0, 1)
-        epsilon_steps: int = setting(100_000, "the steps to fall to them from 1", 1)
-        sum_losses: bool = setting(False, "sums the loss over a batch instead of averaging; an `eps` of 0.1 needs it")
+        epsilon: tuple[float, ...] = setting(
+            (0.01,), "Exploration ends at this ε. Workers take a list's values in turn.", 0, 1
+        )
+        epsilon_steps: int = setting(100_000, "ε falls linearly from 1 to its final value over this many steps.", 1)
+        sum_losses: bool = setting(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
 
     config: Config
+    epsilon: Tensor
+
+    def __init__(self, config: Config, context: Context, head: Head = "q") -> None:
+        super().__init__(config, context)
+        if not config.epsilon:
+            raise ValueError("epsilon must hold at least one value")
+        self.policy = context.policy(head)
+        self.optimizer = context.optimizer(self.policy)
+        self.register_buffer("epsilon", torch.ones(()), persistent=False)
+        self.anneal()
+
+    def anneal(self) -> float:
+        """Lowers this learner's ε towards its own final value."""
+        config, context = self.config, self.context
+        final = config.epsilon[context.index % len(config.epsilon)]
+        epsilon = final + (1 - final) * max(1 - context.steps / config.epsilon_steps, 0)
+        self.epsilon.fill_(epsilon)
+        return epsilon
+
+    def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+        policy = self.policy
+        q, state = policy.predict(obs, state)
+        return cast(EpsilonGreedy, policy.distribution).choose(q, self.epsilon), state, {}
+
+    def step(self, loss: Tensor, count: Tensor | int, q_mean: Tensor) -> Stats:
+        """Makes one update, from the mean loss over `count` steps."""
+        norm = self.optimizer.step(loss * count if self.config.sum_losses else loss)
+        return {"q_loss": loss, "q_mean": q_mean, "grad_norm": norm}
+
     presets: ClassVar[Presets] = {
         "vector": {**EXPLORING, "activation": "relu", "lr": 3e-4},
         "grid": {**EXPLORING, "epsilon_steps": 30_000},
@@ -42,31 +76,3 @@ class ValueBased(Algorithm):
         "atari-large": {**EXPLORING, "lr": 2.5e-4, "epsilon_steps": 250_000},
         "paper": {"epsilon": (0.1, 0.01, 0.5) * 3 + (0.1,), "epsilon_steps": 1_000_000, "sum_losses": True},
     }
-    epsilon: Tensor
-
-    def __init__(self, config: Config, context: Context, head: Head = "q") -> None:
-        super().__init__(config, context)
-        if not config.epsilon:
-            raise ValueError("epsilon must hold at least one rate")
-        self.policy = context.policy(head)
-        self.optimizer = context.optimizer(self.policy)
-        self.register_buffer("epsilon", torch.ones(()), persistent=False)
-        self.anneal()
-
-    def anneal(self) -> float:
-        """Lowers this learner's ε towards its own final rate."""
-        config, context = self.config, self.context
-        final = config.epsilon[context.index % len(config.epsilon)]
-        epsilon = final + (1 - final) * max(1 - context.steps / config.epsilon_steps, 0)
-        self.epsilon.fill_(epsilon)
-        return epsilon
-
-    def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        policy: Any = self.policy
-        q, state = policy.predict(obs, state)
-        return policy.distribution.choose(q, self.epsilon), state, {}
-
-    def step(self, loss: Tensor, count: Tensor | int, q_mean: Tensor) -> dict[str, Tensor | float]:
-        """One update, from the mean loss over `count` steps."""
-        norm = self.optimizer.step(loss * count if self.config.sum_losses else loss)
-        return {"q_loss": loss, "q_mean": q_mean, "grad_norm": norm}

@@ -18,6 +18,7 @@ import asyncrl
 from asyncrl.cli.flags import SETTING_FLAGS, parse
 from asyncrl.cli.progress import Progress, score, summary
 from asyncrl.core.checks import WorkerError, whole
+from asyncrl.settings.fields import Settings
 
 Row = dict[str, Any]
 
@@ -40,20 +41,21 @@ def output_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[Row, Any, Sequence[str]]:
+def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[Row, Settings, Sequence[str]]:
     with closing(Progress()) as progress:
         result = asyncrl.run(env, **options, callback=progress.training if show else None)
     row = {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}
-    return row, result.settings, result.advice
+    return row, dict(result.settings), result.advice
 
 
 def run(flags: argparse.Namespace) -> str | None:
     if flags.seeds is not None and (flags.ranks is not None or flags.seed is not None):
         raise ValueError("--seeds cannot be combined with --ranks or --seed")
+    from asyncrl.cli import launch
     from asyncrl.runs.toml import read_settings
-    from asyncrl.train import launch
-    from asyncrl.train.distributed import Distributed
+    from asyncrl.train.distributed import peers_from_environment
 
+    rank = peers_from_environment().rank
     typed = dict(flags.set) | {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}
     settings = ChainMap(typed, read_settings(flags.config) if flags.config else {})
     if flags.env_arg and isinstance(kwargs := settings.get("env_kwargs", {}), dict):
@@ -69,12 +71,12 @@ def run(flags: argparse.Namespace) -> str | None:
     if flags.ranks is not None and whole("--ranks", flags.ranks) > 1:
         row, *rest = launch.as_ranks(partial(train, flags.env), options, flags.ranks)
     else:
-        row, *rest = train(flags.env, options, show=Distributed().rank == 0)
-    return None if Distributed().rank else json.dumps(row) if flags.json else summary(row, *rest)
+        row, *rest = train(flags.env, options, show=rank == 0)
+    return None if rank else json.dumps(row) if flags.json else summary(row, *rest)
 
 
 def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more: Row, as_json: bool) -> str:
-    """The mean and the standard deviation over runs of their return, their info keys, and `names`."""
+    """Gives the mean and the standard deviation over runs of their return, their info keys, and `names`."""
     shown = ["mean_return", *dict.fromkeys(name for row in rows for name in row if "/" in name)]
     means: Row = {}
     for name in (*names, *shown):
@@ -135,10 +137,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         previous = signal.SIG_IGN  # the process is on its way out
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         code = stop.code if isinstance(stop, SystemExit) else 130
-        message, status = (
-            "interrupted" if code == 130 else "terminated",
-            code if isinstance(code, int) and code > 128 else 143,
-        )
+        message = "interrupted" if code == 130 else "terminated"
+        status = code if isinstance(code, int) and code > 128 else 143
     except (ValueError, FileExistsError) as error:
         message, status = f"error: {error}", 2
     except (WorkerError, OSError, FloatingPointError, MemoryError) as error:

@@ -3,7 +3,7 @@
 import argparse
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,53 +43,52 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True)
 
-    def command(name: str, about: str, **options: Any) -> Any:
+    def command(name: str, about: str, **options: Any) -> Callable[..., object]:
         # No abbreviations: a later flag could make one ambiguous, and so break a script.
         return commands.add_parser(name, help=about, description=about, allow_abbrev=False, **options).add_argument
 
-    pairs: dict[str, Any] = {"type": assignment, "action": "append", "default": [], "metavar": "KEY=VALUE"}
-    run = command("run", "train an agent", epilog="docs/settings.md lists the --set keys.")
-    run("env", nargs="?", metavar="ENV", help="a gymnasium id, module:Id-v0, module:factory or FILE.py:factory")
-    run("--algo", metavar="A", help="ppo (default), another of docs/algorithms.md, or your own as FILE.py:Class")
-    run("--steps", type=literal, metavar="N", help="env steps in all, a resumed run's earlier ones included")
-    run("--workers", type=literal, metavar="N", help="processes (default: by the cores); 0 is serial and repeatable")
-    run("--device", metavar="D", help="auto (default), cpu, cuda or cuda:N")
-    run("--seed", type=literal, metavar="N", help="default: random")
-    run("--target-return", type=literal, metavar="R", help="stop when the last 100 episodes' mean reaches R")
-    run("--time-limit", type=literal, metavar="SECONDS", help="stop this long after the first env step")
-    run("--set", **pairs, help="any setting; may be repeated")
-    run("--env-arg", **pairs, help="a keyword argument for the env; may be repeated")
-    run("--config", type=Path, metavar="FILE.toml", help="settings from a file; flags take precedence")
-    run("--out", type=Path, metavar="DIR", help="a folder for the settings, metrics and checkpoints")
-    run("--resume", type=Path, metavar="DIR", help="carry on with the run in DIR")
-    run("--auto-resume", action="store_true", help="carry on if --out holds a run, otherwise start one")
-    run("--init", type=Path, metavar="DIR", help="start a new run from the best weights of the one in DIR")
-    run("--ranks", type=literal, metavar="N", help="train one agent with N ranks on this machine")
-    run("--seeds", type=literal, metavar="1,2,3", help="independent runs side by side, and their mean and spread")
-    run("--json", action="store_true", help="print the summary as one JSON object")
-    run("--model", metavar="FILE.py:factory", help="your own encoder")
-    run("--wrapper", action="append", metavar="module:Name", help="wraps the env; also FILE.py:name; may be repeated")
+    pairs = {"type": assignment, "action": "append", "default": [], "metavar": "KEY=VALUE"}
+    wrappers = {"action": "append", "metavar": "module:Name"}
+    run = command("run", "This trains an agent.", epilog="docs/settings.md lists the --set keys.")
+    run("env", nargs="?", metavar="ENV", help="The env is a gymnasium id, module:Id-v0, module:name or FILE.py:name.")
+    run("--algo", metavar="A", help="The algorithm is ppo, another of docs/algorithms.md, or your FILE.py:Class.")
+    run("--steps", type=literal, metavar="N", help="The run ends after N env steps, counting those before a resume.")
+    run("--workers", type=literal, metavar="N", help="N processes step the envs. With 0, a seed repeats the run.")
+    run("--device", metavar="D", help="The trainer runs on auto (the default), cpu, cuda or cuda:N.")
+    run("--seed", type=literal, metavar="N", help="This seeds the run. It is random by default.")
+    run("--target-return", type=literal, metavar="R", help="The run stops once 100 episodes' mean return reaches R.")
+    run("--time-limit", type=literal, metavar="SECONDS", help="The run stops this long after its first env step.")
+    run("--set", **pairs, help="This gives any setting. It may be repeated.")
+    run("--env-arg", **pairs, help="The env gets this keyword argument. It may be repeated.")
+    run("--config", type=Path, metavar="FILE.toml", help="Settings are read from this file, and flags override them.")
+    run("--out", type=Path, metavar="DIR", help="The settings, metrics and checkpoints go into this folder.")
+    run("--resume", type=Path, metavar="DIR", help="The run in this folder carries on.")
+    run("--auto-resume", action="store_true", help="The run in --out carries on if there is one, or else starts.")
+    run("--init", type=Path, metavar="DIR", help="A new run starts from the best weights of the run in this folder.")
+    run("--ranks", type=literal, metavar="N", help="N ranks on this machine train one agent together.")
+    run("--seeds", type=literal, metavar="1,2,3", help="Each of these seeds gets a run of its own, side by side.")
+    run("--json", action="store_true", help="The summary is printed as one JSON object.")
+    run("--model", metavar="FILE.py:factory", help="This factory builds your own encoder.")
+    run("--wrapper", **wrappers, help="This wraps each env. It may also be FILE.py:name, and may be repeated.")
 
-    evaluate = command("eval", "score a trained policy")
-    evaluate("run", type=Path, metavar="DIR", help="a run folder, a folder of them, or a checkpoint file")
-    evaluate("--episodes", type=int, default=20, metavar="N", help="default 20")
-    evaluate("--seed", type=int, default=0, metavar="N", help="default 0")
-    evaluate("--checkpoint", choices=("best", "latest"), default="best", help="default best")
-    evaluate("--stochastic", action="store_true", help="sample actions instead of taking the best")
-    evaluate("--env", metavar="ENV", help="another env with the same spaces")
-    evaluate("--env-arg", **pairs, help="a keyword argument for the env, on top of the run's own")
-    evaluate("--video", type=Path, metavar="FILE", help="record the first episode as .mp4 or .gif")
-    evaluate("--json", action="store_true", help="print the scores as one JSON object")
-    evaluate(
-        "--max-episode-steps", type=literal, metavar="N", help="cut episodes short at this length (default 50,000)"
-    )
-    evaluate("--algo", metavar="FILE.py:Class", help="the run's own algorithm, if it has moved or is not trusted")
-    evaluate("--model", metavar="FILE.py:factory", help="likewise, its model")
-    evaluate("--wrapper", action="append", metavar="module:Name", help="in place of the run's own; may be repeated")
+    score = command("eval", "This scores a trained policy.")
+    score("run", type=Path, metavar="DIR", help="This is a run folder, a folder of them, or a checkpoint file.")
+    score("--episodes", type=int, default=20, metavar="N", help="The policy plays N episodes, 20 by default.")
+    score("--seed", type=int, default=0, metavar="N", help="This seeds the envs. It is 0 by default.")
+    score("--checkpoint", choices=("best", "latest"), default="best", help="The best checkpoint is read by default.")
+    score("--stochastic", action="store_true", help="The policy samples its actions instead of taking the best.")
+    score("--env", metavar="ENV", help="This env, which must have the same spaces, replaces the run's.")
+    score("--env-arg", **pairs, help="The env gets this keyword argument, on top of the run's own.")
+    score("--video", type=Path, metavar="FILE", help="The first episode is recorded in this .mp4 or .gif file.")
+    score("--json", action="store_true", help="The scores are printed as one JSON object.")
+    score("--max-episode-steps", type=literal, metavar="N", help="An episode is cut at N steps, 50,000 by default.")
+    score("--algo", metavar="FILE.py:Class", help="Name the run's algorithm again if it has moved or is not trusted.")
+    score("--model", metavar="FILE.py:factory", help="Name the run's model again if it has moved or is not trusted.")
+    score("--wrapper", **wrappers, help="This replaces the run's own wrappers. It may be repeated.")
 
-    plot = command("plot", "draw learning curves; runs that differ only in seed form a band")
-    plot("runs", type=Path, nargs="+", metavar="DIR", help="run folders, or folders of them")
-    plot("--x", choices=("steps", "seconds"), default="steps", help="default steps")
-    plot("--y", action="append", metavar="KEY", help="a key of metrics.jsonl (default: the return and the info keys)")
-    plot("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="default plot.png")
+    plot = command("plot", "This draws learning curves. Runs that differ only in their seed form a band.")
+    plot("runs", type=Path, nargs="+", metavar="DIR", help="These are run folders, or folders of them.")
+    plot("--x", choices=("steps", "seconds"), default="steps", help="The x axis shows steps by default.")
+    plot("--y", action="append", metavar="KEY", help="This metric gets a panel. By default the return and infos do.")
+    plot("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="The image goes to plot.png by default.")
     return top

@@ -22,10 +22,10 @@ def score(value: float | None) -> str:
 
 
 class Progress:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """Shows a bar on a terminal, and otherwise prints a line now and then."""
 
     def __init__(self, first_line: float = 0.0) -> None:
-        self.bar: Any = None
+        self.bar: tqdm | None = None
         self.terminal = sys.stderr.isatty()
         self.due = time.monotonic() + first_line
 

@@ -14,8 +14,8 @@ cdef extern from "asyncrl/core/optim.h" nogil:
     void adam_update(float*, float*, float*, float*, size_t, float, float, double, double, float, float)
 
 
-def increment(cnp.ndarray count):
-    return fetch_add(<int64_t*>count.data, 1) + 1
+def increment(cnp.ndarray count, int64_t by=1):
+    return fetch_add(<int64_t*>count.data, by) + by
 
 
 def squared_norm(cnp.ndarray grad):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from asyncrl.core.checks import Mismatch
 
 Path: TypeAlias = tuple[Hashable, ...]
 Tree: TypeAlias = "int | dict[Hashable, Tree] | tuple[Tree, ...]"  # shaped like the space, with each leaf's index
+LEAST_SIDE = 8  # An array with a shorter side is read as a vector, and not as an image.
 
 
 def label(path: Path) -> str:
@@ -37,11 +38,11 @@ class Leaf:
         return math.prod(self.shape)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """`low` and `high`, each [size]."""
+        """Returns `low` and `high`, each [size]."""
         return np.broadcast_to(self.low, self.shape).flatten(), np.broadcast_to(self.high, self.shape).flatten()
 
     def counts(self) -> list[int]:
-        """How many values each element of a discrete leaf can take."""
+        """Returns how many values each element of a discrete leaf can take."""
         return [int(high) - int(low) + 1 for low, high in zip(*self.bounds(), strict=True)]
 
 
@@ -62,7 +63,7 @@ class Space:
         return nest(self.tree, leaves)
 
     def split(self, value: Any, name: str) -> list[Any]:
-        """The leaves of a nested value, which errors call `name`."""
+        """Returns the leaves of a nested value, which errors call `name`."""
         parts = []
         for leaf in self.leaves:
             part = value
@@ -73,3 +74,35 @@ class Space:
                 raise Mismatch(f"{name}{leaf.label} is missing") from None
             parts.append(part)
         return parts
+
+
+class Image(NamedTuple):
+    rows: int
+    columns: int
+    channels: int
+    channels_first: bool
+
+
+def guess_channels(shape: tuple[int, ...]) -> str | None:
+    """Finds the channels beside two equal sides, or on the one short axis. Returns None if the shape has neither."""
+    first, middle, last = shape
+    if first != last and middle in (first, last):
+        return "first" if middle == last else "last"
+    if min(first, last) < LEAST_SIDE:
+        return "first" if first <= last else "last"
+    return None
+
+
+def image_of(leaf: Leaf, channels: str) -> Image | None:
+    """Returns the leaf's layout if it is an image. `channels` is the setting of that name."""
+    if leaf.kind != "Box" or not (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8)):
+        return None
+    if len(leaf.shape) == 2:
+        image = Image(leaf.shape[0], leaf.shape[1], 1, True)
+    else:
+        if channels == "auto":
+            channels = guess_channels(leaf.shape) or "shorter"
+        a, b, c = leaf.shape
+        first = a <= c if channels == "shorter" else channels == "first"
+        image = Image(b, c, a, True) if first else Image(a, b, c, False)
+    return image if min(image.rows, image.columns) >= LEAST_SIDE else None

@@ -14,13 +14,13 @@ Head: TypeAlias = Literal["actor-critic", "q", "dueling", "squashed", "determini
 
 
 def closed_sides(leaf: Leaf) -> np.ndarray:
-    """[2, size]: whether a Box has a lower and an upper bound. Some envs write "none" as a huge number."""
+    """Returns [2, size] flags: whether a Box has a lower and an upper bound. A huge number counts as none."""
     far = min(1e30, float(np.finfo(leaf.dtype).max)) if leaf.dtype.kind == "f" else 2.0**31 - 1
     return np.abs(np.stack(leaf.bounds()).astype(float)) < far
 
 
 class BoxActions(nn.Module):
-    """-1 and 1 map to the bounds. With one bound only, its own size gives the scale; with none, the scale is 1."""
+    """Raw actions of -1 and 1 map to the bounds. A lone bound's size gives the scale; with none, it is 1."""
 
     centre: Tensor
     reach: Tensor
@@ -65,11 +65,10 @@ class ActionDecoder(nn.ModuleList):
         parts = [BoxActions(leaf) if leaf.kind == "Box" else DiscreteActions(leaf) for leaf in space.leaves]
         super().__init__(parts)
         self.widths = [leaf.size for leaf in space.leaves]
-        self._first = (parts[0],)  # in a tuple, so that it is not registered twice
 
     def forward(self, raw: Tensor) -> list[Tensor]:
         if len(self.widths) == 1:
-            return [self._first[0].forward(raw)]
+            return [part.forward(raw) for part in self]
         return [part(x.contiguous()) for part, x in zip(self, raw.split(self.widths, 1), strict=True)]
 
 

@@ -3,38 +3,41 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-ILLEGAL = -1e9  # a logit, or a Q-value, that is never chosen; -inf would make the entropy NaN
-BOUND_WEIGHT = 0.01
+from asyncrl.nets.native import Accelerated, _cnet, can_read
+
+ILLEGAL = -1e9  # A logit or a Q-value this low is never chosen. -inf would make the entropy NaN.
+BOUND_WEIGHT = 0.01  # This weights the penalty on a Gaussian's mean for leaving the action space.
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-class Distribution(nn.Module):
+class Distribution(Accelerated):
     """Takes `size` outputs of a network for each of N observations. Log-probabilities and entropies are [N]."""
 
     size: int
 
     def mode(self, outputs: Tensor) -> Tensor:
-        """The best raw actions."""
+        """Returns the best raw actions."""
         raise NotImplementedError
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Raw actions, and their log-probabilities if it has any."""
+        """Returns raw actions, and their log-probabilities if the distribution has any."""
         return self.mode(outputs), None
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def penalty(self, outputs: Tensor) -> Tensor | float:
-        """[N], to be added to a policy-gradient loss."""
+        """Returns [N] terms to add to a policy-gradient loss."""
         return 0.0
 
 
 class Categorical(Distribution):
-    """K independent choices, for Discrete, MultiDiscrete and MultiBinary. Outputs are their logits, end to end."""
+    """Makes K independent choices, for Discrete, MultiDiscrete and MultiBinary. The outputs are their logits."""
 
     index: Tensor
     padding: Tensor
@@ -56,6 +59,9 @@ class Categorical(Distribution):
         return self._split(outputs).argmax(-1)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        if self.native and self.shape[0] == 1 and can_read(outputs) and outputs.shape[1:] == (self.size,):
+            chosen, log_probs = _cnet.sample_categorical(outputs.numpy(), torch.rand_like(outputs).numpy())
+            return torch.from_numpy(chosen), torch.from_numpy(log_probs)
         logits = self._split(outputs)
         gumbel = -(-torch.rand_like(logits).clamp(min=1e-30).log()).log()
         actions = (logits + gumbel).argmax(-1)
@@ -68,7 +74,7 @@ class Categorical(Distribution):
 
 
 class Gaussian(Distribution):
-    """Outputs are the means, and the deviations are learnt apart. `closed` is [2, K]: which sides have a bound."""
+    """The outputs are the means, and `log_std` is a parameter. `closed` is [2, K], true where a side has a bound."""
 
     closed: Tensor
 
@@ -99,7 +105,7 @@ class Gaussian(Distribution):
 
 
 class Joint(Distribution):
-    """Independent parts, for a Dict or a Tuple. Their raw actions, `widths` of each, lie side by side as floats."""
+    """Joins the independent parts of a Dict or a Tuple. Their raw actions, `widths` of each, lie side by side."""
 
     def __init__(self, parts: Sequence[Distribution], widths: Sequence[int]) -> None:
         super().__init__()
@@ -128,7 +134,7 @@ class Joint(Distribution):
 
 
 class SquashedGaussian(Distribution):
-    """tanh of a Gaussian. Outputs are the means and then the log deviations. Gradients flow through a sample."""
+    """This is tanh of a Gaussian, whose means and log deviations are the outputs. Gradients flow through a sample."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -157,7 +163,7 @@ class Deterministic(Distribution):
 
 
 class EpsilonGreedy(Distribution):
-    """Outputs are Q-values."""
+    """The outputs are Q-values."""
 
     EVALUATION_EPSILON = 0.05
 
@@ -172,6 +178,8 @@ class EpsilonGreedy(Distribution):
         return self.choose(outputs, self.EVALUATION_EPSILON), None
 
     def choose(self, q: Tensor, epsilon: Tensor | float) -> Tensor:
-        """With chance `epsilon`, any legal action; otherwise the best."""
+        """Takes a random legal action with probability `epsilon`, and otherwise the best one."""
         draws = torch.rand(len(q), self.size + 1, device=q.device)
+        if self.native and can_read(q) and can_read(draws) and q.shape[1:] == (self.size,) and not np.ndim(epsilon):
+            return torch.from_numpy(_cnet.epsilon_greedy(q.numpy(), draws.numpy(), float(epsilon), ILLEGAL / 2))
         return self.mode(torch.where(draws[:, -1:] < epsilon, draws[:, :-1] + (q > ILLEGAL / 2), q))

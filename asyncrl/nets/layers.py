@@ -1,53 +1,19 @@
-"""Stacks of dense layers and convolutions.
-
-A weight has torch's usual shape, but lies in memory as [inputs, outputs]. That is how the native kernel reads it, so
-acting always sees the live weights with no repacking.
-"""
+"""Stacks of dense layers and convolutions."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count, pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from asyncrl.core.spaces import Image
+from asyncrl.nets.blocks import GAIN, Conv, linear, orthogonal, stacked_mlps
+from asyncrl.nets.native import Accelerated
+from asyncrl.nets.native.stack import Kernel, plan_ensemble, plan_sequence
+
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
-GAIN = math.sqrt(2)
-
-
-class Image(NamedTuple):
-    rows: int
-    columns: int
-    channels: int
-    channels_first: bool
-
-
-def orthogonal(inputs: int, outputs: int, gain: float) -> Tensor:
-    return nn.init.orthogonal_(torch.empty(inputs, outputs), gain)
-
-
-def linear(inputs: int, outputs: int, gain: float = GAIN) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, device="meta")
-    layer.weight = nn.Parameter(orthogonal(inputs, outputs, gain).T)
-    layer.bias = nn.Parameter(torch.zeros(outputs))
-    return layer
-
-
-class Conv(nn.Conv2d):
-    """Gives [N, rows, columns, channels], and takes the same unless `channels_first`."""
-
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, channels_first: bool) -> None:
-        super().__init__(inputs, outputs, kernel, stride, device="meta")
-        weight = orthogonal(kernel * kernel * inputs, outputs, GAIN)
-        self.weight = nn.Parameter(weight.view(kernel, kernel, inputs, outputs).permute(3, 2, 0, 1))
-        self.bias = nn.Parameter(torch.zeros(outputs))
-        self.channels_first = channels_first
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last) if self.channels_first else x.permute(0, 3, 1, 2)
-        return super().forward(x).permute(0, 2, 3, 1)
 
 
 def activated(layer: nn.Module, width: int, activation: str, layer_norm: bool) -> list[nn.Module]:
@@ -55,7 +21,7 @@ def activated(layer: nn.Module, width: int, activation: str, layer_norm: bool) -
 
 
 def named(layers: Sequence[nn.Module]) -> OrderedDict[str, nn.Module]:
-    """`layer0`, `relu0`, `layer1` and so on, so that a weight's name does not depend on what lies between them."""
+    """Names them `layer0`, `relu0`, `layer1` and so on, so a weight's name does not depend on what lies between."""
     names: OrderedDict[str, nn.Module] = OrderedDict()
     for layer in layers:
         kind = "layer" if isinstance(layer, nn.Linear | Conv) else type(layer).__name__.lower()
@@ -63,19 +29,40 @@ def named(layers: Sequence[nn.Module]) -> OrderedDict[str, nn.Module]:
     return names
 
 
-class MLP(nn.Sequential):
+def as_floats(x: Tensor, module: nn.Module) -> Tensor:
+    """An env's raw values may be of any dtype, and take that of the module's weights."""
+    return x if x.dtype is torch.float32 else x.to(next(module.parameters()).dtype)
+
+
+class Stack(nn.Sequential, Accelerated):
+    def __init__(self, layers: Sequence[nn.Module], input_shape: tuple[int, ...]) -> None:
+        super().__init__(named(layers))
+        self.input_shape = input_shape
+        self.kernel = Kernel(plan_sequence)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            x = as_floats(x, self)
+            y = self.kernel(self, x, self.input_shape) if self.native else None
+            if y is not None:
+                return y
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class MLP(Stack):
     """Maps [N, sizes[0]] to [N, sizes[-1]]. The last layer is linear, and starts with a norm of `head_gain`."""
 
     def __init__(self, sizes: Sequence[int], activation: str, layer_norm: bool, head_gain: float) -> None:
         layers = []
         for inputs, outputs in pairwise(sizes[:-1]):
             layers += activated(linear(inputs, outputs), outputs, activation, layer_norm)
-        super().__init__(named([*layers, linear(sizes[-2], sizes[-1], head_gain)]))
-        self.input_shape: tuple[int, ...] = (sizes[0],)
+        super().__init__([*layers, linear(sizes[-2], sizes[-1], head_gain)], (sizes[0],))
 
 
-class Ensemble(nn.Module):
-    """`copies` independent MLPs, run as one batched product. Maps [N, sizes[0]] to [copies, N, sizes[-1]]."""
+class Ensemble(Accelerated):
+    """Runs `copies` independent MLPs as one batched product, from [N, sizes[0]] to [copies, N, sizes[-1]]."""
 
     def __init__(self, copies: int, sizes: Sequence[int], activation: str, layer_norm: bool, head_gain: float) -> None:
         super().__init__()
@@ -87,27 +74,31 @@ class Ensemble(nn.Module):
         self.biases = nn.ParameterList(torch.zeros(copies, 1, size) for size in sizes[1:])
         self.activation = ACTIVATIONS[activation]()
         self.layer_norm = layer_norm
+        self.input_shape = (sizes[0],)
+        self.kernel = Kernel(plan_ensemble)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.expand(len(self.weights[0]), *x.shape)
-        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            if depth:
-                x = self.activation(nn.functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
-            x = torch.baddbmm(bias, x, weight)
-        return x
+        x = as_floats(x, self)
+        if self.native and not self.layer_norm and (y := self.kernel(self, x, self.input_shape)) is not None:
+            return y
+        params = (param for pair in zip(self.weights, self.biases, strict=True) for param in pair)
+        return stacked_mlps(self._activate, x, *params)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        return self.activation(nn.functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
 
 
 def fitted(side: int, convs: Sequence[Sequence[int]]) -> tuple[int, int]:
-    """The least side from `side` up for which no convolution leaves a remainder, and the side after the last one."""
+    """Returns the least side from `side` up for which no convolution leaves a remainder, and the last output's side."""
     for _, kernel, stride in convs:
-        side = -(-(side - kernel) // stride) + 1
+        side = math.ceil((side - kernel) / stride) + 1
     last = side
     for _, kernel, stride in reversed(convs):
         side = (side - 1) * stride + kernel
     return side, last
 
 
-class CNN(nn.Sequential):
+class CNN(Stack):
     """Maps [N, image] to [N, features].
 
     `convs` holds (channels, kernel, stride); those that the image is too small for are left out. It gets the border
@@ -128,5 +119,5 @@ class CNN(nn.Sequential):
             layers += activated(conv, width, "relu", layer_norm)
             channels = width
         dense = linear(last_rows * last_columns * channels, features)
-        super().__init__(named([*layers, nn.Flatten(), *activated(dense, features, "relu", layer_norm)]))
-        self.input_shape: tuple[int, ...] = (image.channels, *image[:2]) if image.channels_first else image[:3]
+        input_shape = (image.channels, image.rows, image.columns) if image.channels_first else image[:3]
+        super().__init__([*layers, nn.Flatten(), *activated(dense, features, "relu", layer_norm)], input_shape)

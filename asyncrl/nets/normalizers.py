@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from asyncrl.core.spaces import Leaf
+from asyncrl.nets.native import Accelerated, _cnet, can_take
 
-CLIP = 10.0  # normalised values stay within this many deviations
+CLIP = 10.0  # Normalised values stay within this many standard deviations.
+SUMMABLE = (torch.uint8, torch.float32, torch.float64)  # The kernel takes the moments of these.
 
 
-class Normalizer(nn.Module):
-    """A running mean and variance of `size` values. A batch's *moments* are its count, means and variances in a row."""
+class Normalizer(Accelerated):
+    """Keeps a running mean and variance of `size` values. A batch's *moments* are its count, means and variances."""
 
     count: Tensor
     mean: Tensor
@@ -26,7 +28,9 @@ class Normalizer(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def moments(self, x: Tensor, present: Tensor | None) -> Tensor:
-        """They are summed about one of the rows, so that neither a constant nor a far offset is lost to rounding."""
+        """The moments are summed about one of the rows, so that a far offset is not lost to rounding."""
+        if self.native and present is None and can_take(x) and x.dtype in SUMMABLE:
+            return torch.from_numpy(_cnet.moments(np.ascontiguousarray(x.numpy()).reshape(-1, self.size)))
         x = x.reshape(-1, self.size).double()
         weights = x.new_ones(len(x)) if present is None else present.flatten().double()
         count = weights.sum(0, keepdim=True)
@@ -37,13 +41,17 @@ class Normalizer(nn.Module):
         return torch.cat([count, origin[0] + mean, (weights @ offsets.square() - mean * mean).clamp(min=0)])
 
     def merge(self, moments: Tensor) -> None:
-        """Chan's formula. The count is read first and written last, so Hogwild's races only lose a batch."""
-        count, mean, var = moments.split([1, self.size, self.size])
-        total = self.count + count[0]
-        share = count / total.clamp(min=1)
-        self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        self.count.copy_(total)
+        """Applies Chan's formula. The count is read first and written last, so Hogwild's races only lose a batch."""
+        running = self.count, self.mean, self.var
+        if self.native and can_take(moments) and all(x.dtype is torch.float64 for x in running):
+            _cnet.merge(moments.numpy(), *(x.numpy() for x in running))
+        else:
+            count, mean, var = moments.split([1, self.size, self.size])
+            total = self.count + count[0]
+            share = count / total.clamp(min=1)
+            self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+            self.mean.lerp_(mean, share)
+            self.count.copy_(total)
         self.refresh()
 
     def refresh(self) -> None:
@@ -51,7 +59,7 @@ class Normalizer(nn.Module):
 
 
 def inverse_root(square: Tensor, dtype: torch.dtype) -> Tensor:
-    """1 for what has never varied. No epsilon is added, since that would drown a small signal."""
+    """What has never varied gets 1. No epsilon is added, since that would drown a small signal."""
     return square.rsqrt().nan_to_num_(1, 1).clamp_(max=torch.finfo(dtype).max)
 
 
@@ -80,8 +88,12 @@ class ObsNormalizer(Normalizer):
         self.scale.copy_(inverse_root(var, self.scale.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, self.size).to(self.shift.dtype)
-        return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit).float()
+        shift, scale = self.shift, self.scale
+        plain = not x.requires_grad and x.dtype is not torch.bfloat16 and shift.dtype is scale.dtype is torch.float32
+        if self.native and plain and can_take(x):
+            return torch.from_numpy(_cnet.standardise(x.numpy(), shift.numpy(), scale.numpy(), self.limit))
+        x = x.reshape(-1, self.size).to(shift.dtype)
+        return ((x - shift) * scale).clamp(-self.limit, self.limit).float()
 
 
 class RewardNormalizer(Normalizer):

@@ -13,21 +13,23 @@ from asyncrl.nets.distributions import ILLEGAL
 from asyncrl.nets.encoders import Encoder, Obs
 from asyncrl.nets.normalizers import RewardNormalizer
 
-State: TypeAlias = Tensor | None  # the LSTM's, [B, state_size]
+State: TypeAlias = Tensor | None  # This is the LSTM's state, [B, state_size], or None without an LSTM.
 
 
 def mask_leaf(space: Space, source: str) -> Leaf | None:
-    """The part of the observation that the `mask` setting names, if it names one."""
+    """Returns the part of the observation that the `mask` setting names, if it names one."""
     return next((leaf for leaf in space.leaves if f"obs:{'.'.join(map(str, leaf.path))}" == source), None)
 
 
 class Policy(nn.Module):
-    """Maps raw observations to actions, with the normaliser included. `run` and `load` return one.
+    """A policy maps raw observations to actions, and includes their normaliser. `run` and `load` return one.
 
-    `act`, `value` and calling the module take observations as the env gives them. The other methods are for
-    algorithms, which get a policy from `Context.policy`; there, `obs` is a list of tensors, one for each leaf of the
-    space and then any action mask. `state` is the LSTM's: None at the start of an episode, and always without one.
-    `mask` is true for legal actions; one that is part of the observation is found there.
+    `act`, `value` and calling the module take `obs` as the env gives it. The other methods are for algorithms, which
+    get a policy from `Context.policy`. There, `obs` is a list with a tensor for each leaf of the observation space,
+    and then the action mask if there is one.
+
+    `state` is the LSTM's state, with a row for each observation. It is None at the start of an episode, and always
+    without an LSTM. `mask` is true for legal actions; if the mask is part of the observation, it is found there.
     """
 
     def __init__(
@@ -61,11 +63,12 @@ class Policy(nn.Module):
     def features(
         self, obs: Obs, state: State = None, first: Tensor | None = None, present: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """Features of B observations, or of T·B if `first` ([T, B]) is given, and the state after them.
+        """Returns the features of B observations, and the LSTM's state after them.
 
-        The state stands still at the steps that are not `present` ([T, B]).
+        If `first` is given, `obs` holds T steps of B envs, and the features have T·B rows. `first` is [T, B], and
+        resets the state where an episode begins. The state stands still at the steps where `present` is false.
         """
-        x = self.encoder.forward(obs)
+        x = self.encoder(obs)
         if self.lstm is None:
             return x, None
         assert state is not None
@@ -81,8 +84,8 @@ class Policy(nn.Module):
         return torch.cat([x, torch.cat(outputs)], 1), state
 
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
-        """From `features`, what the distribution takes, such as logits or Q-values, with illegal actions masked."""
-        outputs = self.actor.forward(features).float()
+        """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
+        outputs = self.actor(features).float()
         if self.head == "dueling":
             outputs = outputs - outputs.mean(1, keepdim=True) + self.values(features)[:, None]
         if len(obs) > self.obs_leaves:
@@ -90,19 +93,19 @@ class Policy(nn.Module):
         return outputs
 
     def values(self, features: Tensor) -> Tensor:
-        """[N], the critic's values of `features`, in units of normalised reward."""
+        """Returns the critic's [N] values of `features`, in units of normalised reward."""
         assert self.critic is not None
-        return self.critic.forward(features).float().squeeze(1)
+        return self.critic(features).float().squeeze(1)
 
     def predict(self, obs: Obs, state: State = None) -> tuple[Tensor, State]:
-        """`outputs` for N observations, and the state after them."""
+        """Returns the `outputs` for N observations, and the LSTM's state after them."""
         features, state = self.features(obs, state)
         return self.outputs(features, obs), state
 
     # For everyone.
 
     def forward(self, obs: Any, state: State = None, mask: Tensor | None = None) -> Any:
-        """The best actions for a batch of raw observations, as tensors. With an LSTM: (actions, state)."""
+        """Returns the best actions for a batch of raw observations, as tensors. An LSTM makes it (actions, state)."""
         parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
         outputs, state = self.predict(parts, self._state(state, parts))
         leaves = self.decoder(self.distribution.mode(outputs))
@@ -111,9 +114,9 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def act(self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = True) -> tuple[Any, Any]:
-        """An action for one raw observation, or actions for a batch, and the state for the next call.
+        """Returns an action for one raw observation, or actions for a batch, and the state for the next call.
 
-        Without `deterministic` it samples.
+        It takes the best action if `deterministic` is true, and otherwise samples one.
         """
         parts, single = self._tensors(obs)
         outputs, state = self._checked_outputs(parts, state, mask)
@@ -127,7 +130,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
-        """The expected discounted return from one raw observation, or from each of a batch."""
+        """Returns the expected discounted return from one raw observation, or from each of a batch."""
         parts, single = self._tensors(obs)
         if self.head == "actor-critic":
             values = self.values(self.features(parts, self._state(state, parts))[0])
@@ -147,7 +150,7 @@ class Policy(nn.Module):
         parts = [self._tensor(part) for part in space.split(obs, "obs")]
         single = parts[0].ndim == len(space.leaves[0].shape)
         for leaf, x in zip(space.leaves, parts, strict=True):
-            if tuple(x.shape[not single :]) != leaf.shape:
+            if tuple(x.shape if single else x.shape[1:]) != leaf.shape:
                 wanted = f"the policy takes {leaf.shape}, or a batch"
                 raise ValueError(f"obs{leaf.label} has shape {tuple(x.shape)}; {wanted}")
             if "Discrete" in leaf.kind:

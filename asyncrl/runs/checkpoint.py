@@ -5,28 +5,45 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias, TypedDict
+from typing import IO, Any, NamedTuple, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
 
+from asyncrl.core.spaces import Space
+from asyncrl.runs.metrics import Progress
 from asyncrl.runs.migrations import from_format_1
-from asyncrl.runs.plain import PlainSpace, decode, encode
+from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain
+from asyncrl.settings.fields import Settings
 
 FORMAT = 2
-AgentState: TypeAlias = dict[str, dict[str, Tensor]]  # "policy", "optimizer", and the rest as "tallies"
+AgentState: TypeAlias = dict[str, dict[str, Tensor]]  # The format names the parts "policy", "optimizer" and "tallies".
+
+
+class Header(NamedTuple):
+    """Every checkpoint of one call of `run` has these in common."""
+
+    settings: Settings
+    spaces: tuple[Space, Space]
+    own_model: bool
+    head: str
+    launch: str
 
 
 class Checkpoint(TypedDict):
-    settings: dict[str, Any]
+    settings: Settings
     spaces: tuple[PlainSpace, PlainSpace]
     own_model: bool
     head: str
     launch: str
     agent: AgentState
-    monitor: dict[str, Any]
+    monitor: Progress
     restarts: int
     best: tuple[int, float]
+
+
+def spaces_in(saved: Checkpoint) -> tuple[Space, Space]:
+    return space_from_plain(saved["spaces"][0]), space_from_plain(saved["spaces"][1])
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:

@@ -3,16 +3,18 @@
 import fcntl
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from asyncrl.core.checks import unknown
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import Checkpoint, write_atomically
-from asyncrl.runs.metrics import cut_after
+from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.toml import to_toml
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 PathLike = str | os.PathLike[str]
 FILES = LATEST, BEST, SETTINGS, METRICS = "latest.pt", "best.pt", "settings.toml", "metrics.jsonl"
@@ -24,7 +26,7 @@ def holds_run(path: Path) -> bool:
 
 
 def runs_in(path: Path) -> list[Path]:
-    """A run folder itself, or those directly inside it, such as the seeds of an experiment."""
+    """Returns the run folder itself, or those directly inside it, such as the seeds of an experiment."""
     return [path] if holds_run(path) else sorted(inner for inner in path.glob("*") if holds_run(inner))
 
 
@@ -45,8 +47,10 @@ class RunFolder:
     """Takes the folder for this process alone. Nothing of the run is written until `begin`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._key, self._made = path, path.resolve(), not path.exists()
-        self._board: Any = None
+        self.path = path
+        self._key = path.resolve()
+        self._made = not path.exists()
+        self._board: SummaryWriter | None = None
         if self._key in _held:
             raise FileExistsError(f"another run is writing to {path}")
         path.mkdir(parents=True, exist_ok=True)
@@ -74,14 +78,14 @@ class RunFolder:
 
             self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, row: Row) -> None:
         try:
             with (self.path / METRICS).open("a") as file:
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise OSError(error.errno, f"could not write {self.path / METRICS}: {error.strerror}") from None
-        for name, value in row.items() if self._board else ():
-            if value is not None:
+        for name, value in row.items():
+            if self._board and value is not None:
                 self._board.add_scalar(name, value, row["steps"])
 
     def save(self, name: str, state: Checkpoint) -> None:
@@ -96,3 +100,30 @@ class RunFolder:
                 self.path.rmdir()
         self._lock.close()
         _held.discard(self._key)
+
+
+def open_run(
+    out: PathLike | None, resume: PathLike | bool | None, launch: str, cleanup: ExitStack, *, writes: bool
+) -> tuple[Path | None, RunFolder | None, Checkpoint | None]:
+    """Returns the run's path, the folder if this rank `writes` it, and the checkpoint to resume from.
+
+    The rank that writes also decides whether it may. A folder that carries the mark `launch` is resumed unasked.
+    """
+    if resume is not None and not isinstance(resume, bool):
+        if out and Path(out).resolve() != Path(resume).resolve():
+            raise ValueError("a resumed run carries on in its own folder; to start a new one from it, use init")
+        if not holds_run(Path(resume)):
+            raise FileNotFoundError(f"{resume} holds no run to resume")
+        out = resume
+    if not out:
+        if resume:
+            raise ValueError("resuming needs the run's folder")
+        return None, None, None
+    path = Path(out)
+    folder = cleanup.enter_context(closing(RunFolder(path))) if writes else None
+    if not holds_run(path):
+        return path, folder, None
+    saved = checkpoint.read(path / LATEST) if resume or launch else None
+    if not resume and (not saved or (writes and saved["launch"] != launch)):
+        raise FileExistsError(f"{path} holds another run: resume it, or choose another folder")
+    return path, folder, saved

@@ -3,31 +3,56 @@
 import json
 import math
 import os
-import time
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-Row: TypeAlias = dict[str, Any]
-WINDOW = 100  # episodes in a mean
+from asyncrl.core.checks import WorkerError
+
+Row: TypeAlias = dict[str, Any]  # The keys are partly the user's, and a value is a number, a flag or None.
+Episode: TypeAlias = dict[str, float]
+WINDOW = 100  # A mean return is taken over this many episodes.
 PHASES = ("env", "inference", "learning", "waiting")
 
 
-@dataclass
-class Report:
-    """What a learner has done since its last report. Times are `time.monotonic()`."""
+class Report(NamedTuple):
+    """A learner sends one of these after some rollouts. Its times are those of `time.monotonic`."""
 
-    began: float = field(default_factory=time.monotonic)
-    ended: float = 0.0
-    steps: int = 0  # of the whole run
-    episodes: list[dict[str, float]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)  # the learner's totals, by what they went on
-    gauges: dict[str, float] = field(default_factory=dict)  # as they last were
-    sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # totals and counts, to be averaged
-    rewarded: bool = False  # some reward so far was not 0
-    learner: int = 0
+    learner: int
+    steps: int  # The whole run has taken this many.
+    began: float
+    ended: float
+    rewarded: bool  # Some reward so far was not 0.
+    episodes: list[Episode]  # These have ended since the last report.
+    seconds: dict[str, float]  # The learner has spent this long on each phase.
+    gauges: dict[str, float]  # These are logged as they last were.
+    peaks: dict[str, int]  # These are logged as the highest of any learner.
+    sums: dict[str, tuple[float, int]]  # These totals and counts are averaged over a row.
+
+
+class Progress(TypedDict):
+    steps: int
+    seconds: float
+    episodes: int
+    recent: list[Episode]
+
+
+class Restarts:
+    """Counts the workers that have been replaced. This call may add `allowed` to the run's `earlier` ones."""
+
+    def __init__(self, allowed: int, earlier: int, count: int = 0) -> None:
+        self.earlier = earlier
+        self.limit = earlier + allowed
+        self.count = max(count, earlier)
+
+    def on_worker_error(self, error: WorkerError) -> None:
+        """Counts a failed worker as one to replace, or raises its error if no restart is left."""
+        if self.count >= self.limit:
+            raise error
+        self.count += 1
+        print(f"asyncrl: restart {self.count} of {self.limit}: {str(error).splitlines()[0]}", file=sys.stderr)
 
 
 def finite(value: float) -> float | None:
@@ -36,7 +61,7 @@ def finite(value: float) -> float | None:
 
 
 def episode_means(episodes: Iterable[Mapping[str, float]]) -> Row:
-    """ "mean_return", "mean_length" and the user's own "info/..." keys."""
+    """Returns "mean_return", "mean_length" and the user's own "info/..." keys."""
     columns: dict[str, list[float]] = {"return": [], "length": []}
     for episode in episodes:
         for name, value in episode.items():
@@ -47,16 +72,17 @@ def episode_means(episodes: Iterable[Mapping[str, float]]) -> Row:
 
 
 class Metrics:
-    def __init__(self, target: float | None, state: Mapping[str, Any] | None = None) -> None:
-        """`state` is what an earlier attempt's `state()` returned."""
+    def __init__(self, target: float | None, state: Progress | None) -> None:
+        """`state` is what `state()` returned before the run was resumed."""
         state = state or {"steps": 0, "seconds": 0.0, "episodes": 0, "recent": []}
         self.target = target
-        self.steps: int = state["steps"]
-        self.episodes: int = state["episodes"]
-        self.recent: deque[dict[str, float]] = deque(state["recent"], WINDOW)
+        self.steps = state["steps"]
+        self.episodes = state["episodes"]
+        self.recent: deque[Episode] = deque(state["recent"], WINDOW)
         self.gauges: dict[str, float | None] = {}
         self.rewarded = False
-        self.began, self.ended = math.inf, -math.inf
+        self.began = math.inf
+        self.ended = -math.inf
         self._earlier = state["seconds"]
         self._sums: dict[str, tuple[float, int]] = {}  # since the last row
         self._means: dict[str, float | None] = {}
@@ -69,17 +95,20 @@ class Metrics:
         self.ended = max(self.ended, report.ended)
         self.recent.extend(report.episodes[-WINDOW:])
         self.rewarded |= report.rewarded
-        for name, value in report.gauges.items():
-            self.gauges[name] = finite(max(value, self.gauges.get(name) or 0) if name == "max_lag" else value)
+        self.gauges |= {name: finite(value) for name, value in report.gauges.items()}
+        self.gauges |= {name: max(value, self.gauges.get(name) or 0) for name, value in report.peaks.items()}
         for name, (total, count) in report.sums.items():
             before = self._sums.get(name, (0.0, 0))
             self._sums[name] = before[0] + total, before[1] + count
         if report.seconds:
             self._phases[report.learner] = report.seconds
 
+    def set_gauges(self, gauges: Mapping[str, float | None]) -> None:
+        self.gauges |= gauges
+
     @property
     def seconds(self) -> float:
-        """From the first env step to the last, earlier attempts included."""
+        """This is the time from the first env step to the last, counting the time before a resume."""
         return self._earlier + max(self.ended - self.began, 0)
 
     @property
@@ -107,12 +136,12 @@ class Metrics:
         totals = {phase: sum(each.get(phase, 0) for each in self._phases.values()) for phase in PHASES}
         return {phase: seconds / (sum(totals.values()) or 1) for phase, seconds in totals.items()}
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Progress:
         return {"steps": self.steps, "seconds": self.seconds, "episodes": self.episodes, "recent": list(self.recent)}
 
 
 def _rows(path: Path) -> Iterator[tuple[Row, int]]:
-    """Each row, and the offset of its end. A last line that a kill cut short is left out."""
+    """Yields each row, and the offset of its end. A last line that a kill cut short is left out."""
     with path.open("rb") as file:
         end = 0
         for number, line in enumerate(file, 1):
@@ -128,7 +157,7 @@ def _rows(path: Path) -> Iterator[tuple[Row, int]]:
 
 
 def read_metrics(path: Path) -> Iterator[Row]:
-    """A row at a time, since a long run's would not fit in memory."""
+    """Yields one row at a time, since a long run's rows would not fit in memory."""
     return (row for row, _ in _rows(path))
 
 

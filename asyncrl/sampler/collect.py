@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,53 +11,32 @@ import numpy as np
 
 from asyncrl._csampler import Op, Tape
 from asyncrl.core.checks import Mismatch, conform, same_keys, whole
+from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.layout import blank
 from asyncrl.sampler.pool import Pool, Replaced
 from asyncrl.sampler.vector import VectorEnv, guarded
 
-Columns: TypeAlias = Any  # a slice; with `by_env`, perhaps an array
-Extras: TypeAlias = Mapping[str, np.ndarray]
-# (observation leaves, columns, first, acting, t) -> (action leaves, extras). The observations are views into the ring.
-Act: TypeAlias = Callable[[list[np.ndarray], Columns, np.ndarray, np.ndarray | None, int], tuple[list[Any], Extras]]
+Columns: TypeAlias = slice | np.ndarray
+Leaves: TypeAlias = list[np.ndarray]
 
 
-@dataclass
-class Rollout:
-    """T steps of each of B envs. Every step that is `present` is a transition. The arrays belong to the caller."""
-
-    obs: Any  # [T, B, ...]; like actions, last_obs, final_obs and next_obs, it is nested as its space is
-    actions: Any  # [T, B, ...]
-    rewards: np.ndarray  # [T, B] float32
-    discounts: np.ndarray  # [T, B] float32: gamma, or 0 where an episode terminated
-    terminated: np.ndarray  # [T, B]
-    truncated: np.ndarray  # [T, B]: cut short without terminating
-    first: np.ndarray  # [T, B]: obs[t] begins an episode
-    last_obs: Any  # [B, ...]: what follows step T - 1
-    final_obs: Any  # [K, ...]: the true last observation of each truncation, in the order of `rewards[truncated]`
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # [T, B, ...]: what `act` recorded
-    episodes: list[dict[str, float]] = field(default_factory=list)  # those that ended: "return", "length", "env"
-    present: np.ndarray = field(default_factory=lambda: np.array(True))  # [T, B]: the step completes a transition
-    infos: dict[str, np.ndarray] = field(default_factory=dict)  # [T, B, ...]: each info key, and under "_key" its mask
-    next_obs: Any = None  # [T, B, ...], if asked for: what each step led to, an episode's last observation included
-
-
-class Share(NamedTuple):
-    """Envs that step together."""
+class EnvGroup(NamedTuple):
+    """These envs step together."""
 
     envs: np.ndarray
-    rows: np.ndarray  # the first of each env's
-    views: list[np.ndarray]  # all of those rows
-    columns: Columns  # where they go in a rollout
+    rows: np.ndarray  # Each env's observations start at this row of the ring.
+    obs: Leaves  # These are views of all of those rows.
+    columns: Columns  # Their slots have these columns of a rollout.
 
 
 class Collector:
-    """Makes rollouts whose observations and actions are lists of leaves.
+    """Steps a pool through rollouts: `begin`, then `observe` and `submit` for each step of each group, then `finish`.
 
-    Each worker's envs form two groups, so one steps while `act` sees the other. Columns go group by group, which
-    lets slices do the copying, unless `by_env` asks for the slots' order. Without `record`, `act` keeps the
-    observations, actions and extras itself. `info_keys` and `next_obs` are as in `collect`.
+    Each worker's envs form two groups, so one steps while the caller chooses the other's actions. Columns go group by
+    group, which lets slices do the copying, unless `by_env` asks for the slots' order. A wait raises `Replaced` if a
+    worker has been replaced; the caller then calls `resume`, and begins again.
     """
 
     def __init__(
@@ -66,7 +45,6 @@ class Collector:
         length: int,
         gamma: float,
         *,
-        record: bool = True,
         by_env: bool = False,
         info_keys: Sequence[str] = (),
         next_obs: bool = False,
@@ -74,10 +52,8 @@ class Collector:
         self.pool = pool
         self.length = length
         self.gamma = np.float32(gamma)
-        self.record = record
         self.info_keys = tuple(info_keys)
         self.next_obs = next_obs
-        self.held: dict[Hashable, np.ndarray] = {}  # by column: the records of the last move
         widths = np.diff(pool.starts)
         parity = np.zeros(len(widths), np.int64)
         if pool.workers:
@@ -91,7 +67,8 @@ class Collector:
             if len(envs):
                 span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
                 columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
-                self.groups.append(Share(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
+                self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
+        self._writer: Tape | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
         """Carries on from the envs' present state, and resets those that have none, or all of them."""
@@ -113,50 +90,34 @@ class Collector:
                 if not pool.needs_reset:
                     return
 
-    def rollout(self, act: Act, meanwhile: Callable[[int], object] | None = None) -> Rollout:
-        """`meanwhile(t)` runs while every env takes step t. If a worker is replaced, the rollout starts again."""
-        while True:
-            if self.pool.needs_reset:
-                self.resume()
-            with suppress(Replaced):
-                return self._rollout(act, meanwhile)
+    def begin(self) -> None:
+        self._writer = Tape(self.pool.board, self.length, self.columns)
 
-    def _rollout(self, act: Act, meanwhile: Callable[[int], object] | None) -> Rollout:
-        pool = self.pool
-        wait = pool.dispatcher.wait
-        submit = pool.dispatcher.submit
-        check = pool.check
-        op = Op.ROLLOUT_STEP
-        tape = Tape(pool.board, self.length, self.columns)
-        obs = [np.empty((self.length, pool.size, *x.shape[1:]), x.dtype) for x in pool.obs if self.record]
-        records: dict[Hashable, np.ndarray] = {}  # action leaves by number, and extras by name
+    def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
+        """Waits until `group.obs` is that of step t. Returns which slots begin an episode, and which of them act."""
+        pool, writer = self.pool, self._writer
+        assert writer
+        if t:
+            pool.dispatcher.wait(group.envs, pool.check)
+            writer.write(t - 1, group.envs)
+        return writer.first[t, group.columns], writer.acting[t, group.columns] if pool.can_be_absent else None
 
-        for t in range(self.length):
-            for envs, rows, views, columns in self.groups:
-                if t:
-                    wait(envs, check)
-                    tape.write(t - 1, envs)
-                acting = tape.acting[t, columns] if pool.can_be_absent else None
-                actions, extras = act(views, columns, tape.first[t, columns], acting, t)
-                if self.record:  # before the order, since the workers will overwrite what these may be views of
-                    for kept, view in zip(obs, views, strict=True):
-                        kept[t, columns] = view
-                    actions = self._record(records, actions, extras, t, columns, acting)
-                submit(envs, rows, op, actions)
-            if meanwhile:
-                meanwhile(t)
-                if pool.needs_reset:
-                    raise Replaced
-        last_obs = [np.empty((pool.size, *array.shape[1:]), array.dtype) for array in pool.obs]
-        for envs, _, views, columns in self.groups:
-            wait(envs, check)
-            tape.write(self.length - 1, envs)
-            for last, view in zip(last_obs, views, strict=True):
-                last[columns] = view
+    def submit(self, group: EnvGroup, actions: Leaves) -> None:
+        """The workers overwrite `group.obs` from now on."""
+        self.pool.dispatcher.submit(group.envs, group.rows, Op.ROLLOUT_STEP, actions)
 
+    def finish(self, obs: Sequence[Any], actions: object, extras: dict[str, Any]) -> Rollout:
+        """Waits for the last step, and adds the envs' results to what the caller has recorded."""
+        last_obs = [np.empty((self.pool.size, *array.shape[1:]), array.dtype) for array in self.pool.obs]
+        for group in self.groups:
+            self.observe(self.length, group)
+            for last, view in zip(last_obs, group.obs, strict=True):
+                last[group.columns] = view
+        tape, self._writer = self._writer, None
+        assert tape
         rollout = Rollout(
             obs=obs,
-            actions=[records.pop(index) for index in range(len(pool.action_space.leaves)) if self.record],
+            actions=actions,
             rewards=tape.rewards,
             discounts=self.gamma * ~tape.terminated,
             terminated=tape.terminated,
@@ -164,40 +125,16 @@ class Collector:
             first=tape.first[:-1],
             last_obs=last_obs,
             final_obs=[last[:0] for last in last_obs],
-            extras={str(name): record for name, record in records.items()},
+            extras=extras,
             episodes=tape.episodes,
             present=tape.present,
         )
         if self.next_obs:
-            rollout.next_obs = [
-                np.concatenate([kept[1:], last[None]]) for kept, last in zip(obs, last_obs, strict=True)
-            ]
+            rollout.next_obs = [np.concatenate([x[1:], last[None]]) for x, last in zip(obs, last_obs, strict=True)]
         if tape.notes or self.info_keys:
             self._add_finals(rollout, tape)
             self._add_reports(rollout, tape)
         return rollout
-
-    def _record(
-        self,
-        records: dict[Hashable, np.ndarray],
-        actions: list[Any],
-        extras: Extras,
-        t: int,
-        columns: Columns,
-        acting: np.ndarray | None,
-    ) -> list[np.ndarray]:
-        """Returns the actions in their space's dtype. A slot that is not acting repeats what it last recorded."""
-        count = columns.stop - columns.start if isinstance(columns, slice) else len(columns)
-        leaves = zip(self.pool.action_space.leaves, actions, strict=True)
-        actions = [conform(f"actions{leaf.label}", value, (count, *leaf.shape), leaf.dtype) for leaf, value in leaves]
-        for name, value in (*enumerate(actions), *extras.items()):
-            _store(records, name, (self.length, self.pool.size), (t, columns), _rows(name, value, count))
-            if acting is not None:
-                _store(self.held, name, (self.pool.size,), np.r_[columns][acting], np.asarray(value)[acting])
-        if acting is not None:
-            for name, held in self.held.items():
-                _store(records, name, (self.length, self.pool.size), (t, columns), held[columns])
-        return actions
 
     def _add_finals(self, rollout: Rollout, tape: Tape) -> None:
         noted = [(t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in tape.notes if finals]
@@ -229,13 +166,6 @@ class Collector:
         rollout.infos = {key: np.zeros(shape) for key in self.info_keys} | {str(key): infos[key] for key in infos}
 
 
-def _rows(name: Hashable, value: Any, count: int) -> np.ndarray:
-    array = np.asarray(value)
-    if array.shape[:1] != (count,):
-        raise Mismatch(f"extras[{name!r}] needs a row for each of {count} envs, got shape {array.shape}")
-    return array
-
-
 def _store(
     arrays: dict[Hashable, np.ndarray], name: Hashable, lead: tuple[int, ...], at: Any, rows: np.ndarray
 ) -> None:
@@ -249,41 +179,68 @@ def _store(
     array[at] = rows
 
 
-def _on_leaves(act: Callable[..., Any], pool: Pool, stateful: bool, copy: bool) -> Act:
-    """The caller's `act` as a collector's. It sees only the slots that are acting."""
-    slots = np.arange(pool.size)
-    names: list[str] | None = None  # of the extras, which every call must give
+class Caller:
+    """Collects rollouts with the `act` that was given to `collect`, which sees only the slots that are acting."""
 
-    def on_rows(views: list[np.ndarray], ids: np.ndarray, first: np.ndarray) -> tuple[list[Any], Extras]:
-        nonlocal names
-        leaves = [tuple(view) if view.dtype.hasobject else view.copy() if copy else view for view in views]
-        obs = nest(pool.layout.ring_tree, leaves)
-        result = act(obs, ids.copy(), first.copy()) if stateful else act(obs)
+    def __init__(self, collector: Collector, act: Callable[..., Any], stateful: bool, copy: bool) -> None:
+        self.collector = collector
+        self.pool = collector.pool
+        self.act = act
+        self.stateful = stateful
+        self.copy = copy
+        self.slots = np.arange(self.pool.size)
+        self.extra_names: list[str] | None = None  # Every call of `act` must give these.
+        self.held: dict[Hashable, np.ndarray] = {}  # Each slot recorded this at its last move.
+
+    def rollout(self) -> Rollout:
+        collector, pool = self.collector, self.pool
+        shape = collector.length, pool.size
+        obs = [np.empty((*shape, *x.shape[1:]), x.dtype) for x in pool.obs]
+        records: dict[Hashable, np.ndarray] = {}  # It has the actions' leaves by number, and the extras by name.
+        collector.begin()
+        for t in range(collector.length):
+            for group in collector.groups:
+                first, acting = collector.observe(t, group)
+                if pool.on_wait:
+                    pool.on_wait()  # A rollout may be long, and never wait.
+                for kept, view in zip(obs, group.obs, strict=True):
+                    kept[t, group.columns] = view
+                record = self._record(group, first, acting)
+                for name, rows in record.items():
+                    _store(records, name, shape, (t, group.columns), rows)
+                collector.submit(group, [record[index] for index in range(len(pool.action_space.leaves))])
+        actions = nest(pool.layout.action_tree, [records.pop(index) for index in range(len(pool.action_space.leaves))])
+        return collector.finish(obs, actions, {str(name): rows for name, rows in records.items()})
+
+    def _record(self, group: EnvGroup, first: np.ndarray, acting: np.ndarray | None) -> dict[Hashable, np.ndarray]:
+        """A slot that is not acting repeats what it last recorded."""
+        slots = self.slots[group.columns]
+        if acting is None:
+            return self._act(group.obs, slots, first)
+        if not self.held:
+            self.held = {index: blank(leaf, self.pool.size) for index, leaf in enumerate(self.pool.action_space.leaves)}
+        if acting.any():
+            obs = group.obs if acting.all() else [view[acting] for view in group.obs]
+            for name, rows in self._act(obs, slots[acting], first[acting]).items():
+                _store(self.held, name, self.slots.shape, slots[acting], rows)
+        return {name: held[group.columns] for name, held in self.held.items()}
+
+    def _act(self, views: Leaves, slots: np.ndarray, first: np.ndarray) -> dict[Hashable, np.ndarray]:
+        leaves = [tuple(view) if view.dtype.hasobject else view.copy() if self.copy else view for view in views]
+        obs = nest(self.pool.layout.ring_tree, leaves)
+        result = self.act(obs, slots.copy(), first.copy()) if self.stateful else self.act(obs)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("act must return (actions, extras), where extras is a dict, perhaps an empty one")
-        extras = {str(name): _rows(name, value, len(ids)) for name, value in result[1].items()}
-        names = list(extras) if names is None else names
-        same_keys(extras, names)
-        return pool.action_space.split(result[0], "actions"), extras
-
-    def on_leaves(
-        views: list[np.ndarray], columns: Columns, first: np.ndarray, acting: np.ndarray | None, t: int
-    ) -> tuple[list[Any], Extras]:
-        if pool.on_wait:
-            pool.on_wait()  # a rollout may be long, and never wait
-        if acting is None or acting.all():
-            return on_rows(views, slots[columns], first)
-        actions = [blank(leaf, len(acting)) for leaf in pool.action_space.leaves]
-        extras: dict[Hashable, Any] = {}
-        if count := int(acting.sum()):
-            chosen, given = on_rows([view[acting] for view in views], slots[columns][acting], first[acting])
-            for leaf, rows, value in zip(pool.action_space.leaves, actions, chosen, strict=True):
-                rows[acting] = conform(f"actions{leaf.label}", value, (count, *leaf.shape), leaf.dtype)
-            for name, value in given.items():
-                _store(extras, name, acting.shape, acting, value)
-        return actions, {str(name): rows for name, rows in extras.items()}
-
-    return on_leaves
+        extras = {str(name): np.asarray(value) for name, value in result[1].items()}
+        for name, rows in extras.items():
+            if rows.shape[:1] != slots.shape:
+                raise Mismatch(f"extras[{name!r}] needs a row for each of {len(slots)} envs, got shape {rows.shape}")
+        self.extra_names = list(extras) if self.extra_names is None else self.extra_names
+        same_keys(extras, self.extra_names)
+        space = self.pool.action_space
+        pairs = zip(space.leaves, space.split(result[0], "actions"), strict=True)
+        actions = [conform(f"actions{leaf.label}", x, (len(slots), *leaf.shape), leaf.dtype) for leaf, x in pairs]
+        return dict([*enumerate(actions), *extras.items()])
 
 
 def collect(
@@ -300,16 +257,16 @@ def collect(
     """Yields rollouts for ever. No env steps between them, so each comes from one version of the caller's policy.
 
     Args:
-        envs: any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are fastest, and
-            carry on from their present state; any other is reset first.
-        act: `act(obs) -> actions, extras`, where extras is a dict of arrays to record, one row for each env. It
-            sees half of the envs at a time, while the other half step, and none whose action would not be used.
-        length: T, the steps from each env.
-        gamma: fills `Rollout.discounts`.
-        seed: first resets every env, with this seed plus its number.
-        stateful: calls `act(obs, env_ids, first)` instead, for a policy with memory.
-        info_keys: the keys of each step's info that fill `Rollout.infos`. A dot goes into a nested dict.
-        next_obs: fills `Rollout.next_obs`.
+        envs: This may be any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are
+            the fastest, and carry on from their present state; any other is reset first.
+        act: `act(obs)` returns the actions, and a dict of arrays to record with one row for each env. It sees half of
+            the envs at a time, while the other half step, and never sees one whose action would not be used.
+        length: Each env takes this many steps in a rollout.
+        gamma: This discount factor fills `Rollout.discounts`.
+        seed: If it is given, every env is first reset with this seed plus the env's number.
+        stateful: If this is true, `act(obs, env_ids, first)` is called instead, which suits a recurrent policy.
+        info_keys: These keys of each step's info fill `Rollout.infos`. A dot goes into a nested dict.
+        next_obs: If this is true, `Rollout.next_obs` is filled.
     """
     if not isinstance(envs, gym.vector.VectorEnv):
         raise TypeError(f"collect needs a gymnasium VectorEnv, as make_vec returns; got {type(envs).__name__}")
@@ -326,14 +283,14 @@ def collect(
     else:  # this pool is never closed, since that would close the caller's envs
         pool = Pool([lambda num_envs: envs] * envs.num_envs, 0, options=Options(batched=True))
     collector = Collector(pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
-    on_leaves = _on_leaves(act, pool, stateful, copy=not isinstance(envs, VectorEnv) or envs.copy)
+    caller = Caller(collector, act, stateful, copy=not isinstance(envs, VectorEnv) or envs.copy)
 
     def one_rollout(envs: gym.vector.VectorEnv, seed: int | None) -> Rollout:
         collector.resume(seed, restart=isinstance(envs, VectorEnv) and envs._hand_over(collector))
-        rollout = collector.rollout(on_leaves)
+        rollout = caller.rollout()
         names = ["obs", "last_obs", "final_obs", "next_obs"] if next_obs else ["obs", "last_obs", "final_obs"]
         nested = {name: nest(pool.layout.ring_tree, getattr(rollout, name)) for name in names}
-        return replace(rollout, actions=nest(pool.layout.action_tree, rollout.actions), **nested)
+        return replace(rollout, **nested)
 
     def rollouts(seed: int | None) -> Iterator[Rollout]:
         take = guarded(one_rollout) if isinstance(envs, VectorEnv) else one_rollout

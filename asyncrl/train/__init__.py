@@ -1,1 +1,1 @@
-"""Who runs where: Hogwild, the trainer, replay, many ranks; run folders and checkpoints."""
+"""Which process runs what: `run`, the training loop of each mode, ranks, and evaluation."""

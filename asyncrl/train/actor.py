@@ -1,119 +1,142 @@
 """Acting: from the ring to `Algorithm.act` and back, keeping on the device what the learner will need."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.rollout import Rollout
+from asyncrl.learning.batch import Batch, Ends
+from asyncrl.learning.device import Device
 from asyncrl.nets.encoders import Obs
-from asyncrl.nets.policy import State
-from asyncrl.train.backends.cpu import Device
+from asyncrl.nets.policy import Policy, State
+from asyncrl.sampler.collect import Collector
 
-# What `act` gave for some slots, each [N, ...]: its extras by name, and these, which no name can clash with.
-Record = dict[str, Tensor]
-ACTIONS, STATE, NEXT_STATE = " actions", " state", " next state"
+Act = Callable[[Obs, State], tuple[Tensor, State, dict[str, Tensor]]]
 
 
-class Acted(NamedTuple):
-    """A whole rollout's, each [T, B, ...]."""
+class Move(NamedTuple):
+    """`act` gave these for one group of slots. Each tensor is [N, ...]."""
 
-    obs: Obs
-    record: Record
-    version: float  # the mean of the updates made before each action
-    oldest: int
-    follows: bool  # no steps were dropped between the last rollout and this one
-
-
-def per_row(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.view(-1, *[1] * (like.ndim - 1))
+    actions: Tensor
+    extras: dict[str, Tensor]
+    state: State
+    next_state: State
 
 
 class Actor:
-    """A collector's `act`: one upload and one wait for each call. The learner keeps `version` up to date."""
+    """Collects rollouts: call `step` for each t from 0, and then `finish`. Each `act` costs one upload and one wait."""
 
-    def __init__(self, algorithm: Algorithm, device: Device) -> None:
-        self.algorithm = algorithm
+    def __init__(self, act: Act, policy: Policy, collector: Collector, device: Device) -> None:
+        self.collector = collector
         self.device = device
-        self.decoder = algorithm.policy.decoder
-        self.state_size = algorithm.policy.state_size
-        self.dtypes = [leaf.dtype for leaf in algorithm.policy.action_space.leaves]
-        self.version = 0
         self.seconds = 0.0
-        self._calls: list[tuple[Obs, Record, int]] = []
-        self._previous: dict[int, Record] = {}  # by a group's first column
-        self._follows = False
+        self._act = act
+        self._decoder = policy.decoder
+        self._state_size = policy.state_size
+        self._leaves = collector.pool.action_space.leaves
+        self._obs: list[Obs] = []
+        self._moves: list[Move] = []
+        self._last_moves: list[Move | None] = [None] * len(collector.groups)
 
-    def __call__(
-        self, views: list[np.ndarray], columns: slice, first: np.ndarray, acting: np.ndarray | None, t: int
-    ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    def step(self, t: int) -> None:
+        """Chooses the actions of step t, and sends them to the envs. It does not wait for the envs to take them."""
+        collector = self.collector
+        if t == 0:
+            collector.begin()
+            self._obs.clear()
+            self._moves.clear()
+        for index, group in enumerate(collector.groups):
+            first, acting = collector.observe(t, group)
+            collector.submit(group, self._infer(index, group.obs, first, acting))
+
+    def _infer(
+        self, group: int, views: list[np.ndarray], first: np.ndarray, acting: np.ndarray | None
+    ) -> list[np.ndarray]:
         start, device = time.perf_counter(), self.device
-        if t == 0 and columns.start == 0 and self._calls:  # a worker was replaced, and the rollout starts again
-            self._calls.clear()
-            self._follows = False
         with device.working(), torch.set_grad_enabled(False):
-            if acting is None and not self.state_size:
+            if acting is None and not self._state_size:
                 obs = device.upload(views)
-                record, actions = device.call(self._act, obs, None)
+                move, actions = device.call(self._move, obs, None)
             else:
-                *obs, starts, moves = device.upload([*views, first, np.ones_like(first) if acting is None else acting])
-                record, actions = device.call(self._carry_on, obs, starts, moves, self._previous.get(columns.start))
-                self._previous[columns.start] = record
+                *obs, starts, moving = device.upload([*views, first, np.ones_like(first) if acting is None else acting])
+                move, actions = device.call(self._move_or_wait, obs, starts, moving, self._last_moves[group])
+                self._last_moves[group] = move
             # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
             on_host = device.download(actions)
-        self._calls.append((obs, record, self.version))
-        leaves = [x.numpy().astype(dtype, copy=False) for x, dtype in zip(on_host, self.dtypes, strict=True)]
+        self._obs.append(obs)
+        self._moves.append(move)
+        leaves = [x.numpy().astype(leaf.dtype, copy=False) for x, leaf in zip(on_host, self._leaves, strict=True)]
         self.seconds += time.perf_counter() - start
-        return leaves, {}
+        return leaves
 
-    def _act(self, obs: Obs, state: State) -> tuple[Record, list[Tensor]]:
-        result = self.algorithm.act(obs, state)
-        if not self._calls:
+    def _move(self, obs: Obs, state: State) -> tuple[Move, list[Tensor]]:
+        result = self._act(obs, state)
+        if not self._moves:
             self._check(result, len(obs[0]))
         actions, next_state, extras = result
-        record = {**extras, ACTIONS: actions}
-        if state is not None and next_state is not None:
-            record |= {STATE: state, NEXT_STATE: next_state}
-        return record, self.decoder.forward(actions)
+        return Move(actions, dict(extras), state, None if state is None else next_state), self._decoder.forward(actions)
 
-    def _carry_on(
-        self, obs: Obs, first: Tensor, acting: Tensor, previous: Record | None
-    ) -> tuple[Record, list[Tensor]]:
-        """A slot that is not acting waits for its last move's outcome, and so repeats that move's record."""
+    def _move_or_wait(self, obs: Obs, first: Tensor, acting: Tensor, last: Move | None) -> tuple[Move, list[Tensor]]:
+        """A slot that is not acting waits for its last move's outcome, and so repeats that move."""
+
+        def newest(new: Tensor | None, old: Tensor) -> Tensor | None:
+            return new if new is None else torch.where(acting.view(-1, *[1] * (new.ndim - 1)), new, old)
+
         state = None
-        if self.state_size:
-            state = previous[NEXT_STATE] if previous else first.new_zeros(len(first), self.state_size).float()
-            state = state * ~first[:, None]
-        record, actions = self._act(obs, state)
-        if previous:
-            record = {name: torch.where(per_row(acting, x), x, previous[name]) for name, x in record.items()}
-        return record, actions
+        if self._state_size:
+            state = last.next_state if last else None
+            state = first.new_zeros(len(first), self._state_size).float() if state is None else state * ~first[:, None]
+        move, actions = self._move(obs, state)
+        return move if last is None else tree_map(newest, move, last), actions
 
     def _check(self, result: object, rows: int) -> None:
-        name, shape = type(self.algorithm).__name__, (rows, self.algorithm.context.action_size)
+        name = getattr(self._act, "__qualname__", "act")
+        shape = rows, sum(leaf.size for leaf in self._leaves)
         if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)):
-            raise ValueError(f"{name}.act must return (actions, state, extras), where extras is a dict")
+            raise ValueError(f"{name} must return (actions, state, extras), where extras is a dict")
         actions, state, extras = result
         if not isinstance(actions, Tensor) or actions.shape != shape:
-            raise ValueError(f"{name}.act must give a tensor of {shape} actions, got {getattr(actions, 'shape', '')}")
-        if self.state_size and state is None:
-            raise ValueError(f"{name}.act must return the next state, since lstm is set")
+            raise ValueError(f"{name} must give a tensor of {shape} actions, got {getattr(actions, 'shape', '')}")
+        if self._state_size and state is None:
+            raise ValueError(f"{name} must return the next state, since lstm is set")
         for key, value in extras.items():
             if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
-                raise ValueError(f"{name}.act's extras[{key!r}] must be a tensor with a row for each of {rows} envs")
+                raise ValueError(f"{name}'s extras[{key!r}] must be a tensor with a row for each of {rows} envs")
 
-    def finish(self, length: int) -> Acted:
-        """Hands over the rollout. Within a step the groups came in the order of their columns."""
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """Within a step, the groups came in the order of their columns."""
+        return torch.cat(list(parts)).unflatten(0, (self.collector.length, -1))
 
-        def joined(parts: Sequence[Tensor]) -> Tensor:
-            return torch.cat(list(parts)).unflatten(0, (length, -1))
+    @torch.no_grad()
+    def finish(self) -> Rollout:
+        """Returns the rollout. Its observations, actions and extras are the tensors that are on the device already."""
+        moves = self._moves
+        with self.device.working():
+            obs = [self._joined(leaf) for leaf in zip(*self._obs, strict=True)]
+            actions = self._joined([move.actions for move in moves])
+            extras = {name: self._joined([move.extras[name] for move in moves]) for name in moves[0].extras}
+        self._obs.clear()
+        return self.collector.finish(obs, actions, extras)
 
-        obs, records, versions = zip(*self._calls, strict=True)
-        record = {name: joined([each[name] for each in records]) for name in records[0]}
-        leaves = [joined(leaf) for leaf in zip(*obs, strict=True)]
-        acted = Acted(leaves, record, sum(versions) / len(versions), versions[0], self._follows)
-        self._calls, self._follows = [], True
-        return acted
+    @torch.no_grad()
+    def on_device(self, rollout: Rollout) -> Batch:
+        """Uploads the rest of the rollout that has just finished, and adds the LSTM's states."""
+        ends = [np.concatenate(pair) for pair in zip(rollout.last_obs, rollout.final_obs, strict=True)]
+        arrays = rollout.rewards, rollout.discounts, rollout.first, rollout.present, np.flatnonzero(rollout.truncated)
+        with self.device.working():
+            rewards, discounts, first, present, truncated, *end_obs = self.device.upload([*arrays, *ends])
+            state = end_state = None
+            if self._state_size:
+                _, _, before, after = zip(*self._moves, strict=True)
+                states, next_states = self._joined(before), self._joined(after)
+                state = states[0]
+                last = torch.where(present[-1, :, None], next_states[-1], states[-1])
+                end_state = torch.cat([last, next_states.flatten(0, 1)[truncated]])
+        flags = first, present if self.collector.pool.can_be_absent else None
+        end = Ends(end_obs, end_state, truncated)
+        return Batch(rollout.obs, rollout.actions, rewards, discounts, *flags, state, rollout.extras, end)

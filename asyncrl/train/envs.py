@@ -1,7 +1,7 @@
 """The envs as a run sees them: Atari preprocessed, wrapped as the user asked, and with training's checks."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,27 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncrl.core.checks import WorkerError
-from asyncrl.core.fields import pick
 from asyncrl.core.spaces import Leaf, Space
+from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import lost_keys
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, is_atari
 from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
 from asyncrl.sampler.pool import Pool
+from asyncrl.settings.fields import Settings, pick
+from asyncrl.settings.schema import AtariConfig, EnvConfig, RunConfig
 from asyncrl.train import user_code
-from asyncrl.train.settings import AtariConfig, EnvConfig, RunConfig
 
 Tasks = Sequence[EnvLike]
 
 
 class Probe(NamedTuple):
-    """What one env shows of itself."""
+    """One env has shown this much of itself."""
 
     spaces: tuple[Space, Space]
     mask: str
-    left_out: list[str]
-    info_keys: set[str]
+    agents: int
+    warnings: list[str]
+    advice: list[str]
+    restarts: Restarts
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Envs:
 
     factories: list[Factory]
     options: Options
+    atari: bool
+    frame_stack: int  # This is above 1 if an observation is known to be a stack of frames.
 
     def open(self, count: int, workers: int, *, first: int = 0, **options: Any) -> Pool:
         factories = [self.factories[index % len(self.factories)] for index in range(first, first + count)]
@@ -46,22 +50,25 @@ class Envs:
     def capped(self, max_episode_steps: int) -> "Envs":
         return replace(self, options=replace(self.options, max_episode_steps=max_episode_steps))
 
-    def probe(self, run: RunConfig, on_worker_error: Callable[[WorkerError], None]) -> Probe:
+    def probe(self, run: RunConfig, restarts: Restarts) -> Probe:
         """Builds one env in a worker, since some simulators cannot be built twice in a process, or before a fork."""
-        options: dict[str, Any] = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": on_worker_error}
-        with closing(self.open(1, min(run.workers, 1), **options)) as pool:
+        options = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": restarts.on_worker_error}
+        with closing(self.open(1, min(run.workers, 1), first=0, **options)) as pool:
             spaces = pool.observation_space, pool.action_space
+            unseen = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
+            advice = []
             maskable = not pool.mask and all(leaf.kind != "Box" for leaf in spaces[1].leaves)
-            found = Probe(spaces, pool.mask, pool.left_out, pool.info_keys() if maskable else set())
+            if maskable and "action_mask" in pool.info_keys():
+                advice.append("The env's info has an action_mask that is not used: try --set mask=info:action_mask.")
             pool.close(graceful=True)
-        return found
+        return Probe(spaces, pool.mask, pool.traits.agents, unseen, advice, restarts)
 
 
 def as_tasks(env: EnvLike | Tasks | None) -> Tasks:
     return list(env) if isinstance(env, list | tuple) else [env] if env else []  # type: ignore[list-item]
 
 
-def is_game(tasks: Tasks, settings: Mapping[str, Any]) -> bool:
+def is_atari_game(tasks: Tasks, settings: Settings) -> bool:
     """An Atari id gets the native preprocessing, unless its RAM or its own vector env is asked for."""
     config = pick(EnvConfig, settings)
     specs = [find_spec(task) for task in tasks]
@@ -75,27 +82,28 @@ def _wrapped(factory: Factory, wrappers: list[Callable[[Any], Any]], **kwargs: A
     return env
 
 
-def envs_for(tasks: Tasks, settings: Mapping[str, Any]) -> Envs:
+def envs_for(tasks: Tasks, settings: Settings) -> Envs:
     config = pick(EnvConfig, settings)
     if both := set(config.info_last) & set(config.info_sum):
         raise ValueError(f"{sorted(both)} cannot be in both info_last and info_sum")
     if config.batched and len(tasks) > 1:
         raise ValueError("batched takes one env, and not a list")
-    if is_game(tasks, settings):
-        atari = pick(AtariConfig, settings)
-        frames: dict[str, Any] = {"size": atari.frame_size, "stack": atari.frame_stack}
-        frames |= {"life_loss": atari.life_loss, "fire_on_reset": atari.fire_on_reset}
-        factories = [atari_factory(task, config.env_kwargs, **frames) for task in tasks]
+    atari = pick(AtariConfig, settings) if is_atari_game(tasks, settings) else None
+    if atari:
+        frames = partial(atari_factory, size=atari.frame_size, stack=atari.frame_stack, life_loss=atari.life_loss)
+        factories = [frames(task, config.env_kwargs, fire_on_reset=atari.fire_on_reset) for task in tasks]
     else:
         factories = [factory_for(task, config.env_kwargs, batched=config.batched) for task in tasks]
     if wrappers := [user_code.load(name) for name in config.wrappers]:
         factories = [partial(_wrapped, factory, wrappers) for factory in factories]
-    logged: dict[str, Any] = {"info_last": config.info_last, "info_sum": config.info_sum}
-    return Envs(factories, Options(batched=config.batched, strict=True, mask=config.mask, **logged))
+    options = Options(
+        batched=config.batched, strict=True, mask=config.mask, info_last=config.info_last, info_sum=config.info_sum
+    )
+    return Envs(factories, options, atari is not None, atari.frame_stack if atari and not wrappers else 1)
 
 
-def remembered(saved: Mapping[str, Any], tasks: Tasks, given: Mapping[str, Any]) -> tuple[Tasks, dict[str, Any]]:
-    """A stored run's envs, arguments and wrappers, under those that are given again. Stored names are vetted."""
+def remembered(saved: Settings, tasks: Tasks, given: Settings) -> tuple[Tasks, Settings]:
+    """Returns a stored run's envs, arguments and wrappers, except for those that are given again."""
     before = pick(EnvConfig, saved)
     if not (tasks or before.env):
         raise ValueError("this run's env was made in Python: pass it again as env=")
@@ -106,14 +114,14 @@ def remembered(saved: Mapping[str, Any], tasks: Tasks, given: Mapping[str, Any])
             raise ValueError(f"{text}: pass that again in env_kwargs=")
         warnings.warn(f"{text}, so the factory does not get that", stacklevel=2)
         kwargs = {key: value for key, value in kwargs.items() if key not in lost}
-    tasks = tasks or [user_code.vetted(str(name), "env") for name in as_tasks(before.env)]
+    tasks = tasks or [user_code.trusted(str(name), "env") for name in as_tasks(before.env)]
     if (wrappers := given.get("wrappers")) is None:
-        wrappers = tuple(user_code.vetted(name, "wrapper") for name in before.wrappers)
+        wrappers = tuple(user_code.trusted(name, "wrapper") for name in before.wrappers)
     return tasks, {"env_kwargs": {**kwargs, **given.get("env_kwargs", {})}, "wrappers": wrappers}
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
-    """What a network depends on; if `exact`, also what the numbers mean to it."""
+    """Describes what a network depends on, and with `exact` also what the numbers mean to it."""
     text = f"{leaf.label} {leaf.kind}{leaf.shape if leaf.kind == 'Box' else tuple(leaf.counts())}".strip()
     low, high = leaf.bounds()
     if not exact:
@@ -126,8 +134,8 @@ def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
     return text + (" of whole numbers" if leaf.dtype.kind != "f" and (action or leaf.dtype == np.uint8) else "")
 
 
-def difference(ours: tuple[Space, Space], saved: tuple[Space, Space], *, exact: bool) -> str:
-    """How an env's spaces differ from a checkpoint's, or ""."""
+def space_difference(ours: tuple[Space, Space], saved: tuple[Space, Space], *, exact: bool) -> str:
+    """Says how an env's spaces differ from a checkpoint's, or returns "" if they do not."""
     for action, name in enumerate(("observations", "actions")):
         now, then = (
             [(leaf.path, _outline(replace(leaf, path=()), bool(action), exact)) for leaf in each[action].leaves]

@@ -1,34 +1,55 @@
-"""Loading a trained policy, and scoring it."""
+"""Loading a trained policy, and scoring it over whole episodes: afterwards, or beside a run."""
 
+import math
+import os
+import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
-from asyncrl.core.fields import pick
+from asyncrl.core.child import Worker
+from asyncrl.core.group import Group
 from asyncrl.core.host import cpu_count
-from asyncrl.nets.policy import Policy
-from asyncrl.runs import checkpoint as files
+from asyncrl.core.store import Store
+from asyncrl.learning.device import CPU, Placement
+from asyncrl.nets.encoders import Obs
+from asyncrl.nets.policy import Policy, State
+from asyncrl.runs.checkpoint import Checkpoint, read, spaces_in
 from asyncrl.runs.folder import PathLike, checkpoint_path
+from asyncrl.runs.metrics import Episode, Row, episode_means
+from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
-from asyncrl.train import envs, state, user_code
-from asyncrl.train.guest import borrowed
-from asyncrl.train.plan import build, spaces_in
-from asyncrl.train.scoring import MAX_EPISODE_STEPS, MOST_ENVS, envs_to_a_process, play
-from asyncrl.train.settings import RunConfig
+from asyncrl.sampler.pool import Pool
+from asyncrl.settings.fields import pick
+from asyncrl.settings.schema import RunConfig
+from asyncrl.torch import publish, pull, state_arrays
+from asyncrl.train import user_code
+from asyncrl.train.actor import Actor
+from asyncrl.train.agent import build, host_state_restored, restore
+from asyncrl.train.envs import as_tasks, envs_for, remembered, space_difference
+from asyncrl.train.setup import Setup
 from asyncrl.train.user_code import Model
 
+MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
+MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
 
-def _algorithm(saved: files.Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
+
+def _agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
     settings = saved["settings"]
-    kind = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
-    found = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
-    with borrowed():
-        algorithm = build(kind, settings, spaces_in(saved), found)
-        state.restore(algorithm, saved["agent"], weights_only=True)
-    return algorithm.eval()
+    algorithm = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
+    factory = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
+    with host_state_restored():
+        agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, Placement())
+        restore(agent, saved["agent"], weights_only=True)
+    return agent.eval()
 
 
 def load(
@@ -38,15 +59,15 @@ def load(
     model: Model | str | None = None,
     algo: str | type[Algorithm] | None = None,
 ) -> Policy:
-    """A trained policy, on the CPU. It needs no simulator.
+    """Returns a trained policy, on the CPU. It needs no simulator.
 
     Args:
-        run: a run folder, or a checkpoint file.
-        checkpoint: "best" or "latest".
-        model: the run's own, if it had one that cannot be found by its name.
-        algo: likewise.
+        run: This is a run folder, or a checkpoint file.
+        checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
+        model: Pass the run's own model again if it had one that cannot be found by its name.
+        algo: Pass the run's own algorithm again if it cannot be found by its name.
     """
-    return _algorithm(files.read(checkpoint_path(run, checkpoint)), model, algo).policy
+    return _agent(read(checkpoint_path(run, checkpoint)), model, algo).policy
 
 
 def evaluate(
@@ -65,64 +86,143 @@ def evaluate(
     wrappers: Sequence[str] | None = None,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     callback: Callable[[dict[str, int]], object] | None = None,
-) -> dict[str, Any]:
+) -> Row:
     """Plays whole episodes with a run's policy, on its own env with its own arguments and wrappers.
 
-    Returns "episodes", "mean_return", "std_return", "mean_length", "returns", "cut" and the run's "info/..." keys.
+    The result has "episodes", "mean_return", "std_return", "mean_length", "returns", "cut" and any "info/..." keys.
 
     Args:
-        run: a run folder, or a checkpoint file.
-        episodes: how many; they are shared out over up to 8 envs in advance.
-        seed: of the envs, and of the policy's sampling.
-        checkpoint: "best" or "latest".
-        deterministic: takes the best action; False samples.
-        env: another env with the same spaces. Needed if the run's was a Python factory.
-        env_kwargs: on top of the run's own.
-        model: the run's own, if it had one that cannot be found by its name.
-        workers: processes. By default none holds more envs than one did in training.
-        video: an .mp4 or .gif file for the first episode. The env must take render_mode="rgb_array".
-        algo: the run's own, if it cannot be found by its name.
-        wrappers: in place of the run's own.
-        max_episode_steps: an episode that gets this long is cut short, and counted in "cut".
-        callback: gets the "episodes" and "steps" so far, before each step.
+        run: This is a run folder, or a checkpoint file.
+        episodes: This many episodes are shared out in advance over up to 8 envs.
+        seed: This seeds the envs, and the policy's sampling.
+        checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
+        deterministic: The policy takes its best action if this is true, and otherwise samples one.
+        env: This env, which must have the same spaces, replaces the run's. It is needed if that was a Python factory.
+        env_kwargs: These arguments go on top of the run's own.
+        model: Pass the run's own model again if it had one that cannot be found by its name.
+        workers: This many processes step the envs. By default none of them holds more envs than one did in training.
+        video: The first episode is recorded in this .mp4 or .gif file. The env must take render_mode="rgb_array".
+        algo: Pass the run's own algorithm again if it cannot be found by its name.
+        wrappers: These replace the run's own wrappers.
+        max_episode_steps: An episode that gets this long is cut short, and counted in "cut".
+        callback: Before each step, it gets a dict of the "episodes" and the "steps" so far.
     """
-    episodes, seed = whole("episodes", episodes), whole("seed", seed, 0)
-    saved = files.read(checkpoint_path(run, checkpoint))
-    algorithm, config = _algorithm(saved, model, algo), pick(RunConfig, saved["settings"])
+    episodes = whole("episodes", episodes)
+    seed = whole("seed", seed, 0)
+    saved = read(checkpoint_path(run, checkpoint))
+    agent = _agent(saved, model, algo)
+    config = pick(RunConfig, saved["settings"])
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
-    tasks, remembered = envs.remembered(saved["settings"], envs.as_tasks(env), given)
-    own_envs = envs.envs_for(tasks, saved["settings"] | remembered).capped(
-        whole("max_episode_steps", max_episode_steps)
-    )
-    most = envs_to_a_process(config, algorithm.hogwild)
-    count = min(
-        episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), MOST_ENVS * len(tasks) if config.workers else most
-    )
+    tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)
+    envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
+    most = _envs_to_a_process(config, agent.hogwild)
+    count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
     if workers is None:
-        workers = max(cpu_count(), -(-count // most)) if config.workers else 0
-    with borrowed(), ExitStack() as cleanup:
-        pool = own_envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
+        workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
+    with host_state_restored(), ExitStack() as cleanup:
+        pool = envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
         cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
-        if difference := envs.difference((pool.observation_space, pool.action_space), spaces_in(saved), exact=True):
+        if difference := space_difference((pool.observation_space, pool.action_space), spaces_in(saved), exact=True):
             raise ValueError(difference)
-        film = cleanup.enter_context(_film(Path(video), pool.metadata.get("render_fps", 30))) if video else None
+        writer = (
+            cleanup.enter_context(_video_writer(Path(video), pool.metadata.get("render_fps", 30))) if video else None
+        )
 
-        def on_step(played: list[list[dict[str, float]]], steps: int) -> None:
-            if film and not played[0]:
-                film.append_data(pool.render_first())
+        def on_step(played: list[list[Episode]], steps: int) -> None:
+            if writer and not played[0]:
+                writer.append_data(pool.render_first())
             if callback:
                 callback({"episodes": sum(map(len, played)), "steps": steps})
 
-        return play(algorithm.policy, pool, episodes, seed, deterministic, on_step)
+        return _play(agent.policy, pool, episodes, seed, deterministic, on_step)
 
 
-def _film(path: Path, fps: float) -> Any:
+def _video_writer(path: Path, fps: float) -> Any:
     if path.suffix not in (".mp4", ".gif"):
         raise ValueError(f"a video must be an .mp4 or a .gif file, got {path}")
     try:
         import imageio.v2 as imageio
     except ImportError:
         raise ValueError("a video needs imageio: pip install 'imageio[ffmpeg]'") from None
-    pace: Any = {"fps": fps, "macro_block_size": 2} if path.suffix == ".mp4" else {"duration": 1000 / fps, "loop": 0}
-    return imageio.get_writer(path, **pace)
+    timing: Any = {"fps": fps, "macro_block_size": 2} if path.suffix == ".mp4" else {"duration": 1000 / fps, "loop": 0}
+    return imageio.get_writer(path, **timing)
+
+
+def _envs_to_a_process(run: RunConfig, hogwild: bool) -> int:
+    """A process gets as many envs as it had in training, since a simulator may allow no more."""
+    return run.num_envs if hogwild else math.ceil(run.num_envs / max(run.workers, 1))
+
+
+def _play(
+    policy: Policy,
+    pool: Pool,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    on_step: Callable[[list[list[Episode]], int], object] = lambda played, steps: None,
+) -> Row:
+    """Each slot plays a fixed quota, since taking the first episodes to end would favour short ones.
+
+    Before each step, `on_step` gets each slot's episodes so far, and the steps that they have all taken.
+    """
+
+    def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+        outputs, state = policy.predict(obs, state)
+        return policy.distribution.mode(outputs) if deterministic else policy.distribution.sample(outputs)[0], state, {}
+
+    quotas = [len(range(slot, episodes, pool.size)) for slot in range(pool.size)]
+    played: list[list[Episode]] = [[] for _ in quotas]
+    torch.default_generator.manual_seed(seed)
+    actor = Actor(act, policy, Collector(pool, 1, 1.0), CPU)
+    actor.collector.resume(seed)
+    steps = 0
+    while any(len(done) < quota for done, quota in zip(played, quotas, strict=True)):
+        on_step(played, steps)
+        steps += pool.size
+        actor.step(0)
+        for episode in actor.finish().episodes:
+            slot = int(episode["env"])
+            if len(played[slot]) < quotas[slot]:
+                played[slot].append(episode)
+            elif pool.can_be_absent and steps > pool.size * (pool.options.max_episode_steps or MAX_EPISODE_STEPS):
+                # An agent that has never joined a game in all this time hands its quota on.
+                for other in (other for other, done in enumerate(played) if not done):
+                    quotas[slot], quotas[other] = quotas[slot] + quotas[other], 0
+    kept = [episode for done in played for episode in done]
+    returns = [episode["return"] for episode in kept]
+    spread = {"std_return": float(np.std(returns)), "returns": returns}
+    return {"episodes": len(kept), **episode_means(kept), **spread, "cut": sum(each.get("cut") == 1 for each in kept)}
+
+
+def _keep_evaluating(setup: Setup, policy: Policy, store: Store, worker: Worker) -> None:
+    os.nice(10)
+    run = setup.run
+    count = min(run.eval_episodes, MOST_ENVS, _envs_to_a_process(run, setup.algorithm.hogwild))
+    version = 0
+    with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
+        while True:
+            version = pull(store, policy, newer_than=version)
+            scores = _play(policy, pool, run.eval_episodes, run.seed, deterministic=True)
+            worker.send({"eval_return": scores["mean_return"]})
+            time.sleep(run.log_seconds)
+
+
+class BackgroundEvaluator:
+    """A process of low priority scores the newest weights. The run never waits for it."""
+
+    def __init__(self, setup: Setup, policy: Policy) -> None:
+        self.policy = policy
+        self.store = Store(state_arrays(policy))
+        self.group = Group(partial(_keep_evaluating, setup, policy, self.store), 1, seed=setup.run.seed)
+
+    def exchange(self, weights: dict[str, Tensor]) -> dict[str, float | None]:
+        """Publishes the weights, and returns the newest score, if one has come."""
+        self.policy.load_state_dict(weights)
+        publish(self.store, self.policy)
+        self.group.poll()
+        return self.group.inbox[0].popleft() if self.group.inbox[0] else {}
+
+    def close(self) -> None:
+        self.group.close()
+        self.store.close()

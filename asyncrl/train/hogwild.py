@@ -1,6 +1,5 @@
 """Hogwild mode: every process acts, learns, and writes to the shared weights with no lock."""
 
-import copy
 import math
 import pickle
 import time
@@ -10,63 +9,117 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import WorkerError
 from asyncrl.core.child import Worker, describe, dumps
 from asyncrl.core.group import Group
 from asyncrl.core.host import bind
+from asyncrl.learning.device import relocate
+from asyncrl.learning.peers import Peers
+from asyncrl.learning.target import Target
 from asyncrl.runs.checkpoint import AgentState
-from asyncrl.runs.metrics import Report
+from asyncrl.runs.metrics import Episode, Report, Restarts
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
-from asyncrl.train.backends.cpu import Device
-from asyncrl.train.distributed import Distributed
-from asyncrl.train.job import Job, Restarts
-from asyncrl.train.learner import Learner, start
-from asyncrl.train.state import SharedState, snapshot
+from asyncrl.train.actor import Actor
+from asyncrl.train.agent import host_state_restored, snapshot
+from asyncrl.train.learner import Learner
+from asyncrl.train.setup import Setup
 
 REPORT_SECONDS = 0.05
 
 
-def actor_learner(
-    job: Job, shared: SharedState, counters: SharedArrays, pool: Pool, rank: int
-) -> Generator[Report, None, None]:
-    """One worker's loop. Alone, it reports every update, so that a run stops at a repeatable step."""
-    run, algorithm, context = job.config, job.algorithm, job.algorithm.context
-    device, alone = Device(), Distributed(alone=True)
-    context.index, context.steps = rank, int(counters["steps"])
-    start(algorithm, device, alone)
-    shared.attach(algorithm)
-    seed = job.seed(rank, pool.size, context.steps)
-    learner = Learner(job, pool, device, alone, counters, seed)
-    collector = Collector(pool, run.rollout, context.rewards.gamma, record=False)
-    collector.resume(seed)
-    pool.waited = 0.0
-    report, due = Report(learner=rank), 0.0
+class SharedState:
+    """Holds the one copy of all that the workers learn. `agent` gives the first values.
+
+    Each process keeps a private copy of the weights that an optimizer updates. All else is shared in place: the
+    optimizers' moments, the targets, the normalisers and any other buffer.
+    """
+
+    def __init__(self, agent: Algorithm, steps: int) -> None:
+        tensors = dict(self._shared(agent))
+        tensors |= {f"{index}/weights": each.weights for index, each in enumerate(agent.context.optimizers)}
+        self.arrays = SharedArrays({name: np.zeros(x.nbytes // 8 + 1, np.int64) for name, x in tensors.items()})
+        self.counters = SharedArrays({"steps": steps, "updates": 0})
+        for name, tensor in tensors.items():
+            self._view(name, tensor).copy_(tensor.detach())
+
+    def _view(self, name: str, tensor: Tensor) -> Tensor:
+        return relocate(tensor, torch.from_numpy(self.arrays[name]).view(tensor.dtype))
+
+    def attach(self, agent: Algorithm) -> None:
+        for name, tensor in self._shared(agent):
+            tensor.data = self._view(name, tensor)
+        for index, optimizer in enumerate(agent.context.optimizers):
+            optimizer.share(self._view(f"{index}/weights", optimizer.weights))
+
+    def push(self, agent: Algorithm) -> None:
+        """Copies in each buffer that the user's model has replaced, instead of changing it in place."""
+        for name, buffer in agent.named_buffers():
+            if name in self.arrays and buffer.data_ptr() != self.arrays[name].ctypes.data:
+                self._view(name, buffer).copy_(buffer.detach())
+
+    @staticmethod
+    def _shared(agent: Algorithm) -> Iterator[tuple[str, Tensor]]:
+        optimizers = agent.context.optimizers
+        private = {id(param) for each in optimizers for param in each.parameters()}
+        followers = {id(x) for each in agent.modules() if isinstance(each, Target) for x in each.parameters()}
+        private |= {id(x) for x in agent.parameters() if not x.requires_grad} - followers  # These never change.
+        for name, tensor in agent.state_dict(keep_vars=True).items():
+            if id(tensor) not in private:
+                private.add(id(tensor))
+                yield name, tensor
+        for index, optimizer in enumerate(optimizers):
+            yield from ((f"{index}/{name}", tensor) for name, tensor in optimizer.state.items())
+
+    def close(self) -> None:
+        self.arrays.close()
+        self.counters.close()
+
+
+def act_and_learn(setup: Setup, agent: Algorithm, shared: SharedState, pool: Pool) -> Generator[Report, None, None]:
+    """This is one worker's loop. Alone, it reports every update, so that a run stops at a repeatable step."""
+    run, context, counters = setup.run, agent.context, shared.counters
+    collector = Collector(pool, run.rollout, context.rewards.gamma)
+    collector.resume(context.placement.seed)
+    actor = Actor(agent.act, agent.policy, collector, context.device)
+    learner = Learner(agent, run.algo, actor, counters)
+    episodes: list[Episode] = []
+    report_at = 0.0
     while counters["steps"] < run.steps:
-        rollout = collector.rollout(learner.actor)
-        learner.take(rollout)
-        learner.learn()
-        report.episodes += rollout.episodes
+        for t in range(run.rollout):
+            actor.step(t)
+        rollout = actor.finish()
+        learner.start(rollout)
+        learner.update()
+        episodes += rollout.episodes
         row_due = run.log_steps and context.every(run.log_steps)
-        if not run.workers or row_due or time.monotonic() >= due or counters["steps"] >= run.steps:
-            if algorithm.policy.encoder.model is not None:
-                shared.push(algorithm)
-            yield learner.fill(report)
-            report, due = Report(learner=rank), report.ended + REPORT_SECONDS
-    if report.episodes:
-        yield learner.fill(report)
+        if not run.workers or row_due or time.monotonic() >= report_at or counters["steps"] >= run.steps:
+            if setup.model:
+                shared.push(agent)
+            yield learner.report(episodes)
+            episodes = []
+            report_at = time.monotonic() + REPORT_SECONDS
+    if episodes:
+        yield learner.report(episodes)
 
 
-def _work(job: Job, shared: SharedState, counters: SharedArrays, worker: Worker) -> None:
-    run = job.config
-    if run.pin:
+def _work(setup: Setup, shared: SharedState, worker: Worker) -> None:
+    if setup.run.pin:
         bind(worker.rank)
-    first = worker.rank * run.num_envs
-    pool = job.envs.open(run.num_envs, 0, first=first, inside=worker, first_number=first)
+    first = worker.rank * setup.run.num_envs
+    pool = setup.envs.open(setup.run.num_envs, 0, first=first, inside=worker, first_number=first)
     worker.cleanup.callback(pool.close)
+    with host_state_restored():  # Every worker builds the same agent, and then explores with a seed of its own.
+        agent = setup.build_agent(Peers(), worker=worker.rank, steps=int(shared.counters["steps"]))
+    shared.attach(agent)
     try:
-        for report in actor_learner(job, shared, counters, pool, worker.rank):
+        for report in act_and_learn(setup, agent, shared, pool):
             worker.send(report)
             while worker.channel.poll():
                 worker.send(_answer(pool, worker))
@@ -75,7 +128,7 @@ def _work(job: Job, shared: SharedState, counters: SharedArrays, worker: Worker)
 
 
 def _answer(pool: Pool, worker: Worker) -> tuple[str, Any]:
-    """An error's text, or "" and the result."""
+    """Returns an error's text, or else "" and the result."""
     try:
         method, args, kwargs = pickle.loads(worker.channel.recv_bytes())
         return "", getattr(pool, method)(*args, **kwargs)
@@ -83,38 +136,22 @@ def _answer(pool: Pool, worker: Worker) -> tuple[str, Any]:
         return describe(f"worker {worker.rank}", error), None
 
 
-class Hogwild:
-    """`processes` ends the workers, and `cleanup` frees the shared weights."""
+class LearnerProcesses:
+    """The parent's side of the workers: it takes their reports, replaces those that fail, and reaches their envs."""
 
-    def __init__(self, job: Job, restarts: Restarts, processes: ExitStack, cleanup: ExitStack) -> None:
-        run = self.config = job.config
+    def __init__(self, group: Group, num_envs: int, restarts: Restarts) -> None:
+        self.group = group
+        self.num_envs = num_envs
         self.restarts = restarts
-        self.mirror = copy.deepcopy(job.algorithm)  # through which this process reads what the workers have learnt
-        start(self.mirror, Device(), Distributed(alone=True))
-        self.shared = SharedState(self.mirror)
-        cleanup.enter_context(self.shared.arrays)
-        self.shared.attach(self.mirror)
-        counters = cleanup.enter_context(SharedArrays({"steps": job.steps, "updates": 0}))
         self._reports: deque[Report] = deque()
         self._answers: dict[int, tuple[str, Any]] = {}
-        if run.workers:
-            task = partial(_work, job, self.shared, counters)
-            self.group = Group(task, run.workers, seed=job.seed(0, 0, job.steps), start="auto", stall=run.stall_limit)
-            processes.push(lambda kind, *_: self.group.close(graceful=kind is None))
-        else:
-            self.pool = job.envs.open(run.num_envs, 0)
-            processes.callback(self.pool.close)
-            self._alone = processes.enter_context(closing(actor_learner(job, self.shared, counters, self.pool, 0)))
 
-    def __iter__(self) -> Iterator[Report]:
-        if not self.config.workers:
-            yield from self._alone
-            return
+    def reports(self) -> Iterator[Report]:
         while self.group.channels or self._reports:
             if not self._reports:
                 self._poll()
-            # An empty one, so that the time limit holds while no env answers.
-            yield self._reports.popleft() if self._reports else Report(began=math.inf)
+            # An empty report lets the time limit hold while no env answers.
+            yield self._reports.popleft() if self._reports else Report(0, 0, math.inf, 0.0, False, [], {}, {}, {}, {})
 
     def _poll(self) -> None:
         try:
@@ -132,8 +169,6 @@ class Hogwild:
 
     def _ask(self, method: str, args: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[Any]:
         """Calls a method of each worker's pool, between two of its rollouts. A worker that has ended gives nothing."""
-        if not self.config.workers:
-            return [getattr(self.pool, method)(*args[0], **kwargs)]
         self._answers.clear()
         for rank in self.group.channels:
             self.group.send(rank, dumps((method, args[rank], kwargs)))
@@ -144,18 +179,47 @@ class Hogwild:
             raise WorkerError(error)
         return [result for _, result in answers]
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        parts = self._ask("call", [(name, *args)] * max(self.config.workers, 1), kwargs)
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        parts = self._ask("call", [(name, *args)] * len(self.group.inbox), kwargs)
         return tuple(value for part in parts for value in part)
 
     def set_attr(self, name: str, values: Any) -> None:
-        each, workers = self.config.num_envs, max(self.config.workers, 1)
+        each, workers = self.num_envs, len(self.group.inbox)
         if not isinstance(values, list | tuple):
             values = [values] * (each * workers)
         if len(values) != each * workers:
             raise ValueError(f"set_attr needs one value for each of the {each * workers} envs, got {len(values)}")
         self._ask("set_attr", [(name, values[rank * each : (rank + 1) * each]) for rank in range(workers)], {})
 
+
+class Hogwild:
+    """This process reads what the workers have learnt through `agent`. With no workers, that agent learns itself.
+
+    `processes` ends the workers, and `cleanup` frees the shared weights.
+    """
+
+    def __init__(
+        self, setup: Setup, agent: Algorithm, restarts: Restarts, processes: ExitStack, cleanup: ExitStack
+    ) -> None:
+        run = setup.run
+        self.agent = agent
+        shared = cleanup.enter_context(closing(SharedState(agent, setup.steps)))
+        shared.attach(agent)
+        self.envs: LearnerProcesses | Pool
+        if run.workers:
+            seed = setup.env_seed(0, setup.steps)
+            group = Group(partial(_work, setup, shared), run.workers, seed=seed, start="auto", stall=run.stall_limit)
+            processes.push(lambda kind, *_: group.close(graceful=kind is None))
+            self.envs = LearnerProcesses(group, run.num_envs, restarts)
+            self._reports = self.envs.reports()
+        else:
+            self.envs = processes.enter_context(closing(setup.envs.open(run.num_envs, 0)))
+            self._reports = processes.enter_context(closing(act_and_learn(setup, agent, shared, self.envs)))
+
+    def train(self) -> Iterator[Report]:
+        return self._reports
+
     def state(self) -> AgentState:
-        self.shared.pull(self.mirror)
-        return snapshot(self.mirror, Device())
+        for optimizer in self.agent.context.optimizers:
+            optimizer.pull()
+        return snapshot(self.agent)

@@ -1,26 +1,123 @@
-"""`asyncrl.run`: what the command line does."""
+"""`asyncrl.run`: resolve the settings, build the agent, train, and record."""
 
+import copy
 import hashlib
+import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.signals import Signals
+from asyncrl.nets.native import use_kernel
+from asyncrl.nets.policy import Policy
 from asyncrl.runs import checkpoint, toml
-from asyncrl.runs.checkpoint import Checkpoint
-from asyncrl.runs.folder import LATEST, SETTINGS, PathLike, RunFolder, checkpoint_path, holds_run
+from asyncrl.runs.checkpoint import AgentState, Header
+from asyncrl.runs.folder import SETTINGS, PathLike, checkpoint_path, open_run, replay_path
+from asyncrl.runs.metrics import Restarts, Row
+from asyncrl.runs.recorder import Recorder
 from asyncrl.sampler.factories import EnvLike
-from asyncrl.train.attempt import Attempt, Result
-from asyncrl.train.distributed import Distributed, launch_id
-from asyncrl.train.envs import as_tasks
-from asyncrl.train.guest import Signals, borrowed
-from asyncrl.train.job import Restarts
-from asyncrl.train.plan import Request, plan
-from asyncrl.train.saver import Saver
-from asyncrl.train.user_code import Model
+from asyncrl.settings.fields import Settings
+from asyncrl.train.agent import host_state_restored, snapshot
+from asyncrl.train.distributed import LostRank, launch_id, peers_from_environment
+from asyncrl.train.envs import Tasks, as_tasks
+from asyncrl.train.evaluate import BackgroundEvaluator
+from asyncrl.train.hogwild import Hogwild
+from asyncrl.train.setup import Setup, resolve_setup
+from asyncrl.train.trainer import TimeUp, Trainer
+from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
+
+
+@dataclass(frozen=True)
+class Result:
+    """`run` returns this.
+
+    Attributes:
+        steps: The agent took this many actions, counting those before a resume.
+        seconds: This much time passed from the first env step to the last.
+        steps_per_second: This is `steps` divided by `seconds`.
+        episodes: This many whole episodes ended.
+        mean_return: This is the mean unclipped return of the last 100 of them, or None if there were none.
+        reached_target: This tells whether that mean is at least `target_return`.
+        metrics: This is the last row of metrics, which has the figures above and the algorithm's own.
+        time_shares: These fractions of the time went on "env" (stepping envs, or waiting for them), "inference",
+            "learning" and "waiting" (for other ranks).
+        settings: This holds the value of every setting.
+        policy: This is the trained network, on the CPU.
+        advice: If the run stalled or collapsed, these sentences say what the diagnostics show and what to try.
+    """
+
+    steps: int
+    seconds: float
+    steps_per_second: float
+    episodes: int
+    mean_return: float | None
+    reached_target: bool
+    metrics: Row = field(repr=False)
+    time_shares: dict[str, float] = field(repr=False)
+    settings: Mapping[str, Any] = field(repr=False)
+    policy: Policy = field(repr=False)
+    advice: Sequence[str] = field(default=(), repr=False)
+
+
+class Run:
+    """A callback that takes two arguments gets this as its second, to reach the policy and the envs.
+
+    The envs are closed by the time of the last row. From then on `call` returns nothing, and `set_attr` does nothing.
+    """
+
+    def __init__(self, agent: Algorithm) -> None:
+        self._policy = copy.deepcopy(agent.policy).eval()
+        use_kernel(self._policy, False)
+        self._last_state = snapshot(agent)
+        self._mode: Trainer | Hogwild | None = None
+
+    @contextmanager
+    def _attached(self, mode: Trainer | Hogwild, processes: ExitStack, signals: Signals) -> Iterator[None]:
+        """However the block ends, the workers are ended, and only then are the last weights taken."""
+        self._mode = mode
+        try:
+            with processes:
+                try:
+                    yield
+                finally:
+                    signals.hold()
+        finally:
+            self._mode = None
+            self._last_state = mode.state()
+
+    def _state(self) -> AgentState:
+        return self._mode.state() if self._mode else self._last_state
+
+    @property
+    def policy(self) -> Policy:
+        """This is a copy of the policy with the newest weights, on the CPU."""
+        self._policy.load_state_dict(self._state()["policy"])
+        return self._policy
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute of each, and returns the results.
+
+        Args:
+            name: This is the name of the method or the attribute.
+            args: The method gets these positional arguments.
+            kwargs: The method gets these keyword arguments.
+        """
+        return self._mode.envs.call(name, *args, **kwargs) if self._mode else ()
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute of every env.
+
+        Args:
+            name: This is the name of the attribute.
+            values: A list or a tuple gives each env its own value. Anything else is given to all of them.
+        """
+        if self._mode:
+            self._mode.envs.set_attr(name, values)
 
 
 def run(
@@ -44,40 +141,125 @@ def run(
     """Trains an agent. A signal to end the job saves a checkpoint, and then raises KeyboardInterrupt or SystemExit.
 
     Args:
-        env: a gymnasium id, "module:Id-v0", "module:factory", "FILE.py:factory" or a factory; or a list of them, for
-            several tasks with the same spaces. A resumed run remembers named ones.
-        algo: a built-in algorithm's name ("ppo" by default), "FILE.py:Class", or a subclass of `Algorithm`.
-        steps: the run's total, earlier attempts included.
-        workers: processes; 0 runs everything in this one, repeatably.
-        device: "auto", "cpu", "cuda" or "cuda:N", for the trainer.
-        seed: random by default.
-        target_return: stops once the last 100 episodes' mean reaches it.
-        time_limit: stops this many seconds after this call's first env step.
-        env_kwargs: passed to `gymnasium.make` or to the factory.
-        settings: any key of docs/settings.md, or of the algorithm's `Config`.
-        model: `model(observation_space)` gives a module from a batch of observations to [batch, features]. It may be
-            named as "FILE.py:factory".
-        out: a folder for the settings, metrics and checkpoints. It must not hold another run.
-        resume: a run folder to carry on in; or True, to carry on in `out` if it holds a run.
-        init: a run folder or checkpoint whose weights a new run starts from.
-        callback: gets each row of metrics, and a `Run` too if it needs two arguments. True from it stops the run.
+        env: This is a gymnasium id, "module:Id-v0", "module:factory", "FILE.py:factory" or a factory. A list of them
+            trains on several tasks with the same spaces. A resumed run remembers the envs that have names.
+        algo: This is a built-in algorithm's name ("ppo" by default), "FILE.py:Class", or a subclass of `Algorithm`.
+        steps: The run ends after this many env steps in all, counting those before a resume.
+        workers: This many processes step the envs. With 0, everything runs in this process, and a seed repeats it.
+        device: The trainer runs on "auto", "cpu", "cuda" or "cuda:N".
+        seed: This seeds the network, the actions and the envs. It is random by default.
+        target_return: The run stops once the mean return of the last 100 episodes reaches this.
+        time_limit: The run stops this many seconds after this call's first env step.
+        env_kwargs: These are passed to `gymnasium.make` or to the factory.
+        settings: This may hold any key of docs/settings.md, or of the algorithm's `Config`.
+        model: `model(observation_space)` builds your own encoder, from a batch of observations to [batch, features].
+            It may be named as "FILE.py:factory".
+        out: The settings, metrics and checkpoints go into this folder, which must not hold another run.
+        resume: The run in this folder carries on. With True, the run in `out` carries on if there is one.
+        init: A new run starts from the weights of this run folder or checkpoint.
+        callback: It gets each row of metrics, and a `Run` too if it needs two arguments. Returning True stops the run.
     """
-    named: dict[str, Any] = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
+    named: Settings = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
     named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs}
-    layers = settings.maps if isinstance(settings, ChainMap) else [dict(settings or {})]
-    given = ChainMap({name: value for name, value in named.items() if value is not None}, *layers)
-    request = Request(as_tasks(env), given, model)
-    distributed, launch = Distributed(), _launch(request)
-    with Signals() as signals, borrowed(), _memory_errors(), ExitStack() as cleanup:
-        path, folder, resumed = _open_folder(out, resume, launch, distributed, cleanup)
+    sources = settings.maps if isinstance(settings, ChainMap) else [dict(settings or {})]
+    given = ChainMap({name: value for name, value in named.items() if value is not None}, *sources)
+    tasks = as_tasks(env)
+    peers = peers_from_environment()
+    launch = _launch_mark(tasks, given)
+    with Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
+        path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"]) if path and resumed else {}
         if edits and folder:
             print(f"asyncrl: {SETTINGS} has been edited; taking its {', '.join(edits)}", file=sys.stderr)
         initial = checkpoint.read(checkpoint_path(init, "best")) if init and not resumed else None
-        restarts = Restarts(0, resumed["restarts"] if resumed else 0)
-        planned = plan(request, resumed, edits, initial, distributed, restarts)
-        saver = Saver(planned, resumed, folder, restarts, launch)
-        return Attempt(planned, saver, path, distributed, callback).train(signals, cleanup)
+        setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
+
+        agent = setup.build_agent(peers)
+        unused = setup.unused_settings(agent)
+        if peers.rank == 0:
+            setup.announce(unused, [*given.maps, edits])
+
+        handle = Run(agent)
+        used = {name: value for name, value in setup.settings.items() if name not in unused}
+        header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
+        restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
+        recorder = Recorder(header, handle._state, resumed, restarts, folder)
+        replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
+        if not recorder.metrics.reached_target and setup.steps < setup.run.steps:
+            _train(setup, agent, recorder, handle, _with_run(callback, handle), replay_file, signals, cleanup)
+
+        row = recorder.row()
+        return Result(
+            steps=row["steps"],
+            seconds=row["seconds"],
+            steps_per_second=row["steps_per_second"],
+            episodes=row["episodes"],
+            mean_return=row["mean_return"],
+            reached_target=row["reached_target"],
+            metrics=row,
+            time_shares=recorder.metrics.time_shares(),
+            settings={name: each.default for name, each in BUILT_IN_FIELDS.items()} | used,
+            policy=handle.policy,
+            advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
+        )
+
+
+def _train(
+    setup: Setup,
+    agent: Algorithm,
+    recorder: Recorder,
+    handle: Run,
+    callback: Callable[[Row], object],
+    replay_file: Path | None,
+    signals: Signals,
+    cleanup: ExitStack,
+) -> None:
+    """Trains until something stops the run, and leaves a last row and a last checkpoint however it ends."""
+    peers = agent.context.placement.peers
+    with ExitStack() as processes:
+        evaluator = None
+        if setup.run.eval_episodes and peers.rank == 0:
+            evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policy)))
+        mode = (Hogwild if agent.hogwild else Trainer)(setup, agent, recorder.restarts, processes, cleanup)
+        if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
+            mode.restore_replay(replay_file)
+        failed = True
+        try:
+            with handle._attached(mode, processes, signals):
+                for report in mode.train():
+                    row = recorder.record(report)
+                    stop = recorder.metrics.reached_target or recorder.time_is_up()
+                    if row and callback(row):
+                        stop = True
+                    if row and evaluator:
+                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()["policy"]))
+                    if peers.total(int(stop)):
+                        break
+            failed = False
+        except (TimeUp, LostRank) as error:
+            # A rank whose envs stand still leaves when the time is up, which is no failure for the others either.
+            if isinstance(error, LostRank) and not recorder.time_is_up():
+                raise
+            failed = False
+        finally:
+            last_row = recorder.finish(failed)
+            if isinstance(mode, Trainer) and replay_file and recorder.metrics.steps > setup.steps:
+                mode.save_replay(replay_file)
+    if last_row:
+        callback(last_row)
+
+
+def _with_run(callback: Callable[..., object] | None, handle: Run) -> Callable[[Row], object]:
+    """Passes the `Run` to a callback that cannot do without a second argument."""
+    if callback is None:
+        return lambda row: None
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        return lambda row: callback(row, handle)
+    except ValueError:  # A built-in function may have no signature to read.
+        pass
+    return callback
 
 
 @contextmanager
@@ -91,32 +273,8 @@ def _memory_errors() -> Iterator[None]:
         raise MemoryError(f"the network or its batch is too large. {remedy}. {str(error).splitlines()[0]}") from None
 
 
-def _launch(request: Request) -> str:
-    """Marks a folder as one torchrun job's own, which its restarts may resume unasked."""
-    plain = {key: value for key, value in request.settings.items() if isinstance(value, str | float | int)}
-    command = [task for task in request.tasks if isinstance(task, str)], sorted({**plain, "steps": 0}.items())
+def _launch_mark(tasks: Tasks, given: Mapping[str, object]) -> str:
+    """Marks a folder as one torchrun job's own, which that job's restarts may resume unasked."""
+    plain = {key: value for key, value in given.items() if isinstance(value, str | float | int)}
+    command = [task for task in tasks if isinstance(task, str)], sorted({**plain, "steps": 0}.items())
     return (job := launch_id()) and hashlib.sha256(repr((job, command)).encode()).hexdigest()
-
-
-def _open_folder(
-    out: PathLike | None, resume: PathLike | bool | None, launch: str, distributed: Distributed, cleanup: ExitStack
-) -> tuple[Path | None, RunFolder | None, Checkpoint | None]:
-    """Rank 0 alone writes the folder, and decides whether it may; every rank reads the checkpoint."""
-    required = resume is not None and not isinstance(resume, bool)
-    if required and out and Path(out).resolve() != Path(resume).resolve():  # type: ignore[arg-type]
-        raise ValueError("a resumed run carries on in its own folder; to start a new one from its weights, use init")
-    where: Any = resume if required else out
-    if not where:
-        if resume:
-            raise ValueError("resuming needs the run's folder")
-        return None, None, None
-    path = Path(where)
-    if required and not holds_run(path):
-        raise FileNotFoundError(f"{path} holds no run to resume")
-    folder = cleanup.enter_context(closing(RunFolder(path))) if distributed.rank == 0 else None
-    if not holds_run(path):
-        return path, folder, None
-    saved = checkpoint.read(path / LATEST) if resume or launch else None
-    if not resume and (not saved or (folder and saved["launch"] != launch)):
-        raise FileExistsError(f"{path} holds another run: resume it, or choose another folder")
-    return path, folder, saved

@@ -1,132 +1,142 @@
-"""Trainer mode: workers step envs, and this process does all the inference and the learning."""
+"""Trainer mode: workers step the envs, and this process does all the inference and the learning."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from asyncrl.algos import BUILT_IN
+from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.arrays import SharedArrays
+from asyncrl.learning import cuda
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
-from asyncrl.runs.metrics import Report
+from asyncrl.runs.metrics import Report, Restarts
 from asyncrl.sampler.collect import Collector
-from asyncrl.train import backends, state
-from asyncrl.train.backends.cpu import Device
-from asyncrl.train.distributed import Distributed
-from asyncrl.train.job import Job, Restarts
-from asyncrl.train.learner import Learner, start
-from asyncrl.train.settings import TrainerConfig
+from asyncrl.sampler.pool import Replaced
+from asyncrl.settings.fields import pick
+from asyncrl.settings.schema import TrainerConfig
+from asyncrl.train.actor import Actor
+from asyncrl.train.agent import restore, snapshot
+from asyncrl.train.distributed import local_share
+from asyncrl.train.learner import Learner
+from asyncrl.train.setup import Setup
+from asyncrl.train.user_code import is_built_in
 
 
 class TimeUp(Exception):
     """The time limit has passed in the middle of a wait for the envs."""
 
 
-def _check_time(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise TimeUp
+class Deadline:
+    def __init__(self) -> None:
+        self._time = math.inf
+
+    def start(self, seconds: float | None) -> None:
+        self._time = time.monotonic() + (seconds or math.inf)
+
+    def check(self) -> None:
+        if time.monotonic() > self._time:
+            raise TimeUp
 
 
 class Trainer:
-    """Learns from one rollout while it collects the next, spreading the updates evenly over the env steps.
+    """Learns from one rollout while it collects the next, and spreads the updates evenly over the env steps.
 
-    The schedule does not depend on timing. So the lag is under two rollouts' updates, a replay ratio holds
-    whichever side is slower, and all ranks reach each all-reduce together. One thread does both jobs, since two
-    would fight for the GIL.
+    The schedule does not depend on timing. So the lag is under two rollouts' updates, a replay ratio holds whichever
+    side is slower, and all ranks reach each all-reduce together. One thread does both jobs, since two would fight for
+    the GIL.
 
-    `processes` ends the workers, and `cleanup` frees the device, once the last checkpoint has been taken from it.
+    `processes` ends the workers. `cleanup` frees the device later, once the last checkpoint has been taken from it.
     """
 
     def __init__(
-        self,
-        job: Job,
-        config: TrainerConfig,
-        distributed: Distributed,
-        restarts: Restarts,
-        processes: ExitStack,
-        cleanup: ExitStack,
+        self, setup: Setup, agent: Algorithm, restarts: Restarts, processes: ExitStack, cleanup: ExitStack
     ) -> None:
-        run, algorithm = job.config, job.algorithm
-        self.job = job
-        self.config = config
-        self.distributed = distributed
-        self.pool = job.envs.open(
+        self.run = run = setup.run
+        self.config = pick(TrainerConfig, setup.settings)
+        self.peers = peers = agent.context.placement.peers
+        seed = agent.context.placement.seed
+        deadline = Deadline()
+        self.envs = pool = setup.envs.open(
             run.num_envs,
             run.workers,
-            first=distributed.rank * run.num_envs,
-            seed=job.seed(distributed.rank, run.num_envs, job.steps),
+            first=peers.rank * run.num_envs,
+            seed=setup.env_seed(peers.rank * run.num_envs, setup.steps),
             pin=run.pin,
             stall_limit=run.stall_limit,
             on_worker_error=restarts.on_worker_error,
+            on_wait=deadline.check,
         )
-        processes.push(lambda kind, *_: self.pool.close(graceful=kind is None))
-        self.seed = job.seed(distributed.rank, self.pool.size, job.steps)
+        processes.push(lambda kind, *_: pool.close(graceful=kind is None))
 
-        # Only now that the template has forked may CUDA and gloo start.
-        weights = sum(param.numel() for param in algorithm.parameters())
-        place, why = backends.choose_device(config.device, weights, distributed.local_rank)
-        if distributed.rank == 0:
-            print(f"asyncrl: training on {place} ({why})", file=sys.stderr)
-        own_code = type(algorithm) not in BUILT_IN.values() or algorithm.policy.encoder.model is not None
-        graphs = not own_code if config.graphs == "auto" else config.graphs
-        self.device = backends.open_device(place, bf16=config.bf16, graphs=graphs, seed=self.seed)
-        cleanup.callback(self.device.close)
-        processes.push(lambda kind, *_: distributed.close(graceful=kind is None))
-        distributed.join(place, 2 * run.stall_limit)
-        if distributed.size > 1:
-            first = distributed.gather({} if distributed.rank else state.snapshot(algorithm, Device()))[0]
-            state.restore(algorithm, first)
+        # Only now that the workers' template has forked may CUDA and gloo start.
+        self.agent = agent = self._on_best_device(setup, agent, cleanup)
+        device = agent.context.device
+        processes.push(lambda kind, *_: peers.close(graceful=kind is None))
+        peers.join(device.place, 2 * run.stall_limit)
+        if peers.size > 1:
+            restore(agent, peers.gather({} if peers.rank else snapshot(agent))[0])
 
-        algorithm.context.index = distributed.rank
-        start(algorithm, self.device, distributed)
-        counters = cleanup.enter_context(SharedArrays({"steps": job.steps, "updates": 0}))
-        self.learner = Learner(job, self.pool, self.device, distributed, counters, self.seed)
+        collector = Collector(pool, run.rollout, agent.context.rewards.gamma)
+        collector.resume(seed)
+        counters = cleanup.enter_context(SharedArrays({"steps": setup.steps, "updates": 0}))
+        self.actor = Actor(agent.act, agent.policy, collector, device)
+        self.learner = Learner(agent, run.algo, self.actor, counters)
         cleanup.callback(self.learner.close)
-        torch.set_num_threads(config.threads)
+        torch.set_num_threads(self.config.threads)
+        deadline.start(run.time_limit)
 
-    def __iter__(self) -> Iterator[Report]:
-        run, learner, context = self.job.config, self.learner, self.job.algorithm.context
-        collector = Collector(self.pool, run.rollout, context.rewards.gamma, record=False)
-        collector.resume(self.seed)
-        self.pool.waited = 0.0
-        if run.time_limit:
-            self.pool.on_wait = partial(_check_time, time.monotonic() + run.time_limit)
-        while context.steps < run.steps:
-            report = Report(learner=self.distributed.rank)
-            rollout = collector.rollout(learner.actor, learner.keep_pace)
+    def _on_best_device(self, setup: Setup, agent: Algorithm, cleanup: ExitStack) -> Algorithm:
+        """`agent` is on the CPU, and shows how large the network is. For a GPU, the agent is built again there."""
+        weights = sum(param.numel() for param in agent.parameters())
+        place, reason = cuda.choose_device(self.config.device, weights, local_share().rank)
+        if self.peers.rank == 0:
+            print(f"asyncrl: training on {place} ({reason})", file=sys.stderr)
+        built_in = is_built_in(type(agent)) and setup.model is None
+        graphs = built_in if self.config.graphs == "auto" else self.config.graphs
+        seed = agent.context.placement.seed
+        device = cuda.open_device(place, ring=self.envs.obs, bf16=self.config.bf16, graphs=graphs, seed=seed)
+        if device is None:
+            return agent
+        cleanup.callback(device.close)
+        return setup.build_agent(self.peers, device=device)
+
+    def train(self) -> Iterator[Report]:
+        actor, learner, context = self.actor, self.learner, self.agent.context
+        while context.steps < self.run.steps:
+            if self.envs.needs_reset:
+                actor.collector.resume()
+                learner.note_gap()
+            try:
+                for t in range(self.run.rollout):
+                    actor.step(t)
+                    learner.update_during(t)
+                rollout = actor.finish()
+            except Replaced:  # A worker failed, so the rollout under way is dropped.
+                continue
             # The first rollout shows how many updates there are to spread, and gives the first row its diagnostics.
-            first = context.steps == self.job.steps
-            learner.take(rollout)
-            edge = first or context.steps >= run.steps
-            if edge or self.config.on_policy:
-                learner.learn()
-            report.episodes = [each for episodes in self.distributed.gather(rollout.episodes) for each in episodes]
-            yield learner.fill(report, wait=edge)
+            is_first = context.steps == context.placement.steps
+            learner.start(rollout)
+            at_an_end = is_first or context.steps >= self.run.steps
+            if at_an_end or self.config.on_policy:
+                learner.update()
+            episodes = [episode for part in self.peers.gather(rollout.episodes) for episode in part]
+            yield learner.report(episodes, wait=at_an_end)
 
     def state(self) -> AgentState:
-        return state.snapshot(self.job.algorithm, self.device)
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return self.pool.call(name, *args, **kwargs)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        self.pool.set_attr(name, values)
+        return snapshot(self.agent)
 
     def save_replay(self, path: Path) -> None:
-        with self.device.working():
-            checkpoint.save_tensors(path, [replay.state() for replay in self.job.algorithm.context.replays])
+        with self.agent.context.device.working():
+            checkpoint.save_tensors(path, [replay.state() for replay in self.agent.context.replays])
 
     def restore_replay(self, path: Path) -> None:
         try:
-            for replay, saved in zip(self.job.algorithm.context.replays, checkpoint.read_tensors(path), strict=True):
+            for replay, saved in zip(self.agent.context.replays, checkpoint.read_tensors(path), strict=True):
                 replay.restore(saved)
         except ValueError as error:
-            raise ValueError(
-                f"{path} does not fit this run ({error}); remove it to start with an empty memory"
-            ) from None
+            raise ValueError(f"{path} does not fit this run ({error}); remove it to start with no replay") from None

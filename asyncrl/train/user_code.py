@@ -1,4 +1,4 @@
-"""The names of the user's own code: storing them, and vetting those that a checkpoint gives."""
+"""The names of the user's own code: storing them, and deciding whether to trust those that a checkpoint gives."""
 
 import inspect
 import os
@@ -18,9 +18,13 @@ from asyncrl.algos import BUILT_IN
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import unknown
 from asyncrl.sampler.factories import find_spec, load_object
+from asyncrl.settings.fields import Settings
+from asyncrl.settings.resolve import fields_for
+from asyncrl.settings.schema import RETIRED, RunConfig
 
 Kind: TypeAlias = Literal["env", "wrapper", "algo", "model"]
 Model: TypeAlias = Callable[[Any], nn.Module]
+BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()} | RETIRED
 ENV_PACKAGES = ("gymnasium", "pettingzoo")
 PACKAGES = {"env": ENV_PACKAGES, "wrapper": ENV_PACKAGES, "algo": ("asyncrl",), "model": ("torch",)}
 HINTS = {"env": r"gym|pettingzoo|Env\b", "wrapper": r"gym|pettingzoo|Wrapper\b", "algo": "asyncrl", "model": "torch"}
@@ -28,7 +32,7 @@ PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")
 
 
 def name_of(thing: object) -> str:
-    """A name that finds a class or a function again from any folder, or "" if it has none."""
+    """Returns a name that finds a class or a function again from any folder, or "" if it has none."""
     if isinstance(thing, str):
         path, _, name = thing.rpartition(":")
         return f"{os.path.abspath(path)}:{name}" if path.endswith(".py") else thing
@@ -43,9 +47,13 @@ def name_of(thing: object) -> str:
 
 
 def algorithm_name(algorithm: type[Algorithm]) -> str:
-    """One that cannot be imported is named with a leading colon, and is found again only in the same process."""
+    """A class that cannot be imported is named with a leading colon, and is found again only in this process."""
     built_in = next((name for name, each in BUILT_IN.items() if each is algorithm), None)
     return built_in or name_of(algorithm) or f":{algorithm.__qualname__}"
+
+
+def is_built_in(algorithm: type[Algorithm]) -> bool:
+    return algorithm in BUILT_IN.values()
 
 
 def load(name: str) -> Any:
@@ -70,15 +78,25 @@ def find_algorithm(algo: str | type[Algorithm], *, stored: bool = False) -> type
             return BUILT_IN[algo]
         if ":" not in algo:
             raise ValueError(unknown("algo", algo, BUILT_IN) + " Your own is FILE.py:Class.")
-        for each in _subclasses(Algorithm) if stored else ():
-            if (algo.startswith(":") or each.__module__ == "__main__") and algorithm_name(each) == algo:
+        for each in _subclasses(Algorithm):
+            if stored and (algo.startswith(":") or each.__module__ == "__main__") and algorithm_name(each) == algo:
                 return each
         if algo.startswith(":"):
             raise ValueError(f"this run's algorithm, {algo[1:]}, was made in Python: pass it again as algo=")
-        found = load(vetted(algo, "algo") if stored else algo)
+        found = load(trusted(algo, "algo") if stored else algo)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise ValueError(f"algo must be a name or a subclass of asyncrl.Algorithm; got {found!r:.80}")
     return found
+
+
+def algorithm_for(asked: str | type[Algorithm] | None, resumed: str, edits: Settings) -> type[Algorithm]:
+    """A resumed run, whose algorithm was named `resumed`, may find that class in another file, but not change it."""
+    edited = edits.get("algo", resumed)
+    algorithm = find_algorithm(asked) if asked else find_algorithm(edited or RunConfig().algo, stored=True)
+    for name in (algorithm_name(algorithm), edited):
+        if resumed and re.split("[:.]", name)[-1] != re.split("[:.]", resumed)[-1]:
+            raise ValueError(f"algo is {resumed!r} in the checkpoint, and cannot be {name!r}")
+    return algorithm
 
 
 def find_model(model: Model | str | None, stored: str, own_model: bool | None) -> Model | None:
@@ -87,7 +105,7 @@ def find_model(model: Model | str | None, stored: str, own_model: bool | None) -
         raise ValueError("this run was trained with the built-in network: leave model= out")
     if own_model and not (model or stored):
         raise ValueError("this run was trained with your own model: pass the same model= again, or --model")
-    model = model or (vetted(stored, "model") if own_model else None)
+    model = model or (trusted(stored, "model") if own_model else None)
     return load(model) if isinstance(model, str) else model
 
 
@@ -111,10 +129,10 @@ def _comes_from(thing: object, packages: tuple[str, ...]) -> bool:
     )
 
 
-def _is_evident(thing: Any, name: str, kind: Kind, depth: int = 0) -> bool:
+def _looks_like(thing: Any, name: str, kind: Kind, depth: int = 0) -> bool:
     packages = PACKAGES[kind]
     if isinstance(thing, partial):
-        return _comes_from(thing.func, packages) or _is_evident(thing.func, name, kind, depth)
+        return _comes_from(thing.func, packages) or _looks_like(thing.func, name, kind, depth)
     if callable(thing) and not inspect.isclass(thing):  # a bound method, a decorated function, or a callable object
         thing = inspect.unwrap(getattr(thing, "__func__", thing))
         thing = thing if inspect.isfunction(thing) else type(thing).__call__
@@ -130,13 +148,13 @@ def _is_evident(thing: Any, name: str, kind: Kind, depth: int = 0) -> bool:
     return any(
         word.partition(".")[0] in packages
         or _comes_from(value, packages)
-        or (depth < 2 and _is_evident(value, "", kind, depth + 1))
+        or (depth < 2 and _looks_like(value, "", kind, depth + 1))
         for word, value in used
     )
 
 
-def vetted(name: str, kind: Kind) -> str:
-    """Returns a name that a checkpoint gave if it evidently is the user's own `kind`, by the rule in docs/runs.md."""
+def trusted(name: str, kind: Kind) -> str:
+    """Returns a name that a checkpoint gave if it can be seen to be a `kind`, by the rule in docs/runs.md."""
     where, _, attribute = name.rpartition(":")
     if not where:  # an id that is registered already
         return name
@@ -151,9 +169,9 @@ def vetted(name: str, kind: Kind) -> str:
         safe = where.partition(".")[0] not in sys.stdlib_module_names and "__main__" not in where
     if safe:
         print(f"asyncrl: importing {name}, this run's {kind}", file=sys.stderr)
-        if (kind == "env" and find_spec(name)) or _is_evident(load_object(name), attribute, kind):
+        if (kind == "env" and find_spec(name)) or _looks_like(load_object(name), attribute, kind):
             return name
     raise ValueError(
-        f"this checkpoint names {name} as its {kind}, which is not evidently one, so it was not called. "
-        f"If you trust it, name it again with --{kind} or {kind}=."
+        f"this checkpoint says that its {kind} is {name}, but nothing there shows it to be one. Calling it could run "
+        f"any code, so it was not called. If you trust it, name it again with --{kind} or {kind}=."
     )

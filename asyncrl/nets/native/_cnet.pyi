@@ -1,6 +1,7 @@
 from numpy import ndarray
 
 class Layer:
+    activation: int
     def __init__(self, inputs: int, places: ndarray, patch: ndarray, width: int, activation: int): ...
 
 def limit_lanes(lanes: int) -> None: ...

@@ -61,11 +61,14 @@ cdef class Layer:
 
     cdef cnp.ndarray in_rows, patch, out_rows, counting
     cdef Py_ssize_t inputs, places, depth, width, chunk
-    cdef int activation
+    cdef readonly int activation
 
     def __init__(self, Py_ssize_t inputs, places, patch, Py_ssize_t width, int activation):
-        self.inputs, self.places, self.depth = inputs, len(places), len(patch)
-        self.width, self.activation = width, activation
+        self.inputs = inputs
+        self.places = len(places)
+        self.depth = len(patch)
+        self.width = width
+        self.activation = activation
         self.chunk = max(1, min(CHUNK_ROWS // self.places, (1 << 30) // inputs))  # offsets have 32 bits
         self.in_rows = (np.arange(self.chunk)[:, None] * inputs + places).astype(np.int32)
         self.patch = np.asarray(patch, np.int32)
@@ -121,7 +124,7 @@ def limit_lanes(int lanes):
 
 
 def forward(list layers, list params, cnp.ndarray x):
-    """Every layer's input, then the last one's output. `params` is weight, bias, weight, bias and so on."""
+    """Returns every layer's input, then the last one's output. `params` is weight, bias, weight, bias and so on."""
     cdef list values = [x]
     for i in range(len(layers)):
         values.append((<Layer>layers[i]).forward(values[i], params[2 * i], params[2 * i + 1]))
@@ -129,7 +132,7 @@ def forward(list layers, list params, cnp.ndarray x):
 
 
 def backward(list layers, list params, bint to_input, bint to_weights, list values, grad):
-    """The gradients of the input (empty unless asked for) and of `params`. It overwrites that of the output."""
+    """Returns the gradients of the input (empty unless asked for) and of `params`. It overwrites `grad`."""
     cdef list grads = []
     for i in reversed(range(len(layers))):
         grad, dweight, dbias = (<Layer>layers[i]).backward(
@@ -140,8 +143,10 @@ def backward(list layers, list params, bint to_input, bint to_weights, list valu
 
 
 def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):
-    """(x - mean) · scale, within ±limit, as [rows, size] float32."""
+    """Returns (x - mean) · scale, within ±limit, as [rows, size] float32."""
     cdef cnp.ndarray y = empty(cnp.PyArray_SIZE(x) // cnp.PyArray_SIZE(mean), cnp.PyArray_SIZE(mean))
+    if not (cnp.PyArray_ISCARRAY_RO(mean) and cnp.PyArray_ISCARRAY_RO(scale) and cnp.PyArray_SAMESHAPE(mean, scale)):
+        raise ValueError("a normaliser's shift and scale must be contiguous, and of one shape")
     if cnp.PyArray_SIZE(x) != cnp.PyArray_SIZE(y):
         raise ValueError(f"expected rows of {y.shape[1]} values, got shape {np.shape(x)}")
     if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
@@ -154,7 +159,7 @@ def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit)
 
 
 def moments(cnp.ndarray x):
-    """For contiguous [rows, size] uint8, float32 or float64: the count, the means and the variances, end to end."""
+    """Returns the count, the means and the variances of contiguous [rows, size] uint8, float32 or float64."""
     cdef cnp.ndarray out = np.zeros(1 + 2 * x.shape[1])
     cdef double* mean = <double*>out.data + 1
     mean[-1] = x.shape[0]
@@ -168,7 +173,7 @@ def moments(cnp.ndarray x):
 
 
 def merge(cnp.ndarray moments, cnp.ndarray count, cnp.ndarray mean, cnp.ndarray var):
-    """`Normalizer.merge`, up to its refresh. Every array is float64."""
+    """Does `Normalizer.merge`, up to its refresh. Every array is float64."""
     cdef Py_ssize_t j, n = mean.shape[0]
     cdef double* new = <double*>moments.data + 1
     cdef double* means = <double*>mean.data
@@ -188,7 +193,7 @@ cdef cnp.ndarray indices(cnp.npy_intp rows):
 
 
 def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
-    """`Categorical.sample` for one choice, from the same uniform numbers."""
+    """Does `Categorical.sample` for one choice, from the same uniform numbers."""
     cdef Py_ssize_t i, j, chosen, n = logits.shape[1]
     cdef cnp.ndarray actions = indices(logits.shape[0])
     cdef cnp.ndarray log_probs = cnp.PyArray_EMPTY(1, logits.shape, cnp.NPY_FLOAT32, 0)
@@ -209,7 +214,7 @@ def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
 
 
 def epsilon_greedy(cnp.ndarray q, cnp.ndarray uniform, float epsilon, float legal_above):
-    """`EpsilonGreedy.choose`, from the same uniform numbers."""
+    """Does `EpsilonGreedy.choose`, from the same uniform numbers."""
     cdef Py_ssize_t i, j, chosen, n = q.shape[1]
     cdef cnp.ndarray actions = indices(q.shape[0])
     cdef float best, score

@@ -1,6 +1,6 @@
 """The one backward recursion: V-trace with λ. GAE, Q(λ) and n-step returns are special cases."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from asyncrl.core.checks import Mismatch
 
+Array: TypeAlias = Tensor | np.ndarray
+
 
 def discounted_sums(x: Tensor, discounts: Tensor) -> Tensor:
-    """y[t] = x[t] + discounts[t]·y[t + 1]. Each pass doubles the steps that a sum covers, so there are log T."""
+    """Returns y[t] = x[t] + discounts[t]·y[t + 1]. Each of log T passes doubles the steps that a sum covers."""
     length, span = len(x), 1
     x = x.clone()
     while span < length:
@@ -33,9 +35,14 @@ def lambda_returns(
     rho: Tensor | None = None,
     c: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Value targets, and advantages that `rho` has not yet weighted. All is [T, B], but `last_values` is [B].
+    """Returns the value targets, and the advantages before `rho` weights them. Without `rho` and `c` this is GAE(λ).
 
-    `rho` and `c` are V-trace's clipped ratios, and `discounts` is 0 wherever an episode ended.
+        δ[t] = rewards[t] + discounts[t]·values[t + 1] - values[t]
+        advantages[t] = δ[t] + discounts[t]·λ·(targets[t + 1] - values[t + 1])
+        targets[t] = values[t] + rho[t]·δ[t] + discounts[t]·λ·c[t]·(targets[t + 1] - values[t + 1])
+
+    `rho` and `c` are V-trace's clipped importance ratios, and `discounts` is 0 wherever an episode ended.
+    `last_values` is [B], and all the other tensors are [T, B].
     """
     errors = torch.addcmul(rewards - values, discounts, torch.cat([values[1:], last_values[None]]))
     weighted = errors if rho is None else rho * errors
@@ -53,40 +60,42 @@ def lambda_returns(
 
 @torch.no_grad()
 def vtrace(
-    rewards: Any,
-    discounts: Any,
-    values: Any,
-    bootstrap: Any,
+    rewards: Array,
+    discounts: Array,
+    values: Array,
+    bootstrap: Array,
     *,
-    log_ratios: Any = None,
-    truncated: Any = None,
-    final_values: Any = None,
+    log_ratios: Array | None = None,
+    truncated: Array | None = None,
+    final_values: Array | None = None,
     lam: float = 1.0,
     rho_clip: float = 1.0,
     c_clip: float = 1.0,
-    present: Any = None,
+    present: Array | None = None,
 ) -> tuple[Any, Any]:
-    """Value targets and policy-gradient advantages, [T, B] (Espeholt et al. 2018). No gradient flows through them.
+    """Returns [T, B] value targets and advantages by V-trace (Espeholt et al. 2018). They carry no gradient.
 
-    Arguments are tensors or arrays, and the results are of the kind that `values` is.
+    The arguments may be tensors or arrays, and the results are of the kind that `values` is.
 
     Args:
-        rewards: [T, B].
-        discounts: [T, B], 0 where an episode terminated.
-        values: [T, B], of the observations acted on.
-        bootstrap: [B], the values of the observations after the last step.
-        log_ratios: [T, B], log target minus log behaviour probability. Without them the advantages are GAE(λ).
-        truncated: [T, B], true where an episode was cut short.
-        final_values: [K], the values of those episodes' last observations, in the order of `rewards[truncated]`.
-        lam: λ, which shortens the trace.
-        rho_clip: the most that a ratio may weight its own step.
-        c_clip: the most that it may weight later steps.
-        present: [T, B], false at the steps of an absent agent, which the returns pass over.
+        rewards: These are the [T, B] rewards.
+        discounts: These [T, B] are gamma, or 0 where an episode terminated.
+        values: These are the [T, B] values of the observations that were acted on.
+        bootstrap: These are the [B] values of the observations after the last step.
+        log_ratios: Each of these [T, B] is an action's log-probability under the target policy, minus that under the
+            behaviour policy. Without them the advantages are GAE(λ).
+        truncated: These [T, B] flags are true where an episode was cut short.
+        final_values: These are the values of those episodes' last observations, in the order of `rewards[truncated]`.
+        lam: A λ below 1 shortens the trace, as in GAE.
+        rho_clip: An importance ratio is clipped to this where it weights its own step.
+        c_clip: It is clipped to this where it weights later steps.
+        present: These [T, B] flags are false at the steps of an absent agent, which the returns pass over.
     """
-    as_arrays, values = not isinstance(values, Tensor), _tensor(values)
+    as_arrays = not isinstance(values, Tensor)
+    values = _tensor(values)
     values = values if values.is_floating_point() else values.double()
 
-    def tensor(name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype = values.dtype) -> Tensor:
+    def tensor(name: str, value: Array, shape: tuple[int, ...], dtype: torch.dtype = values.dtype) -> Tensor:
         found = _tensor(value).to(values.device, dtype)
         if found.shape != shape:
             raise Mismatch(f"{name} must have shape {tuple(shape)}, got {tuple(found.shape)}")
@@ -97,7 +106,7 @@ def vtrace(
     bootstrap = tensor("bootstrap", bootstrap, values.shape[1:])
     if (truncated is None) != (final_values is None):
         raise ValueError("truncated and final_values go together")
-    if truncated is not None:
+    if truncated is not None and final_values is not None:
         truncated = tensor("truncated", truncated, values.shape, torch.bool)
         final_values = tensor("final_values", final_values, (int(truncated.sum()),))
         rewards = rewards + discounts * torch.zeros_like(rewards).masked_scatter(truncated, final_values)
@@ -113,7 +122,7 @@ def vtrace(
     return (targets.numpy(), advantages.numpy()) if as_arrays else (targets, advantages)
 
 
-def _tensor(value: Any) -> Tensor:
+def _tensor(value: Array) -> Tensor:
     """An array is copied, since torch takes none that is reversed, read-only or of the other byte order."""
     if isinstance(value, np.ndarray):
         value = np.array(value, value.dtype.newbyteorder("="), order="C")

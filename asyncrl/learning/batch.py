@@ -11,26 +11,26 @@ from asyncrl.nets.policy import Policy, State
 
 
 class Ends(NamedTuple):
-    """The B observations that follow the last step, and then the true last one of each of K truncated episodes."""
+    """`obs` has the B observations that follow the last step, and then the true last one of each truncated episode."""
 
     obs: Obs
     state: State
-    truncated: Tensor  # [K]: where those episodes ended, as t·B + b
+    truncated: Tensor  # Those episodes ended at these steps, each given as t·B + b.
 
 
 class Batch(NamedTuple):
-    """T steps of each of B slots, on the run's device.
+    """A batch holds T steps of each of B slots, on the run's device. A slot is an env, or one agent of a game.
 
     Attributes:
-        obs: the leaves of the raw observations, each [T, B, ...], and then the action mask if there is one.
-        actions: [T, B, K], raw, as `act` gave them.
-        rewards: [T, B], clipped and normalised as the settings say.
-        discounts: [T, B]: the discount, or 0 where an episode terminated.
-        first: [T, B]: the observation begins an episode.
-        present: [T, B]: the step is a transition, and not an absent agent's. None if that always holds.
-        state: [B, ...], the LSTM's before the first step, or None.
-        extras: [T, B, ...] tensors: what `act` recorded.
-        ends: what `bootstrap` needs.
+        obs: The list has a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
+        actions: These are the [T, B, K] raw actions, as `act` gave them.
+        rewards: The [T, B] rewards are already clipped and normalised, if the settings say so.
+        discounts: These [T, B] are the discount factor, or 0 where an episode terminated.
+        first: These [T, B] flags mark the observations that begin an episode.
+        present: These [T, B] flags are false at the steps of an absent agent. It is None if no agent can be absent.
+        state: This is the LSTM's [B, ...] state before the first step, or None.
+        extras: These [T, B, ...] tensors are what `act` recorded.
+        ends: This holds the observations that `bootstrap` needs.
     """
 
     obs: Obs
@@ -44,11 +44,11 @@ class Batch(NamedTuple):
     ends: Ends | None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
-        """Returns the batch with each truncation paid its last observation's discounted value, after which it is an
-        ending like any other; and the [B] values that follow the last step.
+        """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
+        discount to 0. Returns the new batch, and the [B] values of the observations that follow the last step.
 
         Args:
-            values: maps N observations and their state to [N] values.
+            values: This function maps N observations and their LSTM state to [N] values.
         """
         assert self.ends, "this batch is bootstrapped already"
         obs, state, truncated = self.ends
@@ -64,18 +64,18 @@ class Batch(NamedTuple):
         return self._replace(rewards=rewards.view(shape), discounts=discounts.view(shape), ends=None), last
 
     def features(self, policy: Policy) -> Tensor:
-        """[T·B, features], with the LSTM run through the steps.
+        """Returns the [T·B, features] of all the observations. An LSTM is run through the steps in order.
 
         Args:
-            policy: the algorithm's, or its target.
+            policy: This is the algorithm's policy, or its target network.
         """
         return policy.features(self.obs, self.state, self.first, self.present)[0]
 
     def mean(self, x: Tensor) -> Tensor:
-        """The mean over the steps that are present.
+        """Returns the mean over the steps that are present.
 
         Args:
-            x: one number for each step.
+            x: This tensor has one number for each step.
         """
         if self.present is None:
             return x.mean()
@@ -83,23 +83,23 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> Tensor | int:
-        """The steps that are present, and at least 1."""
+        """This is the number of steps that are present, or 1 if there are none."""
         return self.rewards.numel() if self.present is None else self.present.sum().clamp(min=1)
 
     def shuffle(self, minibatches: int) -> tuple[Tensor, ...]:
-        """Indices for `select` that cover the batch once, in a random order.
+        """Returns indices for `select` that cover the batch once, in a random order.
 
         Args:
-            minibatches: how many, if there is enough to go round.
+            minibatches: The batch is split into this many parts, or into fewer if it is too small.
         """
         count = self.rewards.numel() if self.state is None else len(self.state)
         return torch.rand(count, device=self.rewards.device).argsort().tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":
-        """A minibatch: whole columns for a policy with memory, and otherwise single steps as [1, n, ...].
+        """Returns a minibatch. It has whole columns if the policy has an LSTM, and otherwise steps as [1, n, ...].
 
         Args:
-            index: one of `shuffle`'s.
+            index: This is one of the tensors that `shuffle` returned.
         """
 
         def take(x: Tensor) -> Tensor:
@@ -116,3 +116,11 @@ class Batch(NamedTuple):
             extras={name: take(x) for name, x in self.extras.items()},
             ends=None,
         )
+
+
+def variance(batch: Batch, x: Tensor) -> Tensor:
+    return x.var(correction=0) if batch.present is None else batch.mean((x - batch.mean(x)).square())
+
+
+def standardized(batch: Batch, x: Tensor) -> Tensor:
+    return (x - batch.mean(x)) / (variance(batch, x).sqrt() + 1e-8)

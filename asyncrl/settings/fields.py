@@ -8,32 +8,33 @@ import types
 import typing
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.core.checks import unknown
 
 T = TypeVar("T")
+Settings: TypeAlias = dict[str, Any]  # A user's `Config` may hold any type. `pick` gives a part its keys, typed.
 MOST_ITEMS = 100
 
 
 class Field(NamedTuple):
     default: Any
-    kind: Any = Any  # the annotation
+    kind: Any = Any  # This is the annotation.
     help: str = ""
     least: float = -math.inf
     most: float = math.inf
-    above: bool = False  # `least` itself is ruled out
+    above: bool = False  # If this is true, `least` itself is ruled out.
 
 
 def setting(default: T, help: str = "", least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> T:
-    """A field of an algorithm's `Config`, with a line of help and a range.
+    """Declares a field of an algorithm's `Config`, with its help text and its allowed range.
 
     Args:
-        default: the value, unless a preset or the user gives another.
-        help: what it does.
-        least: the lowest number that is allowed, in a tuple too.
-        most: the highest.
-        above: rules `least` itself out.
+        default: The setting has this value unless a preset or the user gives another.
+        help: This sentence says what the setting does.
+        least: No number below this is allowed. In a tuple, the limit applies to every item.
+        most: No number above this is allowed.
+        above: If this is true, `least` itself is not allowed either.
     """
     limits = {"help": help, "least": least, "most": most, "above": above}
     return dataclasses.field(default_factory=lambda: default, metadata=limits)
@@ -55,12 +56,12 @@ def fields_in(config: Any) -> Mapping[str, Field]:
 
 
 def pick(config: type[T], values: Mapping[str, Any]) -> T:
-    """A part's own few settings, out of all of a run's."""
+    """Builds a part's own `config` from all the settings of a run."""
     return config(**{each.name: values[each.name] for each in dataclasses.fields(config) if each.name in values})  # type: ignore[arg-type]
 
 
 def checked(name: str, value: Any, field: Field) -> Any:
-    """The clean value, or a ValueError that says what to write."""
+    """Returns the value in its field's type, or raises a ValueError that says what to write."""
     try:
         return _clean(value, field.kind, field)
     except LookupError as choices:
@@ -75,7 +76,7 @@ def _clean(value: Any, kind: Any, field: Field) -> Any:
         for part in parts:
             with suppress(LookupError, ValueError):
                 return _clean(value, part, field)
-        return _clean(value, parts[0], field)  # raises, and names the first kind
+        return _clean(value, parts[0], field)  # This raises, and names the first type.
     if origin is Literal:
         if value not in parts:
             raise LookupError(list(map(str, parts)))
@@ -89,7 +90,7 @@ def _clean(value: Any, kind: Any, field: Field) -> Any:
 
 
 def _items(value: Any, parts: tuple[Any, ...], field: Field) -> list[Any]:
-    if isinstance(value, str):  # a,b or [a, b]: names need no quotes
+    if isinstance(value, str):  # In a,b and [a, b] the names need no quotes.
         value = [name for item in value.strip().strip("[]()").split(",") if (name := item.strip().strip("'\""))]
     items = list(value) if isinstance(value, list | tuple) else [value]
     if parts[-1] is not ...:
@@ -97,7 +98,7 @@ def _items(value: Any, parts: tuple[Any, ...], field: Field) -> list[Any]:
             raise ValueError(f"a list of {len(parts)} values")
         return [_clean(item, part, field) for item, part in zip(items, parts, strict=True)]
     if typing.get_origin(parts[0]) is tuple and items and not isinstance(items[0], list | tuple):
-        items = [items]  # (16,8,4) is one of them
+        items = [items]  # (16,8,4) is a list of one tuple.
     if len(items) > MOST_ITEMS:
         raise ValueError(f"a list of at most {MOST_ITEMS} values")
     return [_clean(item, parts[0], field) for item in items]

@@ -1,4 +1,4 @@
-"""A network's slow copy."""
+"""Target networks."""
 
 import copy
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Target(nn.Module, Generic[Module]):
-    """From `Context.target`. `module` is the copy, and calling the target calls it. Hogwild's workers share one."""
+    """`Context.target` makes one. Calling it calls `module`, the frozen copy, which Hogwild's workers all share."""
 
     def __init__(self, source: Module, normalizers: Iterable[nn.Module]) -> None:
         super().__init__()
         self.module = copy.deepcopy(source, {id(each): each for each in normalizers}).requires_grad_(False).eval()
-        self._source = (source,)  # in a tuple, so that it is not registered as a part of this module
+        self._source = (source,)  # The tuple keeps it from being registered as a part of this module.
 
     def forward(self, *args: Any) -> Any:
         return self.module(*args)
@@ -26,7 +26,7 @@ class Target(nn.Module, Generic[Module]):
         """Moves the copy's parameters towards the source's, and takes over its buffers.
 
         Args:
-            tau: the share of the way.
+            tau: Each parameter moves this fraction of the way, so 1 copies it.
         """
         torch._foreach_lerp_(list(self.module.parameters()), list(self._source[0].parameters()), tau)
         for ours, theirs in zip(self.module.buffers(), self._source[0].buffers(), strict=True):

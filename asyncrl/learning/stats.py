@@ -2,13 +2,14 @@
 
 import math
 import numbers
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from asyncrl.algos.algorithm import Stats
-from asyncrl.train.backends.cpu import Device
+from asyncrl.learning.device import Device
 
+Stats: TypeAlias = dict[str, Tensor | float]
 RESERVED = ("steps", "total_steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length", "seed")
 
 
@@ -41,7 +42,7 @@ class StatsBuffer:
         self._sums[name] = (before[0] + total, before[1] + count) if math.isfinite(total) else before
 
     def take(self, wait: bool) -> dict[str, tuple[float, int]]:
-        """The totals and counts of the finite values that have arrived since the last call."""
+        """Returns the totals and counts of the finite values that have arrived since the last call."""
         arrived, self._coming = self._coming, []
         if self._values:
             rows = [torch.stack(values).float() for values in self._values.values()]

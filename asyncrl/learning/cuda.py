@@ -1,27 +1,74 @@
-"""All of the CUDA-only code: pinned memory, a stream, and graph capture."""
+"""All of the CUDA-only code: choosing a GPU, pinned memory, a stream, and graph capture."""
 
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from asyncrl.train.backends.cpu import WIDER, Device
-from asyncrl.train.backends.graphs import Graphs
+from asyncrl.core.workers import Workers
+from asyncrl.learning.device import WIDER, Device
+from asyncrl.learning.graphs import Graphs
 
 T = TypeVar("T")
 PORTABLE = 1  # cudaHostRegisterPortable
 ALIGNMENT = 64
+LEAST_GPU_WEIGHTS = 100_000  # Below this, a launch and a wait for each inference cost more than the CPU's arithmetic.
+
+
+def gpu_in_sight() -> bool:
+    """A child process is asked, since the question would keep this process's later children from using CUDA."""
+    if not torch.backends.cuda.is_built() or torch.cuda.is_initialized():
+        return torch.backends.cuda.is_built()
+    return Workers(lambda rank: torch.cuda.is_available(), start="fork").join()[0]
+
+
+def choose_device(name: str, weights: int, index: int) -> tuple[torch.device, str]:
+    """Returns the device and the reason for it. `index` is the GPU to take if `name` gives none.
+
+    This may start CUDA, so it comes after the workers' template has forked.
+    """
+    cpu = torch.device("cpu")
+    if name != "auto":
+        return cpu if name == "cpu" else cuda_place(name, index), "as asked"
+    if weights < LEAST_GPU_WEIGHTS:
+        return cpu, f"a network of {weights:,} weights is quicker there"
+    if not torch.cuda.is_available():
+        return cpu, "torch sees no GPU"
+    return cuda_place(name, index), f"the network has {weights:,} weights"
+
+
+def cuda_place(name: str, index: int = 0) -> torch.device:
+    if not torch.cuda.is_available():
+        why = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        raise ValueError(f"device {name} was asked for, and torch {torch.__version__} {why}. Use --device cpu.")
+    count = torch.cuda.device_count()
+    index = int(name.partition(":")[2] or index % count)
+    if index >= count:
+        raise ValueError(f"device {name} was asked for, and the GPUs here are cuda:0 to cuda:{count - 1}")
+    return torch.device("cuda", index)
+
+
+def open_device(
+    place: torch.device, *, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int
+) -> Device | None:
+    """Returns None for the CPU, which needs no opening. Observations will be uploaded from the arrays of `ring`."""
+    if place.type == "cuda":
+        return CudaDevice(place, ring, bf16, graphs, seed)
+    if bf16:
+        warnings.warn("bf16 applies to CUDA only, so this run trains in float32", stacklevel=2)
+    return None
 
 
 def packed(arrays: Sequence[np.ndarray], send: Callable[[Tensor], Tensor], *, pin: bool) -> list[Tensor]:
     """Lays arrays end to end in one block, and returns them as views of what `send` makes of it."""
     sources = [torch.from_numpy(np.ascontiguousarray(x, WIDER.get(x.dtype.char))) for x in arrays]
-    starts = np.cumsum([0, *(-(-x.nbytes // ALIGNMENT) * ALIGNMENT for x in sources)]).tolist()
+    starts = np.cumsum([0, *(math.ceil(x.nbytes / ALIGNMENT) * ALIGNMENT for x in sources)]).tolist()
 
     def views(block: Tensor) -> list[Tensor]:
         return [block[at : at + x.nbytes].view(x.dtype).view(x.shape) for at, x in zip(starts, sources, strict=False)]
@@ -37,18 +84,20 @@ class CudaDevice(Device):
 
     is_host = False
 
-    def __init__(self, place: torch.device, bf16: bool, graphs: bool, seed: int) -> None:
+    def __init__(self, place: torch.device, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int) -> None:
         self.place = place
         self._bf16 = bf16
         self._graphs = Graphs(place, self._capture) if graphs else None
-        self._ring: np.ndarray | None = None  # holds the mapping until it is unregistered
+        self._ring: np.ndarray | None = None  # This keeps the mapping alive until it is unregistered.
         self._pinned = range(0)
-        self._hosts = torch.cuda.current_device(), torch.cuda.get_rng_state(place)
+        self._host_device = torch.cuda.current_device()
+        self._host_generator = torch.cuda.get_rng_state(place)
         torch.cuda.set_device(place)
         torch.cuda.manual_seed(seed)
         self._stream = _streams.get(place) or _streams.setdefault(place, torch.cuda.Stream(place))
+        self._pin(ring)
 
-    def speed_up(self, module: nn.Module, ring: Sequence[np.ndarray]) -> None:
+    def _pin(self, ring: Sequence[np.ndarray]) -> None:
         """The ring's arrays lie in order in one mapping. Registration is by page, so they are one range."""
         start, end = ring[0].ctypes.data, ring[-1].ctypes.data + ring[-1].nbytes
         if code := int(torch.cuda.cudart().cudaHostRegister(start, end - start, PORTABLE)):
@@ -57,7 +106,6 @@ class CudaDevice(Device):
             warnings.warn(f"could not pin the sampler's memory (CUDA error {code}); uploads are slower", stacklevel=2)
         else:
             self._ring, self._pinned = ring[0], range(start, end)
-        torch.cuda.synchronize(self.place)  # the module was moved on the default stream
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -79,10 +127,10 @@ class CudaDevice(Device):
         self._stream.synchronize()
         return copies
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call(self, function: Callable[..., T], *args: object) -> T:
         return self._graphs.call(function, *args) if self._graphs else function(*args)
 
-    def _capture(self, work: Callable[[], Any]) -> tuple[Callable[[], object], Any]:
+    def _capture(self, work: Callable[[], object]) -> tuple[Callable[[], object], object]:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # a collection in mid-capture could destroy some other graph
         try:
@@ -103,8 +151,8 @@ class CudaDevice(Device):
         self._graphs = None  # it refers back to this object
         if self._ring is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.start)
-        torch.cuda.set_rng_state(self._hosts[1], self.place)
-        torch.cuda.set_device(self._hosts[0])
+        torch.cuda.set_rng_state(self._host_generator, self.place)
+        torch.cuda.set_device(self._host_device)
 
 
-_streams: dict[torch.device, Any] = {}  # cuBLAS keeps a workspace for every stream that it meets, so runs share one
+_streams: dict[torch.device, torch.cuda.Stream] = {}  # cuBLAS keeps a workspace for each stream, so runs share one.

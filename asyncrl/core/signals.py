@@ -1,24 +1,19 @@
-"""A run is a guest in the user's process: it borrows the signals, cores and random state, and gives them back."""
+"""Turning the signals that end a job into exceptions, for as long as a run lasts."""
 
-import os
-import random
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self
-
-import numpy as np
-import torch
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
 
 from asyncrl.core.host import GROUP_SIGNALS
 
-ENDING = (signal.SIGTERM, *GROUP_SIGNALS)  # what a terminal, a scheduler or torchrun sends to end a job
-ALWAYS = (signal.SIGINT, signal.SIGTERM)  # a host that has a handler for one of the rest keeps it
+ENDING = (signal.SIGTERM, *GROUP_SIGNALS)  # A terminal, a scheduler or torchrun ends a job with these.
+ALWAYS = (signal.SIGINT, signal.SIGTERM)  # A host's own handler for any other signal is left in place.
 
 
 class Terminated(SystemExit):
-    """A signal, raised as SIGINT raises KeyboardInterrupt."""
+    """A signal other than SIGINT raises this, as SIGINT raises KeyboardInterrupt."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -27,16 +22,18 @@ class Terminated(SystemExit):
 class Signals:
     """The first signal to end the job raises; later ones, and any after `hold`, let the run save and clean up first.
 
-    One that is ignored, as under nohup, stays ignored.
+    A signal that is ignored, as under nohup, stays ignored.
     """
 
     def __init__(self) -> None:
         self.holding = False
         self.received: BaseException | None = None
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
-        for number in ENDING if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        for number in ENDING:
             handler = signal.getsignal(number)
             ours = isinstance(getattr(handler, "__self__", None), Signals)
             if handler == signal.SIG_DFL or ours or (callable(handler) and number in ALWAYS):
@@ -58,18 +55,3 @@ class Signals:
         # A signal to the whole group kills workers too; the signal is the cause, not their deaths.
         if self.received and error is not self.received and not isinstance(error, OSError):
             raise self.received from None
-
-
-@contextmanager
-def borrowed() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.get_num_threads()
-    cores = os.sched_getaffinity(0)
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        torch.set_num_threads(states[3])
-        os.sched_setaffinity(0, cores)

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 WARM_UP_CALLS = 3  # lazy set-up, such as cuDNN's choice of algorithms, must be over before a capture
 MOST_SHAPES = 64  # a function whose arguments keep changing is no use to capture
 
-# Given a function of no arguments: a replay of its work, and the outputs that each replay fills.
-Capture: TypeAlias = Callable[[Callable[[], Any]], tuple[Callable[[], object], Any]]
+# It takes a function of no arguments, and returns a replay of its work and the outputs that each replay fills.
+Capture: TypeAlias = Callable[[Callable[[], object]], tuple[Callable[[], object], object]]
 
 
 class Inspector(TorchDispatchMode):
@@ -53,12 +53,12 @@ class Graph:
     possible: bool = True
     replay: Callable[[], object] | None = None
     inputs: list[Any] = field(default_factory=list)
-    outputs: Any = None
+    outputs: object = None
     sources: list[tuple[Tensor, int] | None] = field(default_factory=list)  # what `inputs` were last copied from
 
 
 class Graphs:
-    """One graph for each function and each set of shapes. They live here alone, so `clear` frees them all."""
+    """Keeps one graph for each function and each set of shapes. They live here alone, so `clear` frees them all."""
 
     def __init__(self, place: torch.device, capture: Capture) -> None:
         self.place = place

@@ -10,11 +10,11 @@ from typing import Any
 import asyncrl.train.run  # noqa: F401 (imported once here, and not again in every child)
 from asyncrl.core.checks import WorkerError
 from asyncrl.core.child import Worker
-from asyncrl.core.fields import checked, fields_in
 from asyncrl.core.group import Group
+from asyncrl.core.signals import Signals
+from asyncrl.settings.fields import checked
+from asyncrl.settings.schema import SHARED
 from asyncrl.train.distributed import LostRank
-from asyncrl.train.guest import Signals
-from asyncrl.train.settings import RunConfig
 
 Train = Callable[[dict[str, Any], bool], Any]  # (the options of `run`, whether to show progress) -> a result
 EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, WorkerError)
@@ -55,8 +55,8 @@ def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:
 
 
 def side_by_side(train: Train, options: dict[str, Any], seeds: Any) -> list[Any]:
-    """One run for each seed, in the folder seed-N, each with its share of the cores and a GPU in turn."""
-    field = fields_in(RunConfig)["seed"]
+    """Makes one run for each seed, in the folder seed-N, each with its share of the cores and a GPU in turn."""
+    field = SHARED["seed"]
     seeds = [checked("seed", seed, field) for seed in (seeds if isinstance(seeds, list | tuple) else [seeds])]
     if len(set(seeds)) < len(seeds):
         raise ValueError(f"the seeds must differ, got {seeds}")

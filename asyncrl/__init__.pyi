@@ -1,0 +1,40 @@
+from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.arrays import SharedArrays
+from asyncrl.core.checks import WorkerError
+from asyncrl.core.optim import SharedAdam, SharedRMSProp
+from asyncrl.core.replay import ReplayMemory
+from asyncrl.core.ring import Ring
+from asyncrl.core.rollout import Rollout
+from asyncrl.core.store import Store
+from asyncrl.core.workers import Workers
+from asyncrl.learning.returns import vtrace
+from asyncrl.nets.policy import Policy
+from asyncrl.sampler.backends.atari import make_atari
+from asyncrl.sampler.collect import collect
+from asyncrl.sampler.vector import make_vec
+from asyncrl.train.evaluate import evaluate, load
+from asyncrl.train.run import Result, Run, run
+
+__version__: str
+__all__ = [
+    "Algorithm",
+    "Policy",
+    "ReplayMemory",
+    "Result",
+    "Ring",
+    "Rollout",
+    "Run",
+    "SharedAdam",
+    "SharedArrays",
+    "SharedRMSProp",
+    "Store",
+    "WorkerError",
+    "Workers",
+    "collect",
+    "evaluate",
+    "load",
+    "make_atari",
+    "make_vec",
+    "run",
+    "vtrace",
+]

@@ -1,0 +1,127 @@
+"""An algorithm's view of its run: the progress so far, and makers of the parts that depend on where it runs."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from asyncrl.learning.device import Placement
+from asyncrl.learning.networks import Networks
+from asyncrl.learning.optimizer import Optimizer
+from asyncrl.learning.replay import Replay
+from asyncrl.learning.rewards import Rewards
+from asyncrl.learning.target import Module, Target
+from asyncrl.nets.actions import Head
+from asyncrl.nets.encoders import Encoder
+from asyncrl.nets.policy import Policy
+from asyncrl.settings.schema import OptimizerConfig, ReplayConfig
+
+
+class Context:
+    """The context makes an algorithm's parts. They follow the run's settings, and are checkpointed automatically.
+
+    Attributes:
+        action_size: A raw action has this many numbers. The docs call it K.
+        steps: The run has taken this many env steps so far, counting all of its learners.
+        total_steps: The run will end after this many env steps.
+        index: This is the learner's number, which is that of its Hogwild worker or of its rank.
+    """
+
+    def __init__(
+        self,
+        networks: Networks,
+        rewards: Rewards,
+        optimizer: OptimizerConfig,
+        replay: ReplayConfig,
+        placement: Placement,
+        total_steps: int,
+    ) -> None:
+        self.networks = networks
+        self.rewards = rewards
+        self.placement = placement
+        self.device = placement.device
+        self.observation_space = networks.observation_space
+        self.action_space = networks.action_space
+        self.action_size = sum(leaf.size for leaf in self.action_space.leaves)
+        self.index = placement.index
+        self.steps = placement.steps
+        self.previous_steps = 0
+        self.total_steps = total_steps
+        self.optimizers: list[Optimizer] = []
+        self.replays: list[Replay] = []
+        self._optimizer_config = optimizer
+        self._replay_config = replay
+
+    def policy(self, head: Head = "actor-critic") -> Policy:
+        """Makes a network that acts.
+
+        Args:
+            head: "actor-critic" gives a distribution over any actions, and a value. "q" and "dueling" give the
+                Q-values of Discrete actions. For a bounded Box, "squashed" gives tanh of a Gaussian, and
+                "deterministic" gives outputs whose tanh is the action.
+        """
+        return self.networks.policy(head, self.rewards.normalizer)
+
+    def encoder(self) -> Encoder:
+        """Makes a module from N observations to [N, encoder.size] features. It holds the user's model, if any."""
+        return self.networks.encoder()
+
+    def mlp(self, inputs: int, outputs: int, *, copies: int | None = None, gain: float = 1.0) -> nn.Module:
+        """Makes a module from [N, inputs] to [N, outputs], with the layers that the `hidden` setting gives.
+
+        Args:
+            inputs: The first layer takes this many features.
+            outputs: The last layer gives this many.
+            copies: This many independent MLPs run as one batched product, which gives [copies, N, outputs].
+            gain: The last layer's orthogonal initialisation is scaled by this.
+        """
+        return self.networks.mlp(inputs, outputs, gain, copies)
+
+    def optimizer(self, *parts: nn.Module | Tensor | Iterable[Tensor], lr: float | None = None) -> Optimizer:
+        """Makes the optimizer that the settings name, with their learning rate schedule and gradient clipping.
+
+        Args:
+            parts: It updates these modules and parameters, none of which may have an optimizer yet.
+            lr: This learning rate replaces the `lr` setting.
+        """
+        sources = tuple(x for part in parts for x in ([part] if isinstance(part, nn.Module | Tensor) else part))
+        config = self._optimizer_config if lr is None else replace(self._optimizer_config, lr=lr)
+        optimizer = Optimizer(sources, config, self.placement)
+        if any(set(optimizer.parameters()) & set(other.parameters()) for other in self.optimizers):
+            raise ValueError("a parameter can have only one optimizer")
+        self.optimizers.append(optimizer)
+        return optimizer
+
+    def target(self, module: Module) -> Target[Module]:
+        """Makes a target network: a frozen copy, which shares the normalisers with the original.
+
+        Args:
+            module: This module is copied, and `Target.update` moves the copy towards it.
+        """
+        return Target(module, [*self.networks.inputs, self.rewards.normalizer])
+
+    def replay(self) -> Replay:
+        """Makes a replay memory, which the run fills with every rollout. It is kept on the device if it fits there."""
+        self.replays.append(Replay(self._replay_config, self.rewards, self.placement))
+        return self.replays[-1]
+
+    def every(self, steps: int) -> bool:
+        """Tells whether the newest rollout took the run's count of env steps past a multiple of a period.
+
+        Args:
+            steps: The period is this many env steps.
+        """
+        return self.steps // steps > self.previous_steps // steps
+
+    def average(self, tensor: Tensor) -> Tensor:
+        """Returns the mean over the ranks, for a decision that they must all make alike. Every rank must call it.
+
+        Args:
+            tensor: This is the value in this rank.
+        """
+        return self.placement.peers.average(tensor.detach().clone())
+
+    def advance(self, steps: int) -> None:
+        """The run calls this with its new count of steps, after each rollout."""
+        self.previous_steps = self.steps
+        self.steps = steps

@@ -1,0 +1,80 @@
+"""Building an algorithm's networks from the run's settings."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from asyncrl.core.segment import require_memory
+from asyncrl.core.spaces import Leaf, Space, image_of
+from asyncrl.learning.peers import Peers
+from asyncrl.nets.actions import Head
+from asyncrl.nets.encoders import Encoder, Obs, OneHot
+from asyncrl.nets.layers import CNN, MLP, Ensemble
+from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
+from asyncrl.nets.policy import Policy, mask_leaf
+from asyncrl.settings.schema import NetworkConfig
+
+BYTES_A_WEIGHT = 32  # This counts its gradient, its moments, a target and a checkpoint's copies.
+
+
+class Networks:
+    """All the networks of one algorithm share their `inputs`, which turn each leaf of an observation into floats."""
+
+    def __init__(
+        self, config: NetworkConfig, spaces: tuple[Space, Space], mask: str, model: Callable[[], nn.Module] | None
+    ) -> None:
+        self.config = config
+        self.observation_space, self.action_space = spaces
+        self._mask = mask
+        self._model = model
+        self._weights = 0
+        self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
+
+    def _to_floats(self, leaf: Leaf) -> nn.Module:
+        config = self.config
+        if "Discrete" in leaf.kind:
+            return OneHot(leaf, config.scale_one_hot)
+        is_mask = leaf is mask_leaf(self.observation_space, self._mask)
+        adaptive = config.normalize_obs and leaf.kind == "Box" and not is_mask
+        return ObsNormalizer(leaf, adaptive, config.pixel_floor if image_of(leaf, config.channels) else 0.0)
+
+    def update_normalizers(self, peers: Peers, obs: Obs, present: Tensor | None) -> None:
+        for part, x in zip(self.inputs, obs, strict=False):
+            if isinstance(part, ObsNormalizer) and part.adaptive:
+                for moments in peers.gather_tensor(part.moments(x, present)):
+                    part.merge(moments)
+
+    def policy(self, head: Head, reward_normalizer: RewardNormalizer) -> Policy:
+        config = self.config
+        self._reserve(4 * config.lstm**2, "lstm")
+        parts = self.encoder(), self.action_space, reward_normalizer, self.mlp
+        return Policy(*parts, head=head, lstm=config.lstm, action_std=config.action_std, mask=self._mask)
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.observation_space, self.inputs, self._cnn, self._model() if self._model else None)
+
+    def _cnn(self, leaf: Leaf) -> CNN | None:
+        config = self.config
+        if not (image := image_of(leaf, config.channels)):
+            return None
+        places = image.rows * image.columns
+        channels = image.channels
+        for width, kernel, stride in config.convs:
+            if kernel**2 < places:
+                self._reserve(kernel**2 * channels * width, "convs")
+                places = math.ceil(places / stride**2)
+                channels = width
+        self._reserve(places * channels * config.image_features, "convs or image_features")
+        return CNN(image, config.convs, config.image_features, config.layer_norm)
+
+    def mlp(self, inputs: int, outputs: int, gain: float, copies: int | None = None) -> nn.Module:
+        sizes = [inputs, *self.config.hidden, outputs]
+        self._reserve((copies or 1) * sum(a * b for a, b in pairwise(sizes)), "hidden")
+        options = sizes, self.config.activation, self.config.layer_norm, gain
+        return MLP(*options) if copies is None else Ensemble(copies, *options)
+
+    def _reserve(self, weights: int, names: str) -> None:
+        self._weights += weights
+        require_memory("the network", BYTES_A_WEIGHT * self._weights, f"Lower {names}")

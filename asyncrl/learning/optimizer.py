@@ -1,0 +1,155 @@
+"""RMSProp, Adam and SOAP over one flat block of weights: shared in Hogwild mode, and averaged across ranks."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.core import _coptim
+from asyncrl.learning import soap
+from asyncrl.learning.device import Placement, relocate
+from asyncrl.settings.schema import OptimizerConfig
+
+ALPHA = 0.99  # RMSProp's mean square decays by this.
+BETA1 = 0.9
+BETA2 = 0.999
+
+
+class Optimizer:
+    """`Context.optimizer` makes one. An algorithm calls `step`, and the run calls the other methods."""
+
+    def __init__(self, sources: tuple[nn.Module | Tensor, ...], config: OptimizerConfig, placement: Placement) -> None:
+        self._sources = sources
+        self._config = config
+        self._peers = placement.peers
+        self._native = placement.device.is_host
+        self._beta2 = soap.BETA2 if config.optimizer == "soap" else BETA2
+        self.lr = torch.tensor(config.lr, device=placement.device.place)
+        self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
+        self.flatten(torch.device("cpu"))
+
+    def parameters(self) -> list[Tensor]:
+        groups = (each.parameters() if isinstance(each, nn.Module) else [each] for each in self._sources)
+        return list(dict.fromkeys(param for group in groups for param in group if param.requires_grad))
+
+    def flatten(self, place: torch.device) -> None:
+        """Makes each parameter and its gradient a view into one flat tensor on `place`, and starts the moments at 0."""
+        config = self._config
+        self._params = self.parameters()
+        sizes = [param.numel() for param in self._params]
+        if not sum(sizes):
+            raise ValueError("an optimizer needs at least one parameter that requires a gradient")
+        self.weights = torch.zeros(sum(sizes), device=place)
+        self._grads = torch.zeros_like(self.weights)
+        self.master = self.weights  # The updates go here. `share` replaces it.
+        for param, weight, grad in zip(self._params, self.weights.split(sizes), self._grads.split(sizes), strict=True):
+            if param.dtype != torch.float32:
+                raise ValueError(f"an optimizer needs float32 parameters, and one is {param.dtype}")
+            param.data = relocate(param, weight).copy_(param.detach())
+            param.grad = relocate(param, grad)
+        self.state = {"updates": torch.tensor(0, device=place), "square": torch.zeros_like(self.weights)}
+        if config.optimizer != "rmsprop":
+            self.state["mean"] = torch.zeros_like(self.weights)
+        self._soap = None
+        if config.optimizer == "soap":
+            self._soap = soap.Eigenbases(self._params, self._grads, self.state["mean"], self.state["square"])
+            self.state |= self._soap.state
+        decays = [torch.full((param.numel(),), config.weight_decay * (param.ndim > 1)) for param in self._params]
+        self._decay = torch.cat(decays).to(place) if config.weight_decay else None
+
+    def share(self, master: Tensor) -> None:
+        """Sends the updates to Hogwild's shared block, and keeps the parameters as a private copy of it.
+
+        Autograd would not notice another process writing a weight between the forward and the backward pass.
+        """
+        self.master = master
+        self.pull()
+
+    def pull(self) -> None:
+        if self.master is not self.weights:
+            self.weights.copy_(self.master)
+
+    def refresh(self, updates: int) -> None:
+        """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
+        if self._soap and self._soap.recompute(updates):
+            self._peers.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
+
+    def schedule(self, steps: int, total: int) -> float:
+        config = self._config
+        lr = config.lr * max(1 - steps / total, 0) if config.lr_decay else config.lr
+        if config.lr_halving_steps:
+            lr /= 1 + steps / config.lr_halving_steps
+        self.lr.fill_(lr)
+        return lr
+
+    def step(self, loss: Tensor) -> Tensor:
+        """Makes one update of this optimizer's parameters, and returns the gradient's norm before clipping.
+
+        It zeroes the gradients and calls `backward` itself, and no other parameter gets a gradient. A gradient that is
+        not finite changes nothing, and ends the run with an error.
+
+        Args:
+            loss: The update lowers this scalar.
+        """
+        self._grads.zero_()
+        loss.backward(inputs=self._params)
+        self._peers.average(self._grads)
+        return torch.scalar_tensor(self._native_step()) if self._native else self._tensor_step()
+
+    def _native_step(self) -> float:
+        config, state = self._config, self.state
+        grads = self._grads.numpy()
+        norm = math.sqrt(_coptim.squared_norm(grads))
+        if not math.isfinite(norm):
+            raise FloatingPointError
+        scale = config.max_norm / max(norm, config.max_norm)
+        count = _coptim.increment(state["updates"].numpy())
+        weights = self.master.numpy()
+        square = state["square"].numpy()
+        lr = float(self.lr)
+        if self._decay is not None:
+            self.master.addcmul_(self.master, self._decay, value=-lr)
+        if self._soap:
+            grads *= scale
+            scale = 1.0
+            self._soap.project()
+            weights = self._soap.change.zero_().numpy()
+        if config.optimizer == "rmsprop":
+            unbias = 1 / (1 - ALPHA**count) if config.bias_correction else 1.0
+            _coptim.rmsprop(weights, square, grads, scale, lr, ALPHA, unbias, config.eps)
+        else:
+            lr /= 1 - BETA1**count
+            unbias = 1 / (1 - self._beta2**count)
+            _coptim.adam(
+                weights, state["mean"].numpy(), square, grads, scale, lr, BETA1, self._beta2, unbias, config.eps
+            )
+        if self._soap:
+            self.master += self._soap.project_back()
+        self.pull()
+        return norm
+
+    @torch.no_grad()
+    def _tensor_step(self) -> Tensor:
+        """Makes the same update with tensor operations, none of which waits for the host."""
+        config, state = self._config, self.state
+        norm = self._grads.norm()
+        finite = norm.isfinite()
+        self.failures += ~finite
+        grad = self._grads.copy_(torch.where(finite, self._grads * (config.max_norm / norm).clamp(max=1), 0))
+        count = state["updates"].add_(1).double()
+        if self._soap:
+            self._soap.project()
+        if config.optimizer == "rmsprop":
+            square = state["square"].lerp_(grad * grad, 1 - ALPHA)
+            change = grad / ((square / (1 - ALPHA**count) if config.bias_correction else square) + config.eps).sqrt()
+        else:
+            mean = state["mean"].lerp_(grad, 1 - BETA1) / (1 - BETA1**count)
+            square = state["square"].lerp_(grad * grad, 1 - self._beta2) / (1 - self._beta2**count)
+            change = mean / (square.sqrt() + config.eps)
+        if self._soap:
+            self._soap.change.copy_(change)
+            change = self._soap.project_back()
+        if self._decay is not None:
+            change.addcmul_(self.weights, self._decay)
+        self.weights -= self.lr * finite * change
+        return norm

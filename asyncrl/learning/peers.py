@@ -1,0 +1,47 @@
+"""The learners that train one agent together, as one of them sees the others."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Peers:
+    """This class is a learner that is alone, so every call hands back what it was given.
+
+    With several learners, each of them must make the same calls in the same order.
+    """
+
+    rank = 0
+    size = 1
+    waited = 0.0  # It has waited this many seconds for the others.
+
+    def join(self, device: torch.device, timeout: float) -> None:
+        """Connects to the others, once this process has forked its workers."""
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sums over the learners, in place."""
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Returns every learner's value, by rank."""
+        return [value]
+
+    def close(self, *, graceful: bool) -> None:
+        """Disconnects. This comes before any wait for the device, where a collective may be queued that never ends."""
+
+    def average(self, tensor: Tensor) -> Tensor:
+        """Averages over the learners, in place."""
+        return tensor if self.size == 1 else self.sum(tensor).div_(self.size)
+
+    def total(self, number: int) -> int:
+        return number if self.size == 1 else int(self.sum(torch.tensor(number)))
+
+    def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
+        if self.size == 1:
+            return [tensor]
+        rows = tensor.new_zeros(self.size, *tensor.shape)
+        rows[self.rank] = tensor
+        return list(self.sum(rows))

@@ -1,0 +1,84 @@
+"""SOAP (Vyas et al. 2024): Adam on each weight matrix's gradient, in the eigenbasis of that gradient's covariance.
+
+A network's inputs and features are correlated, so in the weights' own basis a few directions hide the others from Adam.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BETA2 = 0.99  # The squares and the covariances decay by this. The bases move, so an older gradient says little.
+PERIOD = 40  # At least this many updates pass between two eigendecompositions.
+LONGEST = 512  # A longer side keeps its own basis, since the decomposition takes the cube of its length.
+
+
+class Side(NamedTuple):
+    """These arguments of `as_strided` give a matrix that lies in flat memory, or its transpose."""
+
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    offset: int
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat[self.offset :].as_strided(self.shape, self.strides)
+
+
+def sides(params: Sequence[Tensor]) -> Iterator[Side]:
+    """A parameter counts as a matrix of its first axis by all the others."""
+    offset = 0
+    for param in params:
+        if param.ndim > 1 and param.numel():
+            first, rest = len(param), param.numel() // len(param)
+            strides = (1, first) if torch.empty_like(param).stride(0) == 1 else (rest, 1)
+            both = Side((first, rest), strides, offset), Side((rest, first), strides[::-1], offset)
+            yield from (side for side in both if 1 < side.shape[0] <= LONGEST)
+        offset += param.numel()
+
+
+class Eigenbases:
+    """`grads`, `mean` and `square` are the optimizer's flat tensors. `state` belongs in its checkpoint."""
+
+    def __init__(self, params: Sequence[Tensor], grads: Tensor, mean: Tensor, square: Tensor) -> None:
+        self.change = torch.zeros_like(grads)
+        self.state: dict[str, Tensor] = {}
+        self._mean = mean
+        self._square = square
+        self._computed_at = 0
+        self._sides = []
+        for index, side in enumerate(sides(params)):
+            basis = self.state[f"axes{index}"] = torch.eye(side.shape[0], device=grads.device)
+            covariance = self.state[f"covariance{index}"] = torch.zeros_like(basis)
+            self._sides.append((side, side.of(grads), side.of(self.change), basis, covariance))
+
+    def project(self) -> None:
+        """Adds the gradients to the covariances, and rotates them into the eigenbases, in place.
+
+        Rotating one side of a matrix leaves the other side's covariance as it is.
+        """
+        for _, grad, _, basis, covariance in self._sides:
+            covariance.addmm_(grad, grad.T, beta=BETA2, alpha=1 - BETA2)
+            grad.addmm_(basis.T, grad.clone(), beta=0)
+
+    def project_back(self) -> Tensor:
+        """Rotates `change`, which Adam has filled, back into the weights' own basis."""
+        for _, _, change, basis, _ in self._sides:
+            change.addmm_(basis, change.clone(), beta=0)
+        return self.change
+
+    def recompute(self, updates: int) -> bool:
+        """Finds the eigenbases anew if that is due, and carries the moments over to them. This waits for a GPU."""
+        if updates - self._computed_at < min(max(self._computed_at, 1), PERIOD):  # It is due sooner at the start.
+            return False
+        self._computed_at = updates
+        for side, _, _, basis, covariance in self._sides:
+            # A dead unit's entries would decay into denormals, which are slow on some processors.
+            covariance.copy_(covariance.hardshrink(1e-30))
+            found = torch.linalg.eigh(covariance.double()).eigenvectors.hardshrink(1e-12)
+            rotation = found.T @ basis.double()
+            mean, square = side.of(self._mean), side.of(self._square)
+            mean.copy_(rotation @ mean.double())
+            square.copy_(rotation.square() @ square.double())
+            basis.copy_(found)
+        return True

@@ -1,0 +1,47 @@
+"""Single layers, and how their weights start.
+
+A weight has torch's usual shape, but lies in memory as [inputs, outputs]. That is how the native kernel reads it, so
+acting always sees the live weights with no repacking.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+GAIN = math.sqrt(2)
+
+
+def orthogonal(inputs: int, outputs: int, gain: float) -> Tensor:
+    return nn.init.orthogonal_(torch.empty(inputs, outputs), gain)
+
+
+def linear(inputs: int, outputs: int, gain: float = GAIN) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, device="meta")
+    layer.weight = nn.Parameter(orthogonal(inputs, outputs, gain).T)
+    layer.bias = nn.Parameter(torch.zeros(outputs))
+    return layer
+
+
+class Conv(nn.Conv2d):
+    """This convolution gives [N, rows, columns, channels], and takes the same unless `channels_first` is true."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, channels_first: bool) -> None:
+        super().__init__(inputs, outputs, kernel, stride, device="meta")
+        weight = orthogonal(kernel * kernel * inputs, outputs, GAIN)
+        self.weight = nn.Parameter(weight.view(kernel, kernel, inputs, outputs).permute(3, 2, 0, 1))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.channels_first = channels_first
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last) if self.channels_first else x.permute(0, 3, 1, 2)
+        return super().forward(x).permute(0, 2, 3, 1)
+
+
+def stacked_mlps(activation: Callable[[Tensor], Tensor], x: Tensor, *params: Tensor) -> Tensor:
+    """Runs several MLPs on one input. `params` alternates [copies, inputs, outputs] weights with their biases."""
+    x = x.expand(len(params[0]), *x.shape)
+    for depth in range(0, len(params), 2):
+        x = torch.baddbmm(params[depth + 1], activation(x) if depth else x, params[depth])
+    return x

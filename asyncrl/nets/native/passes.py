@@ -1,0 +1,165 @@
+"""Forward and backward passes on the native kernel, as steps that autograd can go through."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
+from operator import iadd
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.nets.blocks import Conv, stacked_mlps
+from asyncrl.nets.native import _cnet, can_take
+
+T = TypeVar("T")
+Activations: TypeAlias = list[list[np.ndarray]]  # Each thread, or each member of an ensemble, has every layer's.
+ACTIVATIONS: dict[type, int] = {nn.ReLU: 1, nn.Tanh: 2}  # These are net.h's numbers, where 0 is none.
+THREAD_WORK = 50_000_000  # A thread must have this many multiplications to repay its start,
+THREAD_SAMPLES = 16  # and this many samples.
+
+
+def threaded_map(function: Callable[..., T], *columns: Sequence[object]) -> list[T]:
+    """This is `map` with a thread for each call. No thread outlives it, so none is alive at a fork."""
+    first, *others = zip(*columns, strict=True)
+    if not others:
+        return [function(*first)]
+    with ThreadPoolExecutor(len(others)) as threads:
+        futures = [threads.submit(function, *args) for args in others]
+        return [function(*first), *(future.result() for future in futures)]
+
+
+def joined(parts: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+
+def rows_of(x: Tensor) -> np.ndarray:
+    return np.ascontiguousarray((x.detach() if x.requires_grad else x).numpy())
+
+
+def in_memory_order(param: Tensor) -> Tensor:
+    return param.detach().permute((2, 3, 1, 0) if param.ndim == 4 else tuple(reversed(range(param.ndim))))
+
+
+def kernel_layer(weight_shape: Sequence[int], activation: nn.Module | None) -> _cnet.Layer:
+    inputs, outputs = weight_shape
+    return _cnet.Layer(inputs, np.zeros(1), np.arange(inputs), outputs, ACTIVATIONS.get(type(activation), 0))
+
+
+def conv_layer(conv: Conv, input_shape: torch.Size, activation: nn.Module | None) -> _cnet.Layer:
+    index = np.arange(input_shape.numel()).reshape(input_shape)
+    if conv.channels_first:
+        index = index.transpose(1, 2, 0)
+    width, _, rows, columns = conv.weight.shape
+    places = index[: index.shape[0] - rows + 1 : conv.stride[0], : index.shape[1] - columns + 1 : conv.stride[1], 0]
+    patch = index[:rows, :columns]
+    return _cnet.Layer(index.size, places.ravel(), patch.ravel(), width, ACTIVATIONS.get(type(activation), 0))
+
+
+class Chain:
+    """The kernel takes these consecutive layers in one call. `shapes` has one sample's, before and after each."""
+
+    def __init__(self, modules: Sequence[nn.Module], shapes: Sequence[torch.Size]) -> None:
+        self.modules = modules
+        self.shape = shapes[-1]
+        self.layers: list[_cnet.Layer] = []
+        self.named: dict[str, Tensor] = {}
+        self.work = 0  # One sample takes this many multiplications.
+        for index, (module, following) in enumerate(zip(modules, [*modules[1:], None], strict=True)):
+            if isinstance(module, Conv):
+                self.layers.append(conv_layer(module, shapes[index], following))
+            elif isinstance(module, nn.Linear):
+                self.layers.append(kernel_layer(module.weight.T.shape, following))
+            else:
+                continue
+            self.named |= {f"{index}.{name}": module.get_parameter(name) for name in ("weight", "bias")}
+            self.work += shapes[index + 1].numel() * module.weight[0].numel()
+        self.params = list(self.named.values())
+        self.arrays = [in_memory_order(param).numpy() for param in self.params]
+        self.padded_shape: tuple[int, ...] = ()
+        self.inside: tuple[slice, ...] = ()  # The samples go here, if a border of zeros comes first.
+        if isinstance(modules[0], nn.ConstantPad3d):
+            self.padded_shape = shapes[1]
+            starts = modules[0].padding[-2::-2]
+            self.inside = (slice(None), *(slice(at, at + side) for at, side in zip(starts, shapes[0], strict=True)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = Pass.apply(self, x, *self.params) if torch.is_grad_enabled() else self.forward(rows_of(x))[0]
+        return y if len(self.shape) == 1 else y.view(-1, *self.shape)
+
+    def forward(self, rows: np.ndarray) -> tuple[Tensor, Activations]:
+        """Each thread takes a fixed share of the samples, so a result does not depend on timing."""
+        if self.inside:
+            padded = np.zeros((len(rows), *self.padded_shape), np.float32)
+            padded[self.inside] = rows
+            rows = padded
+        if len(rows) * self.work < 2 * THREAD_WORK or torch.get_num_threads() == 1:
+            values = _cnet.forward(self.layers, self.arrays, rows)
+            return torch.from_numpy(values[-1]), [values]
+        threads = min(len(rows) * self.work // THREAD_WORK, len(rows) // THREAD_SAMPLES, torch.get_num_threads())
+        shares = threaded_map(partial(_cnet.forward, self.layers, self.arrays), np.array_split(rows, max(threads, 1)))
+        return joined([values[-1] for values in shares]), shares
+
+    def backward(self, shares: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
+        back = partial(_cnet.backward, self.layers, self.arrays, to_input, to_params)
+        pieces = np.array_split(grad, len(shares)) if len(shares) > 1 else [grad]
+        inputs, grads = zip(*threaded_map(back, shares, pieces), strict=True)
+        totals = (reduce(iadd, parts) for parts in zip(*grads, strict=True))
+        shaped = (torch.from_numpy(x.transpose(3, 2, 0, 1) if x.ndim == 4 else x.T) for x in totals)
+        return [joined(inputs).view(-1, *shares[0][0].shape[1:])[self.inside] if to_input else None, *shaped]
+
+    def in_torch(self, x: Tensor, *params: Tensor) -> Tensor:
+        named = dict(zip(self.named, params, strict=True))
+        return torch.func.functional_call(nn.Sequential(*self.modules), named, x, tie_weights=False).flatten(1)
+
+
+class Members:
+    """The kernel takes the members of an ensemble one after another. `params` are as `stacked_mlps` has them."""
+
+    def __init__(self, params: Sequence[Tensor], activation: nn.Module) -> None:
+        self.params = params
+        self.in_torch = partial(stacked_mlps, activation)
+        *hidden, last = params[::2]
+        self.layers = [*(kernel_layer(w.shape[1:], activation) for w in hidden), kernel_layer(last.shape[1:], None)]
+        self.members = [list(arrays) for arrays in zip(*(param.detach().numpy() for param in params), strict=True)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return Pass.apply(self, x, *self.params)
+
+    def forward(self, rows: np.ndarray) -> tuple[Tensor, Activations]:
+        each = [_cnet.forward(self.layers, arrays, rows) for arrays in self.members]
+        return torch.from_numpy(np.stack([values[-1] for values in each])), each
+
+    def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
+        triples = zip(self.members, each, grad, strict=True)
+        results = [_cnet.backward(self.layers, arrays, to_input, to_params, x, dy) for arrays, x, dy in triples]
+        inputs, grads = zip(*results, strict=True)
+        stacked = (torch.from_numpy(np.stack(parts)) if to_params else None for parts in zip(*grads, strict=True))
+        return [torch.from_numpy(reduce(iadd, inputs)) if to_input else None, *stacked]
+
+
+class Pass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Chain | Members, x: Tensor, *params: Tensor) -> Tensor:
+        ctx.step = step
+        y, ctx.activations = step.forward(rows_of(x))
+        # Autograd then notices if one of these is changed in place before the backward pass.
+        ctx.save_for_backward(y if step.layers[-1].activation else None, x, *params)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _, *inputs = ctx.saved_tensors
+        _, to_input, *to_params = ctx.needs_input_grad
+        keep_graph = torch.is_grad_enabled()
+        if not keep_graph and can_take(grad) and not torch._C._functorch.is_legacy_batchedtensor(grad):
+            return None, *ctx.step.backward(
+                ctx.activations, np.array(grad.numpy(), order="C"), to_input, any(to_params)
+            )
+        # The kernel's gradient has no graph of its own, so for second derivatives torch repeats the forward pass.
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            aliases = [x.view_as(x) for x in inputs]  # A tied weight gets one alias, and one gradient, for each use.
+            wanted = [x for x in aliases if x.requires_grad]
+            grads = iter(torch.autograd.grad(ctx.step.in_torch(*aliases), wanted, grad, create_graph=keep_graph))
+        return None, *(next(grads) if x.requires_grad else None for x in aliases)

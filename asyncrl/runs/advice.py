@@ -1,0 +1,47 @@
+"""Noticing that a run has stalled or collapsed, for its summary."""
+
+import statistics
+import warnings
+from collections.abc import Callable, Mapping
+
+from asyncrl.runs.metrics import WINDOW, Metrics, Row
+from asyncrl.settings.schema import EnvConfig
+
+
+class Advisor:
+    """Watches the rows of one call of `run`."""
+
+    def __init__(self, metrics: Metrics, envs: EnvConfig) -> None:
+        self.metrics = metrics
+        self.info_keys = (*envs.info_last, *envs.info_sum)
+        self.is_new_run = metrics.steps == 0
+        self.first: Row = {}  # This holds each figure's first value.
+        self.peak: Row = {}
+
+    def add(self, row: Row) -> None:
+        self.first = {key: value for key, value in row.items() if value is not None} | self.first
+        if row["episodes"] >= WINDOW and row["mean_return"] >= self.peak.get("mean_return", row["mean_return"]):
+            self.peak = row
+
+    def _trouble(self, row: Row) -> str:
+        if self.first and not self.metrics.rewarded:
+            return "No reward was ever seen. Try more exploration, or a shaped reward."
+        if row["reached_target"] or not self.peak:
+            return ""
+        first, peak, now = self.first["mean_return"], self.peak["mean_return"], row["mean_return"]
+        noise = 0.4 * statistics.pstdev(episode["return"] for episode in self.metrics.recent)  # 4 standard errors
+        if peak - now > max(2 * noise, (peak - first) / 2):
+            return f"The return fell from {peak:.4g} at step {self.peak['steps']:,}; best.pt holds the best weights."
+        if self.is_new_run and row["episodes"] >= 3 * WINDOW and now - first <= noise:
+            return "The return has not risen."
+        if self.metrics.target is not None and self.peak["steps"] < row["steps"] / 2:
+            return f"The return has not risen since step {self.peak['steps']:,}."
+        return ""
+
+    def advice(self, row: Row, advise: Callable[[Mapping[str, float]], list[str]]) -> list[str]:
+        """`advise` is the algorithm's reading of its own metrics. This also warns of what was never logged."""
+        unseen = [repr(key) for key in self.info_keys if f"info/{key}" not in self.first]
+        if unseen and "mean_return" in self.first:
+            warnings.warn(f"no episode's info has had {', '.join(unseen)}, so it is not logged", stacklevel=2)
+        trouble = self._trouble(row)
+        return [trouble, *advise({key: value for key, value in row.items() if value is not None})] if trouble else []

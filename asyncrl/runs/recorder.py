@@ -1,0 +1,129 @@
+"""What a run keeps as it goes: rows of metrics, and checkpoints."""
+
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from asyncrl.runs.advice import Advisor
+from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
+from asyncrl.runs.folder import BEST, LATEST, RunFolder
+from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row
+from asyncrl.runs.plain import lost_keys, space_to_plain
+from asyncrl.settings.fields import pick
+from asyncrl.settings.schema import EnvConfig, RunConfig
+
+
+def not_finite(state: AgentState) -> set[str]:
+    return {name for part in state.values() for name, x in part.items() if not x.isfinite().all()}
+
+
+class Recorder:
+    """`state` returns what has been learnt so far. Without a `folder`, there are rows and no checkpoints."""
+
+    def __init__(
+        self,
+        header: Header,
+        state: Callable[[], AgentState],
+        resumed: Checkpoint | None,
+        restarts: Restarts,
+        folder: RunFolder | None,
+    ) -> None:
+        self.config = pick(RunConfig, header.settings)
+        self.header = header
+        self.state = state
+        self.restarts = restarts
+        self.folder = folder
+        self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None)
+        self.advisor = Advisor(self.metrics, pick(EnvConfig, header.settings))
+        # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
+        self._best = (resumed["best"][0], resumed["best"][1]) if resumed else (-1, 0.0)
+        self._unsaved_best: Checkpoint | None = None
+        self._first_steps = self.metrics.steps
+        self._logged_steps = self.metrics.steps
+        self._logged_at = -math.inf
+        self._saved_at = time.monotonic()
+        self._always_infinite = not_finite(state())  # An attention mask is one such buffer.
+        # The folder gets this with the first step, so a run that cannot start leaves nothing in the next one's way.
+        self._opening = self._checkpoint() if folder else None
+        if folder and (lost := lost_keys(header.settings["env_kwargs"])):
+            text = f"the run folder cannot keep the env's {', '.join(lost)}: pass that again to evaluate or resume"
+            warnings.warn(text, stacklevel=2)
+
+    def _checkpoint(self) -> Checkpoint:
+        agent, header, steps = self.state(), self.header, self.metrics.steps
+        if spoiled := not_finite(agent) - self._always_infinite:
+            raise FloatingPointError(f"{min(spoiled)} is not finite at step {steps:,}, so it was not saved")
+        return Checkpoint(
+            settings=header.settings,
+            spaces=(space_to_plain(header.spaces[0]), space_to_plain(header.spaces[1])),
+            own_model=header.own_model,
+            head=header.head,
+            launch=header.launch,
+            agent={**agent, "tallies": {**agent["tallies"], "steps": torch.tensor(steps)}},
+            monitor=self.metrics.state(),
+            restarts=self.restarts.count,
+            best=self._best,
+        )
+
+    def row(self) -> Row:
+        return {**self.metrics.row(), "total_steps": self.config.steps, "restarts": self.restarts.count}
+
+    def time_is_up(self) -> bool:
+        return time.monotonic() - self.metrics.began >= (self.config.time_limit or math.inf)
+
+    def record(self, report: Report) -> Row | None:
+        """Takes in a report, and writes a row and a checkpoint if they are due. Returns the row."""
+        self.metrics.add(report)
+        if period := self.config.log_steps:
+            row = self._log(self.metrics.steps // period > self._logged_steps // period)
+        else:
+            row = self._log(time.monotonic() - self._logged_at >= self.config.log_seconds)
+        if (row or period) and time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
+            self._save()
+        return row
+
+    def _log(self, due: bool) -> Row | None:
+        if self.folder and self._opening and self.metrics.steps > self._first_steps:
+            self.folder.begin(self._opening)
+            self._opening = None
+        if not due or self.metrics.steps == self._logged_steps:
+            return None
+        self._logged_steps = self.metrics.steps
+        self._logged_at = time.monotonic()
+        row = self.row()
+        self.advisor.add(row)
+        if self.folder:
+            self.folder.log(row)
+            score = min(row["episodes"], WINDOW), row["mean_return"] or 0.0
+            if score >= self._best or score[0] < WINDOW:
+                self._unsaved_best = self._checkpoint()
+                self._unsaved_best["best"] = self._best = score
+        return row
+
+    def _save(self) -> None:
+        if self.folder and not self._opening:
+            if self._unsaved_best:
+                self.folder.save(BEST, self._unsaved_best)
+                self._unsaved_best = None
+            self.folder.save(LATEST, self._checkpoint())
+            self._saved_at = time.monotonic()
+
+    def finish(self, failed: bool) -> Row | None:
+        """Writes the last checkpoint, and returns the last row if it is new.
+
+        If the run has `failed`, weights that are not finite are only reported, so as not to hide the first error.
+        """
+        try:
+            try:
+                return self._log(True)
+            finally:
+                self._save()
+        except FloatingPointError as error:
+            if not failed:
+                raise
+            print(f"asyncrl: {error}", file=sys.stderr)
+            return None

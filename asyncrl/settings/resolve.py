@@ -1,0 +1,203 @@
+"""From the values that a user gave, those of a checkpoint and an env's spaces, to the settings of a run.
+
+Every function here is pure: none starts a process, reads a file or draws a random number.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import ClassVar, NamedTuple, Protocol
+
+from asyncrl.core.checks import unknown
+from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
+from asyncrl.settings.fields import Field, Settings, checked, fields_in
+from asyncrl.settings.presets import preset_for, preset_values
+from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, ReplayConfig
+
+EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
+
+
+class Configurable(Protocol):
+    """Resolving needs this much of an algorithm's class, besides its `Config` and its `presets`."""
+
+    hogwild: ClassVar[bool]
+    recurrent: ClassVar[bool]
+    fixed_by_weights: ClassVar[tuple[str, ...]]
+
+
+class Facts(NamedTuple):
+    """The settings depend on these facts about the envs and the machine."""
+
+    spaces: tuple[Space, Space] | None = None  # These are None until an env has been built.
+    atari: bool = False
+    tasks: int = 1
+    own_model: bool = False
+    cores: int = 1
+    ranks: int = 1
+    gpu: bool = False
+    random_seed: int = 0
+
+
+class Resolved(NamedTuple):
+    values: Settings
+    preset_reason: str
+    warnings: list[str]
+
+
+def own_fields(algorithm: type) -> Mapping[str, Field]:
+    return fields_in(algorithm.Config)  # type: ignore[attr-defined]
+
+
+def fields_for(algorithm: type) -> dict[str, Field]:
+    return {**SHARED, **own_fields(algorithm)}
+
+
+def cleaned(values: Mapping[str, object], fields: Mapping[str, Field]) -> Settings:
+    """Returns the values in their fields' types, or raises a ValueError that names the first bad one."""
+    for name in values:
+        if name not in fields:
+            raise ValueError(unknown("setting", name, fields))
+    clean = {name: checked(name, value, fields[name]) for name, value in values.items()}
+    kind, colon, index = clean.get("device", "auto").partition(":")
+    if not (index.isdecimal() and kind == "cuda" if colon else kind in ("auto", "cpu", "cuda")):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {clean['device']!r}")
+    kind, _, name = clean.get("mask", "").partition(":")
+    if clean.get("mask") and not (kind in ("obs", "info", "method") and name):
+        raise ValueError(f"mask must be obs:KEY, info:KEY or method:NAME; got {clean['mask']!r}")
+    return clean
+
+
+def resolve(
+    algorithm: type[Configurable],
+    given: Settings,
+    facts: Facts,
+    *,
+    resumed: Settings | None = None,
+    initial: Settings | None = None,
+    other_fields: Mapping[str, Field] = {},
+) -> Resolved:
+    """Lays the `given` values, which are clean, over a checkpoint's, those over the preset, and that over the defaults.
+
+    `resumed` holds the settings of a run that carries on, and `initial` those of one whose weights start a new run.
+    Without `facts.spaces` the result is a draft, which is enough to build an env and so to learn the spaces.
+    `other_fields` are the keys of other algorithms, which a preset may hold to no effect.
+    """
+    fields = fields_for(algorithm)
+    values = {name: field.default for name, field in fields.items()}
+    given = _with_checkpoint(algorithm, given, resumed, initial)
+    everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
+    preset, reason = _choose_preset(algorithm, everywhere | given, facts)
+    from_preset = cleaned(preset_values(algorithm, preset), {**other_fields, **fields})
+    if "gamma" in given:
+        from_preset["horizon"] = 0.0
+    chosen = from_preset | given
+    values |= chosen | {"preset": preset}
+
+    leaves = facts.spaces[0].leaves if facts.spaces else ()
+    only_images = all(image_of(leaf, values["channels"]) for leaf in leaves)
+    if "hidden" not in chosen and (facts.own_model or facts.atari or only_images):
+        values["hidden"] = ()  # The encoder already ends in a hidden layer.
+    if "seed" not in chosen:
+        values["seed"] = facts.random_seed
+    if "workers" not in chosen:
+        values["workers"] = _default_workers(algorithm, values["num_envs"], facts)
+    if "num_envs" not in given:
+        values["num_envs"] = math.ceil(values["num_envs"] / facts.tasks) * facts.tasks
+    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2:
+        values["lr"] *= math.sqrt(2 / values["workers"])  # A gradient is `workers` updates old when it is applied.
+    if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
+        values["eps"] = EPS.get(values["optimizer"], values["eps"])
+    _refuse_conflicts(algorithm, values, facts)
+    return Resolved(values, "the run's own" if resumed else reason, _guesses(values, facts))
+
+
+def _with_checkpoint(
+    algorithm: type[Configurable], given: Settings, resumed: Settings | None, initial: Settings | None
+) -> Settings:
+    """A key that is newer than a checkpoint takes its default, which leaves the run as it was, and not a preset's."""
+    network = [*FIXED_BY_WEIGHTS, *algorithm.fixed_by_weights]
+    if resumed:
+        given = _unchanged(given, resumed, [*network, "optimizer"])
+        if given.get("gamma", resumed["gamma"]) != resumed["gamma"]:
+            given.setdefault("horizon", 0.0)
+        return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
+    if initial:
+        return _unchanged(given, {name: field.default for name, field in SHARED.items()} | initial, network)
+    return given
+
+
+def _unchanged(given: Settings, saved: Settings, names: Collection[str]) -> Settings:
+    kept = {name: saved[name] for name in names if name in saved}
+    for name, before in kept.items():
+        if given.get(name, before) != before and not (name == "channels" and given[name] == "auto"):
+            raise ValueError(f"{name} is {before!r} in the checkpoint, and cannot be {given[name]!r}")
+    return given | kept
+
+
+def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts) -> tuple[str, str]:
+    if chosen.get("preset", "auto") != "auto":
+        return chosen["preset"], "as asked"
+    if facts.atari:
+        device = chosen.get("device", "auto")
+        if not algorithm.hogwild and (device.startswith("cuda") or (device == "auto" and facts.gpu)):
+            return "atari-large", "an Atari game, and a GPU"
+        return "atari", "an Atari game, on CPUs"
+    return preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
+
+
+def _default_workers(algorithm: type[Configurable], num_envs: int, facts: Facts) -> int:
+    if algorithm.hogwild:
+        return facts.cores
+    # A trainer is busy enough to need a core of its own, unless the envs are as slow as an emulator.
+    free_cores = facts.cores if facts.atari else max(facts.cores - 1, 1)
+    return min(free_cores, num_envs)
+
+
+def _refuse_conflicts(algorithm: type[Configurable], values: Settings, facts: Facts) -> None:
+    name = values["algo"]
+    if algorithm.hogwild and values["device"].startswith("cuda"):
+        raise ValueError(f"{name} runs in Hogwild mode, on CPUs only; for a GPU use a trainer, such as ppo")
+    if algorithm.hogwild and facts.ranks > 1:
+        raise ValueError(f"{name} shares memory and so runs as one rank; for several use a trainer, such as ppo")
+    if values["lstm"] and not algorithm.recurrent:
+        raise ValueError(f"lstm needs an algorithm that learns from whole rollouts, such as ppo or pqn; got {name}")
+    learners = max(values["workers"], 1) if algorithm.hogwild else facts.ranks
+    if values["num_envs"] * learners < facts.tasks:
+        raise ValueError(f"num_envs is {values['num_envs']}, which is too few for {facts.tasks} tasks")
+
+
+def _guesses(values: Settings, facts: Facts) -> list[str]:
+    if not facts.spaces or facts.own_model or values["channels"] != "auto":
+        return []
+    volumes = [leaf for leaf in facts.spaces[0].leaves if leaf.kind == "Box" and len(leaf.shape) == 3]
+    return [
+        f"the shape {leaf.shape} does not tell where obs{leaf.label} has its channels, so the shorter end axis is "
+        "taken for them. Set channels to first or last."
+        for leaf in volumes
+        if leaf.shape[1] >= LEAST_SIDE and not guess_channels(leaf.shape)
+    ]
+
+
+def unused_settings(algorithm: type[Configurable], values: Settings, parts: Collection[str]) -> dict[str, str]:
+    """Returns each setting that has no effect on a run, with the reason. `parts` names what the run is made of."""
+    name = values["algo"]
+    needs: dict[str, tuple[Collection[str], str]] = {
+        "atari": (fields_in(AtariConfig), "the env is no Atari game"),
+        "trainer": (("threads", "bf16", "graphs", "on_policy", "save_replay"), f"{name} runs in Hogwild mode"),
+        "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
+        "image": (("channels", "pixel_floor"), "the observation has no image"),
+        "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
+        "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
+        "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
+    }
+    unused = {key: f"{name} does not use it" for key in values if key not in SHARED}
+    unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
+    if "replay" in parts:
+        unused["horizon"] = f"{name} learns from a replay memory"
+    if values["optimizer"] != "rmsprop":
+        unused["bias_correction"] = "the optimizer is not RMSProp"
+    return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}
+
+
+def lists_everything(values: Collection[str]) -> bool:
+    """Tells whether these are a run's settings in full, as `Result.settings` and format 1's settings.toml hold them."""
+    return {"replay_size", "frame_size", "target_device", "log_seconds"} <= set(values)

@@ -1,0 +1,153 @@
+"""The settings that every algorithm shares, in the groups that the parts of a run receive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from asyncrl.settings.fields import Field, fields_in, setting
+
+Preset: TypeAlias = Literal["auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper"]
+RETIRED = {"target_device": Field("auto", str)}  # It is still accepted, though a target is on the trainer's device.
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    algo: str = setting("ppo", "The algorithm is a built-in one's name, or your own class as `FILE.py:Class`.")
+    model: str = setting("", "This factory, given as `FILE.py:name`, builds your own encoder.")
+    preset: Preset = setting("auto", "The preset supplies the values that you do not give. `auto` goes by the spaces.")
+    steps: int = setting(1_000_000, "The run ends with the rollout that brings it to this many agent actions.", 1)
+    target_return: float | None = setting(None, "The run stops once the mean return of 100 episodes reaches this.")
+    time_limit: float | None = setting(None, "The run stops this many seconds after its first step.", 0, above=True)
+    seed: int = setting(0, "This seeds the network, the actions and the envs. It is random unless you give it.", 0)
+    workers: int = setting(1, "This many processes step envs, by default one for each free core. 0 is serial.", 0, 1024)
+    num_envs: int = setting(16, "This many envs feed the trainer of each rank, or each Hogwild worker.", 1, 1_000_000)
+    rollout: int = setting(16, "Each env takes this many steps in a rollout.", 1, 100_000)
+    native: bool = setting(True, "The native kernel runs the built-in networks on a CPU. If false, torch runs them.")
+    pin: bool = setting(False, "Each worker is bound to one core, and each rank to its share of the cores.")
+    max_restarts: int = setting(0, "The run replaces this many failed workers before it gives up.", 0)
+    stall_limit: float = setting(300.0, "A worker that is stuck for this many seconds has failed.", 0, above=True)
+    log_seconds: float = setting(0.5, "A row of metrics is logged every this many seconds.", 0)
+    log_steps: int = setting(0, "If this is above 0, a row is logged at each multiple of this many steps instead.", 0)
+    checkpoint_seconds: float = setting(30.0, "A checkpoint is written every this many seconds.", 0)
+    tensorboard: bool = setting(False, "The metrics are also written to `tensorboard/` in the run folder.")
+    eval_episodes: int = setting(
+        0, "A background process logs the greedy policy's mean over this many episodes as `eval_return`.", 0, 100_000
+    )
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    device: str = setting("auto", "The trainer runs on `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if it should pay.")
+    threads: int = setting(1, "A CPU trainer uses this many threads. More of them speed up a large network.", 1, 1024)
+    bf16: bool = setting(False, "A CUDA trainer computes under bfloat16 autocast.")
+    graphs: bool | Literal["auto"] = setting(
+        "auto", "Acting and updates are replayed as CUDA graphs. `auto` does so unless they hold code of your own."
+    )
+    on_policy: bool = setting(False, "Each rollout's updates finish before the next rollout starts, so no policy lags.")
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    env: str | tuple[str, ...] = setting("", "This is the env's name, or a list of names for several tasks.")
+    env_kwargs: Mapping[str, Any] = setting({}, "The env is built with these keyword arguments (`--env-arg`).")
+    wrappers: tuple[str, ...] = setting((), "These wrap each env, the innermost first (`--wrapper module:Name`).")
+    batched: bool = setting(False, "Each worker builds one vector env, by calling `factory(num_envs=k)`.")
+    mask: str = setting("", "The action mask is read from `obs:KEY`, `info:KEY` or `method:NAME`.")
+    info_last: tuple[str, ...] = setting((), "Each of these `info` keys logs its last value in an episode.")
+    info_sum: tuple[str, ...] = setting((), "Each of these `info` keys logs its sum over an episode.")
+
+
+@dataclass(frozen=True)
+class AtariConfig:
+    frame_size: int = setting(84, "Each frame is resized to a square with this many pixels a side.", 8, 160)
+    frame_stack: int = setting(4, "An observation is a stack of this many frames.", 1, 16)
+    life_loss: bool = setting(False, "The learner takes a lost life as an episode's end. Scores are still whole games.")
+    fire_on_reset: bool = setting(False, "FIRE is pressed at the start of each episode, which some games wait for.")
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    hidden: tuple[int, ...] = setting((64, 64), "The actor and the critic have hidden layers this wide.", 1, 16_384)
+    activation: Literal["tanh", "relu"] = setting("tanh", "The hidden layers use `tanh` or `relu`.")
+    layer_norm: bool = setting(False, "A LayerNorm comes before each activation.")
+    convs: tuple[tuple[int, int, int], ...] = setting(
+        ((16, 6, 3), (32, 4, 2)),
+        "An image goes through these convolutions, each `(channels,kernel,stride)`.",
+        1,
+        16_384,
+    )
+    image_features: int = setting(128, "The dense layer after the convolutions has this many units.", 1, 16_384)
+    channels: Literal["auto", "first", "last", "shorter"] = setting(
+        "auto", "An image's channels are its `first` axis, its `last`, or the `shorter` one. `auto` goes by its shape."
+    )
+    lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
+    action_std: float = setting(
+        1.0, "A Gaussian policy starts with this standard deviation, where 1 is half the action's range.", 0, above=True
+    )
+    normalize_obs: bool = setting(False, "Box observations are standardised by running statistics, and clipped to ±10.")
+    scale_one_hot: bool = setting(
+        False, "The one-hot vector of a Discrete observation with n values is multiplied by min(√n, 10)."
+    )
+    pixel_floor: float = setting(
+        0.1,
+        "This is the variance floor of image normalisation. Each pixel is divided by "
+        "sqrt(its variance + `pixel_floor` × the mean variance of all pixels).",
+        0,
+        1000,
+    )
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    gamma: float = setting(0.99, "This is the discount factor.", 0, 1)
+    horizon: float = setting(
+        0.0,
+        "If this is above 0, the discount adapts to 1 − 1 / (`horizon` × the mean episode length), and stays between "
+        "0.9 and `gamma`. Giving `gamma` yourself turns it off.",
+        0,
+    )
+    normalize_returns: bool = setting(
+        False, "Rewards are divided by the root mean square of the discounted return, and then clipped to ±10."
+    )
+    clip_rewards: bool = setting(False, "Rewards are clipped to ±1 for learning. Reported returns are not clipped.")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    optimizer: Literal["rmsprop", "adam", "soap"] = setting(
+        "rmsprop", "The optimizer is `rmsprop`, `adam` or `soap`. A SOAP update takes longer and learns more."
+    )
+    lr: float = setting(1e-3, "This is the learning rate. Hogwild's presets lower it as workers are added.", 0, 10)
+    lr_decay: bool = setting(False, "The learning rate falls linearly to 0 at the end of the run.")
+    lr_halving_steps: int = setting(
+        0, "If this is above 0, the learning rate is divided by 1 + the steps so far / `lr_halving_steps`.", 0
+    )
+    eps: float = setting(
+        1e-10, "RMSProp adds this epsilon inside its square root; Adam and SOAP add it outside.", 1e-30
+    )
+    bias_correction: bool = setting(True, "RMSProp corrects its mean square for having started at 0, as Adam does.")
+    weight_decay: float = setting(0.0, "This is decoupled weight decay, as in AdamW. It spares biases.", 0, 10)
+    max_norm: float = setting(0.5, "The gradient is clipped to this norm.", 0, above=True)
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    replay_size: int = setting(100_000, "The replay memory holds this many transitions.", 1)
+    replay_start: int = setting(1_000, "Learning starts once this many steps have been collected.", 1)
+    replay_ratio: float = setting(8.0, "This many transitions are sampled for each env step.", 0, 10_000, above=True)
+    batch_size: int = setting(128, "An update learns from this many transitions.", 1, 1_000_000)
+    n_step: int = setting(3, "A target sums this many rewards before it bootstraps.", 1, 1000)
+    priority_alpha: float = setting(0.0, "Sampling is proportional to priority to this power, so 0 is uniform.", 0, 1)
+    priority_beta: float = setting(0.4, "The importance weights' exponent rises from this to 1 over the run.", 0, 1)
+    save_replay: bool = setting(False, "The replay memory is saved when the run ends, and restored when it resumes.")
+
+
+GROUPS = RunConfig, TrainerConfig, EnvConfig, AtariConfig, NetworkConfig, RewardConfig, OptimizerConfig, ReplayConfig
+SHARED = {name: field for config in GROUPS for name, field in fields_in(config).items()}
+# The shape and the meaning of a checkpoint's weights depend on these, so a run that starts from it keeps them.
+FIXED_BY_WEIGHTS = [
+    *(key for key in fields_in(NetworkConfig) if key != "action_std"),
+    "mask",
+    "frame_size",
+    "frame_stack",
+]

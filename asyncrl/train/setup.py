@@ -1,0 +1,171 @@
+"""Resolving a run: from the user's arguments, a checkpoint and a look at one env, to all that training needs."""
+
+import importlib.util
+import secrets
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.child import seed_globals
+from asyncrl.core.host import bind, cpu_count
+from asyncrl.core.segment import require_memory
+from asyncrl.core.spaces import image_of
+from asyncrl.learning import cuda
+from asyncrl.learning.device import CPU, Device, Placement
+from asyncrl.learning.peers import Peers
+from asyncrl.nets.distributions import Gaussian
+from asyncrl.nets.encoders import OneHot
+from asyncrl.runs.checkpoint import Checkpoint, spaces_in
+from asyncrl.runs.metrics import Restarts
+from asyncrl.settings.fields import Settings, pick
+from asyncrl.settings.resolve import Facts, cleaned, fields_for, lists_everything, resolve, unused_settings
+from asyncrl.settings.schema import EnvConfig, RunConfig
+from asyncrl.train import user_code
+from asyncrl.train.agent import build, restore
+from asyncrl.train.distributed import local_share
+from asyncrl.train.envs import Envs, Probe, Tasks, as_tasks, envs_for, is_atari_game, remembered, space_difference
+from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Any process that has this can build the run's envs and its agent."""
+
+    settings: Settings
+    preset_reason: str
+    algorithm: type[Algorithm]
+    model: Model | None
+    envs: Envs
+    probe: Probe
+    resumed: Checkpoint | None
+    initial: Checkpoint | None
+
+    @property
+    def run(self) -> RunConfig:
+        return pick(RunConfig, self.settings)
+
+    @property
+    def steps(self) -> int:
+        """The run had taken this many steps before this call."""
+        return self.resumed["monitor"]["steps"] if self.resumed else 0
+
+    def env_seed(self, slot: int, steps: int) -> int:
+        """The seed moves with the step count, so a resumed run sees new episodes.
+
+        It stays within 31 bits, since envs hand it to `np.random.seed` and to C libraries.
+        """
+        return (self.run.seed * 1_000_003 + steps) % 2**30 + slot
+
+    def build_agent(
+        self, peers: Peers, *, device: Device = CPU, worker: int = 0, steps: int | None = None
+    ) -> Algorithm:
+        """Builds the agent of one rank or one Hogwild worker, which starts when the run has taken `steps` steps."""
+        run, spaces = self.run, self.probe.spaces
+        index = peers.rank + worker
+        steps = self.steps if steps is None else steps
+        slots = run.num_envs * self.probe.agents
+        seed = self.env_seed(index * slots, steps)
+        seed_globals(run.seed, peers.rank)
+        placement = Placement(device, peers, index, steps, seed, run.rollout, slots, self.envs.frame_stack)
+        agent = build(self.algorithm, self.settings, spaces, self.model, placement)
+        if saved := self.resumed or self.initial:
+            if difference := space_difference(spaces, spaces_in(saved), exact=False):
+                raise ValueError(difference)
+            if saved["head"] != agent.policy.head:
+                raise ValueError(f"this algorithm cannot start from the weights of {saved['settings']['algo']}")
+            # Training may move to an env with other bounds, and its actions are then scaled to those.
+            other_bounds = space_difference(spaces, (spaces[0], spaces_in(saved)[1]), exact=True)
+            restore(agent, saved["agent"], weights_only=not self.resumed, keep="decoder." if other_bounds else "")
+        return agent
+
+    def unused_settings(self, agent: Algorithm) -> dict[str, str]:
+        context = agent.context
+        has = {
+            "atari": self.envs.atari,
+            "trainer": not agent.hogwild,
+            "replay": context.replays,
+            "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves),
+            "one-hot": not self.model and any(isinstance(part, OneHot) for part in context.networks.inputs),
+            "cnn": agent.policy.encoder.cnns,
+            "gaussian": any(isinstance(module, Gaussian) for module in agent.modules()),
+        }
+        return unused_settings(self.algorithm, self.settings, [part for part, found in has.items() if found])
+
+    def announce(self, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
+        """Names the preset, and warns of each unused setting in the `sources` that the user has written."""
+        name = self.run.algo.rpartition(":")[2]
+        print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
+        for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
+            warnings.warn(f"the setting {key} has no effect here: {unused[key]}", stacklevel=2)
+
+
+def resolve_setup(
+    tasks: Tasks,
+    asked: Settings,
+    model: Model | str | None,
+    resumed: Checkpoint | None,
+    edits: Settings,
+    initial: Checkpoint | None,
+    peers: Peers,
+) -> Setup:
+    """`asked` is not checked yet. `edits` are the changes that the user has made to a resumed run's settings.toml."""
+    asked = dict(asked)
+    stored = resumed["settings"] | edits if resumed else {}
+    algorithm = user_code.algorithm_for(asked.pop("algo", None), resumed["settings"]["algo"] if resumed else "", edits)
+    fields = BUILT_IN_FIELDS | fields_for(algorithm)
+    given = cleaned(asked, fields)
+    tasks = tasks or as_tasks(given.get("env"))
+    model = model or given.get("model")
+    saved = resumed or initial
+    stored_model = (stored if resumed else saved["settings"]).get("model", "") if saved else ""
+    factory = user_code.find_model(model, stored_model, saved["own_model"] if saved else None)
+    if resumed:
+        edits = cleaned(edits, fields)
+        tasks, env_settings = remembered(stored | edits, tasks, given)
+        given = edits | given | env_settings
+    if not tasks:
+        raise ValueError("an env is needed, such as CartPole-v1")
+    names = tuple(user_code.name_of(task) if isinstance(task, str) else "" for task in tasks)
+    given["env"] = "" if "" in names else names[0] if len(names) == 1 else names
+    given["algo"] = user_code.algorithm_name(algorithm)
+    given["model"] = user_code.name_of(model) if model else stored_model
+
+    # The preset depends on the spaces, and those on the settings that build the env. So a draft comes first.
+    share = local_share()
+    atari = is_atari_game(tasks, stored | given)
+    gpu = atari and not algorithm.hogwild and (stored | given).get("device", "auto") == "auto" and cuda.gpu_in_sight()
+    cores = max(cpu_count() // share.size, 1)
+    facts = Facts(None, atari, len(tasks), factory is not None, cores, peers.size, gpu, secrets.randbelow(2**31))
+    before, start = (each["settings"] if each else None for each in (resumed, initial))
+    settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
+    draft = settings_for(facts).values
+    _check_machine(draft)
+    if draft["pin"] and share.size > 1:
+        bind(share.rank, share.size)
+    earlier_restarts = resumed["restarts"] if resumed else 0
+    envs = envs_for(tasks, draft)
+    probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts))
+    settings, preset_reason, guesses = settings_for(facts._replace(spaces=probe.spaces))
+    if pick(EnvConfig, settings) != pick(EnvConfig, draft):  # The preset has a mask or a wrapper of its own.
+        envs = envs_for(tasks, settings)
+        probe = envs.probe(pick(RunConfig, settings), probe.restarts)
+    settings |= {"mask": probe.mask, "wrappers": tuple(map(user_code.name_of, settings["wrappers"]))}
+
+    step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
+    require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
+    if peers.rank == 0:
+        for text in [*probe.warnings, *guesses]:
+            warnings.warn(text, stacklevel=2)
+    return Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial)
+
+
+def _check_machine(settings: Settings) -> None:
+    if settings["tensorboard"] and not importlib.util.find_spec("tensorboard"):
+        raise ValueError("tensorboard=true needs the tensorboard package: pip install tensorboard")
+    if settings["device"].startswith("cuda") and not torch.backends.cuda.is_built():
+        cuda.cuda_place(settings["device"])  # This raises. Where CUDA is built in, asking now would start it.
