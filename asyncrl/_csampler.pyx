@@ -1,28 +1,27 @@
-"""The sampler's two ends: a Dispatcher in the parent orders steps, and a Stepper in each worker takes them.
+"""The sampler's per-step path: a Dispatcher in the parent orders steps, and a Stepper in each worker takes them.
 
-An env is one object that takes orders, and has one or more slots. Each worker has a lane: a ring of env numbers that
-the Dispatcher writes and the Stepper reads. An env's cell and slots belong to the Stepper from the order until
-`completed` has passed it. Observations go straight to rows of the observation ring, and all else into a note.
+An env is a gymnasium env, a game or a batched env, and has one slot for each of its agents or copies. Each worker has a
+lane: a circular queue of env numbers that the Dispatcher writes and the Stepper reads. From an order until the lane's
+`completed` count passes it, only the Stepper may touch that env's state and slots. Fixed-size observations go straight
+into the observation ring. Infos and other variable-size data are encoded as the env's payload.
 """
 
 cimport numpy as cnp
 from libc.float cimport FLT_MAX
-from libc.math cimport INFINITY, fabs, isfinite
+from libc.math cimport INFINITY, fabs, fabsf, isfinite
 from libc.stdint cimport uint8_t
 from libc.string cimport memcmp, memcpy, memset
 
 from asyncrl.core._ccolumn cimport Column
-from asyncrl.core._csync cimport deadline_of, nap
+from asyncrl.core._csync cimport deadline_of, wait_one_tick
 from asyncrl.core.native cimport *
 from asyncrl.sampler._cinfo cimport Encoder, decode_all
-from asyncrl.sampler._cobs cimport ObsColumn
 
 import numpy as np
 
 from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.child import BUSY, CALLS
 from asyncrl.core.spaces import nest
-from asyncrl.sampler.backends.masks import SlotMismatch
 from asyncrl.sampler.backends.slots import as_reward, reset_result, step_result
 from asyncrl.sampler.layout import as_rows
 
@@ -36,17 +35,17 @@ cpdef enum Op:
     RESET_WITH_NO_OPTIONS  # passes options={}
     STEP  # resets instead, if the episode is over
     STEP_AND_RESET  # gymnasium's same-step mode
-    ROLLOUT_RESET  # these two drop the info; a step's note, if it has one, is (final observations, report)
+    ROLLOUT_RESET  # The rollout orders drop the info. A step's payload, if any, is (final observations, InfoValues).
     ROLLOUT_STEP
 
 cdef enum:
-    MAIL = -1  # in a lane, in place of an env: read a message from the channel
-    SLOT_BYTES = 16  # a slot's share of Slots
+    REQUEST = -1  # in a lane, in place of an env's number: the worker should read a request from its channel
+    SLOT_BYTES = 16  # the bytes that one slot takes in the arrays of Slots
 
 cdef struct Header:
     Bell results
-    int64_t ticket  # the next row of the observation ring, for orders that name none
-    int64_t notes_end
+    int64_t next_row  # the next row of the observation ring, for orders that name none
+    int64_t payloads_end
     int64_t padding[6]
 
 cdef struct Lane:
@@ -54,16 +53,16 @@ cdef struct Lane:
     int64_t completed
     int64_t padding[7]
 
-cdef struct Cell:
-    int64_t row  # the first of the env's
+cdef struct EnvState:
+    int64_t row  # the env's first row in the observation ring
     uint8_t started, op, notify
-    int64_t note_start, note_size, note_room
+    int64_t payload_start, payload_size, payload_room
     int64_t padding[3]
 
 # The state of one env's slots: arrays, end to end, so that a batch is copied whole and two envs share no bytes.
 cdef struct Slots:
     double* reward
-    uint8_t* chosen  # for the reset that is ordered
+    uint8_t* chosen  # the ordered reset applies to this slot
     uint8_t* acting  # its next action will be used
     uint8_t* first  # no transition of its episode is complete
     uint8_t* present  # the last step completed a transition
@@ -75,7 +74,7 @@ cdef struct Episode:
     double score
     int64_t length
 
-CELL = np.dtype({"names": ["row", "started"], "formats": ["i8", "?"], "offsets": [0, 8], "itemsize": sizeof(Cell)})
+ENV_STATE = np.dtype({"names": ["row", "started"], "formats": ["i8", "?"], "itemsize": sizeof(EnvState)})
 
 
 cdef inline int64_t* numbers(cnp.ndarray array) noexcept:
@@ -93,46 +92,95 @@ cdef inline int copy_from(cnp.ndarray array, void* to, Py_ssize_t size) except -
 
 
 cdef inline void clear(Slots slots, int64_t width) noexcept:
-    """What a reset leaves: no reward, and nothing from `present` on."""
+    """Zeroes the rewards and the four flags from `present` on, as a reset must."""
     memset(slots.reward, 0, width * sizeof(double))
     memset(slots.present, 0, 4 * width)
 
 
-cdef class Board:
-    """One process's view of everything shared.
+cdef class ObsColumn(Column):
+    """The ring's array for one observation leaf. If `strict`, floats must fit float32, and categories their space."""
 
-    Env e has the slots from `starts[e]`, and worker w the envs from `bounds[w]`. `obs` has an array for each of the
-    ring's leaves. Those of objects are private, and are filled from the notes.
+    cdef object leaf
+    cdef bint floats, categories
+    cdef cnp.ndarray low, high
+
+    def __init__(self, cnp.ndarray array not None, leaf, bint strict):
+        super().__init__(array, f"its observation{leaf.label}")
+        self.leaf = leaf
+        self.floats = strict and leaf.dtype.kind == "f"
+        self.categories = strict and leaf.kind in ("Discrete", "MultiDiscrete")
+        if self.categories:
+            self.low, self.high = leaf.bounds()
+
+    cdef bint surely_valid(self, const char* data, Py_ssize_t count) noexcept:
+        """Checks the common dtypes, in loops with no early exit so that they vectorise. Other dtypes give False."""
+        cdef Py_ssize_t i, size = self.row_bytes // cnp.PyArray_ITEMSIZE(self.array)
+        cdef int invalid = 0
+        if self.typenum == cnp.NPY_FLOAT32:
+            for i in range(count * size):
+                invalid |= not fabsf((<float*>data)[i]) <= FLT_MAX
+        elif self.typenum == cnp.NPY_FLOAT64:
+            for i in range(count * size):
+                invalid |= not fabs((<double*>data)[i]) <= FLT_MAX
+        elif self.typenum == cnp.NPY_INT64:
+            for i in range(count * size):
+                invalid |= not numbers(self.low)[i % size] <= (<int64_t*>data)[i] <= numbers(self.high)[i % size]
+        else:
+            return False
+        return not invalid
+
+    cdef int check(self, const char* data, Py_ssize_t count, object slots) except -1:
+        """Checks `count` rows of `data`. They belong to the backend's `slots`, or with None to its first slots."""
+        if not (self.floats or self.categories) or self.surely_valid(data, count):
+            return 0
+        values = np.frombuffer(data[: count * self.row_bytes], self.leaf.dtype).reshape(count, self.leaf.size)
+        valid = abs(values) <= np.float32(FLT_MAX) if self.floats else (self.low <= values) & (values <= self.high)
+        if valid.all():
+            return 0
+        row, element = np.argwhere(~valid)[0].tolist()
+        value = values[row, element]
+        if self.categories:
+            fault = f"is {value}, outside its space's {self.low[element]} to {self.high[element]}"
+        else:
+            fault = f"is beyond float32's range: {value!s}" if np.isfinite(value) else f"is not finite: {value}"
+        raise Mismatch(f"{self.name} {fault}", row if slots is None else int(slots[row]))
+
+
+cdef class SharedBuffers:
+    """One process's view of the memory that the Dispatcher and the Steppers share.
+
+    Env e's slots begin at `starts[e]`, and worker w's envs at `bounds[w]`. `obs` has an array for each observation
+    leaf. A variable-size leaf's array holds objects, is private to the process, and is filled from the payloads.
     """
 
     cdef readonly list obs
-    cdef readonly cnp.ndarray cells
+    cdef readonly cnp.ndarray env_states
     cdef dict arrays
     cdef list actions, objects
-    cdef object layout, notes
-    cdef cnp.ndarray note_bytes
+    cdef object layout, payloads
+    cdef cnp.ndarray payload_bytes
     cdef Header* header
     cdef Lane* lanes
-    cdef Cell* cell
+    cdef EnvState* states
     cdef char* slot_bytes
-    cdef Episode* finished  # by slot: its last
+    cdef Episode* finished  # by slot: the last episode that it finished
     cdef int64_t* starts
     cdef int64_t* bounds
     cdef int64_t* entries  # every lane's ring, end to end
-    cdef int64_t* arrived  # by an env's first row: that env, plus one
+    cdef int64_t* arrived  # by row: one plus the number of the env whose new observations start there, or 0
     cdef uint8_t* action_types
     cdef int64_t rows, workers, envs, size
 
-    def __init__(self, segment, notes, layout, starts, bounds, int64_t rows):
+    def __init__(self, segment, payloads, layout, starts, bounds, int64_t rows):
         self.layout = layout
-        self.notes = notes
+        self.payloads = payloads
         self.rows = rows
         self.workers = len(bounds) - 1
         self.envs = bounds[-1]
         self.size = starts[-1]
         fields = {
             "control": ((sizeof(Header) + self.workers * sizeof(Lane),), np.uint8),
-            "cells": ((self.envs,), CELL),
+            "env_states": ((self.envs,), ENV_STATE),
             "slots": ((self.size, <int>SLOT_BYTES), np.uint8),
             "finished": ((self.size, sizeof(Episode)), np.uint8),
             "entries": ((self.envs + self.workers,), np.int64),
@@ -149,10 +197,10 @@ cdef class Board:
         self.objects = [np.full(rows, None) for _ in layout.ring[len(fixed) :]]
         self.obs = [self.arrays["obs", index] for index in range(len(fixed))] + self.objects
         self.actions = [Column(self.arrays["actions", i], leaf.label) for i, leaf in enumerate(layout.actions.leaves)]
-        self.cells = self.arrays["cells"]
+        self.env_states = self.arrays["env_states"]
         self.header = <Header*>self.pointer("control")
         self.lanes = <Lane*>(self.header + 1)
-        self.cell = <Cell*>self.cells.data
+        self.states = <EnvState*>self.env_states.data
         self.slot_bytes = self.pointer("slots")
         self.finished = <Episode*>self.pointer("finished")
         self.starts = <int64_t*>self.pointer("starts")
@@ -160,7 +208,7 @@ cdef class Board:
         self.entries = <int64_t*>self.pointer("entries")
         self.arrived = <int64_t*>self.pointer("arrived")
         self.action_types = <uint8_t*>self.pointer("action_types")
-        self.note_bytes = notes.bytes
+        self.payload_bytes = payloads.bytes
 
     cdef char* pointer(self, name) except NULL:
         return (<cnp.ndarray>self.arrays[name]).data
@@ -175,7 +223,7 @@ cdef class Board:
         return Slots(rewards, at, at + n, at + 2 * n, at + 3 * n, at + 4 * n, at + 5 * n, at + 6 * n)
 
     def choose(self, cnp.ndarray chosen):
-        """Says which slots the next reset is for, from a contiguous array of bool."""
+        """Marks the slots that the next reset applies to. `chosen` is a contiguous array of bool."""
         cdef int64_t env
         for env in range(self.envs):
             memcpy(self.slots(env).chosen, chosen.data + self.starts[env], self.width(env))
@@ -195,29 +243,29 @@ cdef class Board:
         return count
 
     cdef inline int64_t* entry(self, int64_t worker, int64_t position) noexcept:
-        """A lane holds one order for each of its envs, and one message."""
+        """A lane holds one order for each of its envs, and one request."""
         cdef int64_t first = self.bounds[worker]
         return self.entries + first + worker + position % (self.bounds[worker + 1] - first + 1)
 
-    cdef char* note(self, Cell* cell) except NULL:
-        if cell.note_start + cell.note_room > self.note_bytes.shape[0]:
-            self.note_bytes = self.notes.grow(cell.note_start + cell.note_room)
-        return self.note_bytes.data + cell.note_start
+    cdef char* payload(self, EnvState* state) except NULL:
+        if state.payload_start + state.payload_room > self.payload_bytes.shape[0]:
+            self.payload_bytes = self.payloads.grow(state.payload_start + state.payload_room)
+        return self.payload_bytes.data + state.payload_start
 
-    cdef list read_note(self, int64_t env):
-        """The parent's side. Variable-size observations come last in a note, and go to their rows."""
-        cdef Cell* cell = self.cell + env
-        cdef list values = decode_all(self.note(cell), cell.note_size)
+    cdef list read_payload(self, int64_t env):
+        """Decodes a payload in the parent. Variable-size observations come last in it, and go to their rows."""
+        cdef EnvState* state = self.states + env
+        cdef list values = decode_all(self.payload(state), state.payload_size)
         if self.objects:
             for array, rows in zip(self.objects, values.pop()):
-                array[cell.row : cell.row + len(rows)] = rows
+                array[state.row : state.row + len(rows)] = rows
         return values
 
 
 cdef class Stepper:
-    """The worker's end. `shard` holds the backends, reads the mail and words the errors."""
+    """The worker's end. Its `shard` holds the backends, serves requests and says which env an error came from."""
 
-    cdef Board board
+    cdef SharedBuffers buffers
     cdef object shard, action_tree
     cdef list backends, steps, paths, columns
     cdef Encoder encoder
@@ -228,95 +276,95 @@ cdef class Stepper:
     cdef int64_t worker, first, number, position
     cdef bint strict, is_batch, picks_infos
 
-    def __init__(self, Board board, int64_t worker, shard):
-        self.board = board
+    def __init__(self, SharedBuffers buffers, int64_t worker, shard):
+        self.buffers = buffers
         self.worker = worker
         self.shard = shard
         self.backends = shard.backends
         self.status = shard.status
         self.number = shard.first_number
-        self.first = board.bounds[worker]
-        self.strict = board.layout.strict
+        self.first = buffers.bounds[worker]
+        self.strict = buffers.layout.strict
         self.is_batch = self.backends[0].is_batch
         self.steps = [backend.step for backend in self.backends]
         self.paths = None if self.is_batch else self.backends[0].paths
-        self.action_tree = board.layout.action_tree
-        fixed = zip(board.obs, board.layout.ring[: len(board.obs) - len(board.objects)])
+        self.action_tree = buffers.layout.action_tree
+        fixed = zip(buffers.obs, buffers.layout.ring[: len(buffers.obs) - len(buffers.objects)])
         self.columns = [ObsColumn(array, leaf, self.strict) for array, leaf in fixed]
         self.encoder = Encoder()
-        self.totals = np.zeros((board.size, sizeof(Episode)), np.uint8)
+        self.totals = np.zeros((buffers.size, sizeof(Episode)), np.uint8)
         self.so_far = <Episode*>self.totals.data
         self.busy = numbers(self.status) + <int>BUSY
         self.calls = numbers(self.status) + <int>CALLS
 
     def serve(self, double spin):
-        cdef Bell* orders = &self.board.lanes[self.worker].orders
+        cdef Bell* orders = &self.buffers.lanes[self.worker].orders
         cdef bint busy = True
         while True:
-            busy = nap(orders, self.position + 1, spin if busy else 0, INFINITY)
+            busy = wait_one_tick(orders, self.position + 1, spin if busy else 0, INFINITY)
             self.drain()
 
     cdef int drain(self) except -1:
         """Carries out every order that is waiting."""
-        cdef Lane* lane = self.board.lanes + self.worker
+        cdef Lane* lane = self.buffers.lanes + self.worker
         cdef int64_t env
         cdef bint notify
         self.picks_infos = self.backends[0].info_keys
         while bell_reached(&lane.orders, self.position + 1):
-            env = self.board.entry(self.worker, self.position)[0]
-            notify = env == MAIL or self.board.cell[env].notify
-            if env == MAIL:
-                self.shard.read_mail()
+            env = self.buffers.entry(self.worker, self.position)[0]
+            notify = env == REQUEST or self.buffers.states[env].notify
+            if env == REQUEST:
+                self.shard.serve_request()
                 self.picks_infos = self.backends[0].info_keys
             else:
                 self.busy[0] = self.number + env - self.first + 1
                 self.calls[0] += 1
                 try:
-                    self.carry_out(env, self.board.cell + env)
+                    self.carry_out(env, self.buffers.states + env)
                 except Exception as error:
                     raise self.shard.blame(env - self.first, error) from error
                 self.busy[0] = 0
             self.position += 1
-            # Release: a Dispatcher that sees the count also sees the cell, the slots and the rows.
+            # Release: a Dispatcher that sees the count also sees the state, the slots and the rows.
             store_release(&lane.completed, self.position)
             if notify:
-                bell_ring(&self.board.header.results, 1)
+                bell_ring(&self.buffers.header.results, 1)
         return 0
 
-    cdef int carry_out(self, int64_t env, Cell* cell) except -1:
-        cdef bint ticket = cell.row < 0
-        cdef bint resets = cell.op in (RESET, RESET_WITH_NO_OPTIONS, ROLLOUT_RESET)
-        cdef int64_t width = self.board.width(env)
+    cdef int carry_out(self, int64_t env, EnvState* state) except -1:
+        cdef bint takes_next_row = state.row < 0
+        cdef bint resets = state.op in (RESET, RESET_WITH_NO_OPTIONS, ROLLOUT_RESET)
+        cdef int64_t width = self.buffers.width(env)
         cdef Py_ssize_t i
         cdef ObsColumn column
         self.encoder.size = 0
-        obs = self.run_batch(env, cell, resets) if self.is_batch else self.run_single(env, cell, resets)
-        cell.started = True
-        if self.board.objects:
+        obs = self.run_batch(env, state, resets) if self.is_batch else self.run_single(env, state, resets)
+        state.started = True
+        if self.buffers.objects:
             self.encoder.add((obs if self.is_batch else self.as_batch(obs))[len(self.columns) :], 0)
-        self.post_note(cell)
-        if ticket:  # taken last, so that a slow env holds up no row
-            cell.row = fetch_add(&self.board.header.ticket, width) % self.board.rows
+        self.post_payload(state)
+        if takes_next_row:  # The row is taken last, so that a slow env holds up no other.
+            state.row = fetch_add(&self.buffers.header.next_row, width) % self.buffers.rows
         for i in range(len(self.columns)):
             column = <ObsColumn>self.columns[i]
             if self.is_batch:
-                column.array[cell.row : cell.row + width] = obs[i]
+                column.array[state.row : state.row + width] = obs[i]
             else:
-                column.write(cell.row, self.leaf_of(obs, i))
+                column.write(state.row, self.leaf_of(obs, i))
             if self.strict:
-                column.check(column.at(cell.row), width, None)
-        if ticket:
-            store_release(self.board.arrived + cell.row, env + 1)
+                column.check(column.at(state.row), width, None)
+        if takes_next_row:
+            store_release(self.buffers.arrived + state.row, env + 1)
         return 0
 
-    cdef object run_single(self, int64_t env, Cell* cell, bint resets):
-        """Returns the observation."""
-        cdef Slots slot = self.board.slots(env)
+    cdef object run_single(self, int64_t env, EnvState* state, bint resets):
+        """Steps or resets a gymnasium env, and returns its observation."""
+        cdef Slots slot = self.buffers.slots(env)
         cdef bint ended
         backend = self.backends[env - self.first]
         if resets or not slot.acting[0]:
             clear(slot, 1)
-            obs, info = self.reset_single(env, cell)
+            obs, info = self.reset_single(env, state)
         else:
             result = self.steps[env - self.first](self.action(env))
             if type(result) is not tuple or len(<tuple>result) != 5:
@@ -328,70 +376,71 @@ cdef class Stepper:
             slot.present[0] = True
             ended = slot.terminated[0] or slot.truncated[0]
             slot.acting[0] = not ended
-            self.count(env, slot, 1, ended and backend.goes_on)
+            self.count(env, slot, 1, ended and backend.life_lost)
             # Encoding makes a copy, so an env that reuses its arrays cannot overwrite these as it resets.
-            if cell.op == STEP_AND_RESET and ended:
+            if state.op == STEP_AND_RESET and ended:
                 self.encoder.add({"final_obs": obs, "final_info": info}, 0)
-            elif cell.op == ROLLOUT_STEP and (ended or self.picks_infos):
+            elif state.op == ROLLOUT_STEP and (ended or self.picks_infos):
                 wanted = ended and (not slot.terminated[0] or backend.terminal_obs)
                 finals = (np.zeros(1, np.int64), self.as_batch(obs)) if wanted else None
-                self.note_for_rollout(finals, backend.report(info, [0] if slot.finished[0] else []))
-            if ended and cell.op != STEP:
-                obs, info = self.reset_single(env, cell)
-        self.note_info(cell, info)
+                self.add_rollout_payload(finals, backend.report(info, [0] if slot.finished[0] else []))
+            if ended and state.op != STEP:
+                obs, info = self.reset_single(env, state)
+        self.add_info_payload(state, info)
         return obs
 
-    cdef tuple reset_single(self, int64_t env, Cell* cell):
+    cdef tuple reset_single(self, int64_t env, EnvState* state):
         backend = self.backends[env - self.first]
-        arguments = self.reset_arguments(env, cell)
-        if arguments.get("seed") is not None or not backend.goes_on:
-            self.so_far[self.board.starts[env]] = Episode(0, 0)
+        arguments = self.reset_arguments(env, state)
+        if arguments.get("seed") is not None or not backend.life_lost:
+            self.so_far[self.buffers.starts[env]] = Episode(0, 0)
         result = reset_result(backend.reset(**arguments))
-        self.board.slots(env).acting[0] = True
-        self.board.slots(env).first[0] = True
+        self.buffers.slots(env).acting[0] = True
+        self.buffers.slots(env).first[0] = True
         return result
 
-    cdef list run_batch(self, int64_t env, Cell* cell, bint resets):
-        """Returns the observations' leaves."""
+    cdef list run_batch(self, int64_t env, EnvState* state, bint resets):
+        """Steps or resets a backend of several slots, and returns its observations' leaves."""
         cdef int64_t i
-        cdef int64_t width = self.board.width(env)
-        cdef Slots slots = self.board.slots(env)
+        cdef int64_t width = self.buffers.width(env)
+        cdef Slots slots = self.buffers.slots(env)
         backend = self.backends[env - self.first]
         if resets:
-            info = backend.reset(np.frombuffer(slots.chosen[:width], bool), **self.reset_arguments(env, cell))
+            info = backend.reset(np.frombuffer(slots.chosen[:width], bool), **self.reset_arguments(env, state))
             clear(slots, width)
             for i in range(width):
                 if slots.chosen[i]:
                     slots.first[i] = True
-                    self.so_far[self.board.starts[env] + i] = Episode(0, 0)
+                    self.so_far[self.buffers.starts[env] + i] = Episode(0, 0)
         else:
-            actions = [self.action_leaf(env, i) for i in range(len(self.board.actions))]
-            step = backend.step(actions, cell.op == ROLLOUT_STEP)
+            actions = [self.action_leaf(env, i) for i in range(len(self.buffers.actions))]
+            step = backend.step(actions, state.op == ROLLOUT_STEP)
             copy_from(step.rewards, slots.reward, width * sizeof(double))
             copy_from(step.terminated, slots.terminated, width)
             copy_from(step.truncated, slots.truncated, width)
             copy_from(step.present, slots.present, width)
             self.count(env, slots, width, False)
             info = step.info
-            if cell.op == ROLLOUT_STEP:
-                self.note_for_rollout(step.finals, info)
+            if state.op == ROLLOUT_STEP:
+                self.add_rollout_payload(step.finals, info)
         copy_from(backend.acting, slots.acting, width)
-        self.note_info(cell, info)
+        self.add_info_payload(state, info)
         return backend.obs
 
-    cdef inline int count(self, int64_t env, Slots slots, int64_t width, bint goes_on) except -1:
+    cdef inline int count(self, int64_t env, Slots slots, int64_t width, bint life_lost) except -1:
         """Adds a step to the slots' episodes."""
-        cdef Episode* so_far = self.so_far + self.board.starts[env]
-        cdef Episode* finished = self.board.finished + self.board.starts[env]
+        cdef Episode* so_far = self.so_far + self.buffers.starts[env]
+        cdef Episode* finished = self.buffers.finished + self.buffers.starts[env]
         cdef int64_t i
         cdef uint8_t ended
-        for i in range(width if self.strict else 0):
-            if not fabs(slots.reward[i]) <= FLT_MAX and slots.present[i]:
-                fault = "is beyond float32's range" if isfinite(slots.reward[i]) else "is not finite"
-                raise SlotMismatch(f"its reward {fault}: {slots.reward[i]}", i)
+        if self.strict:
+            for i in range(width):
+                if not fabs(slots.reward[i]) <= FLT_MAX and slots.present[i]:
+                    fault = "is beyond float32's range" if isfinite(slots.reward[i]) else "is not finite"
+                    raise Mismatch(f"its reward {fault}: {slots.reward[i]}", i)
         for i in range(width):  # with no branch, so that it is vectorised
             ended = slots.present[i] & (slots.terminated[i] | slots.truncated[i])
-            slots.finished[i] = ended & (not goes_on)
+            slots.finished[i] = ended & (not life_lost)
             slots.first[i] = ended | (slots.first[i] & ~slots.present[i])
         for i in range(width):
             if slots.present[i]:
@@ -402,18 +451,18 @@ cdef class Stepper:
                     so_far[i] = Episode(0, 0)
         return 0
 
-    cdef dict reset_arguments(self, int64_t env, Cell* cell):
-        usual = {"options": {}} if cell.op == RESET_WITH_NO_OPTIONS else {}
+    cdef dict reset_arguments(self, int64_t env, EnvState* state):
+        usual = {"options": {}} if state.op == RESET_WITH_NO_OPTIONS else {}
         return self.shard.reset_arguments.pop(env - self.first, usual)
 
-    cdef int note_info(self, Cell* cell, info) except -1:
-        if cell.op < ROLLOUT_RESET and (type(info) is not dict or info):
+    cdef int add_info_payload(self, EnvState* state, info) except -1:
+        if state.op < ROLLOUT_RESET and (type(info) is not dict or info):
             if not isinstance(info, dict):
                 raise Mismatch(f"its info must be a dict, got {type(info).__name__}")
             self.encoder.add(info, 0)
         return 0
 
-    cdef int note_for_rollout(self, finals, report) except -1:
+    cdef int add_rollout_payload(self, finals, report) except -1:
         cdef ObsColumn column
         cdef cnp.ndarray rows
         if finals is not None:
@@ -423,13 +472,13 @@ cdef class Stepper:
             self.encoder.add((finals, report), 0)
         return 0
 
-    cdef int post_note(self, Cell* cell) except -1:
-        cell.note_size = self.encoder.size
-        if cell.note_size > cell.note_room:  # doubling bounds the room that is left behind
-            cell.note_room = 2 * cell.note_size
-            cell.note_start = fetch_add(&self.board.header.notes_end, cell.note_room)
-        if cell.note_size:
-            memcpy(self.board.note(cell), self.encoder.data, cell.note_size)
+    cdef int post_payload(self, EnvState* state) except -1:
+        state.payload_size = self.encoder.size
+        if state.payload_size > state.payload_room:  # doubling bounds the room that is left behind
+            state.payload_room = 2 * state.payload_size
+            state.payload_start = fetch_add(&self.buffers.header.payloads_end, state.payload_room)
+        if state.payload_size:
+            memcpy(self.buffers.payload(state), self.encoder.data, state.payload_size)
         return 0
 
     cdef object leaf_of(self, obs, Py_ssize_t leaf):
@@ -437,28 +486,28 @@ cdef class Stepper:
             for key in <tuple>self.paths[leaf]:
                 obs = obs[key]
         except (LookupError, TypeError):
-            raise Mismatch(f"its observation{self.board.layout.ring[leaf].label} is missing") from None
+            raise Mismatch(f"its observation{self.buffers.layout.ring[leaf].label} is missing") from None
         return obs
 
     cdef list as_batch(self, obs):
-        """A single env's observation as the ring's leaves, each of one row."""
-        return [as_rows(leaf, [self.leaf_of(obs, i)], 1) for i, leaf in enumerate(self.board.layout.ring)]
+        """Returns a single env's observation as the ring's leaves, each with one row."""
+        return [as_rows(leaf, [self.leaf_of(obs, i)], 1) for i, leaf in enumerate(self.buffers.layout.ring)]
 
     cdef object action(self, int64_t env):
         if self.action_tree == 0:
             return self.action_leaf(env, 0)
-        return nest(self.action_tree, [self.action_leaf(env, i) for i in range(len(self.board.actions))])
+        return nest(self.action_tree, [self.action_leaf(env, i) for i in range(len(self.buffers.actions))])
 
     cdef object action_leaf(self, int64_t env, Py_ssize_t leaf):
-        """A fresh array, which the env may keep; a numpy scalar if it has no dimensions."""
-        cdef Column column = self.board.actions[leaf]
-        cdef int typenum = self.board.action_types[env * len(self.board.actions) + leaf]
+        """Returns a fresh array, which the env may keep, or a numpy scalar if the action has no dimensions."""
+        cdef Column column = self.buffers.actions[leaf]
+        cdef int typenum = self.buffers.action_types[env * len(self.buffers.actions) + leaf]
         cdef cnp.npy_intp[64] shape
-        shape[0] = self.board.width(env)
+        shape[0] = self.buffers.width(env)
         memcpy(shape + 1, column.dims, (column.ndim - 1) * sizeof(cnp.npy_intp))
         cdef int skipped = not self.is_batch
         cdef cnp.ndarray array = cnp.PyArray_EMPTY(column.ndim - skipped, shape + skipped, typenum, 0)
-        memcpy(array.data, column.at(self.board.starts[env]), cnp.PyArray_NBYTES(array))
+        memcpy(array.data, column.at(self.buffers.starts[env]), cnp.PyArray_NBYTES(array))
         return array if array.ndim else PyArray_ToScalar(array.data, array)
 
 
@@ -470,7 +519,7 @@ cdef class Dispatcher:
 
     cdef public Stepper local  # if the envs are in this process
     cdef public double waited
-    cdef Board board
+    cdef SharedBuffers buffers
     cdef cnp.ndarray own
     cdef int64_t* owner  # by env: its worker
     cdef int64_t* due  # by env: the `completed` count at which its last order is done
@@ -479,41 +528,41 @@ cdef class Dispatcher:
     cdef int64_t* env_of  # by slot
     cdef double spin
 
-    def __init__(self, Board board, double spin):
-        self.board = board
+    def __init__(self, SharedBuffers buffers, double spin):
+        self.buffers = buffers
         self.spin = spin
-        owners = np.repeat(np.arange(board.workers), np.diff(board.arrays["bounds"]))
-        envs = np.repeat(np.arange(board.envs), np.diff(board.arrays["starts"]))
-        self.own = np.concatenate([owners, np.zeros(board.envs + 2 * board.workers, np.int64), envs])
+        owners = np.repeat(np.arange(buffers.workers), np.diff(buffers.arrays["bounds"]))
+        envs = np.repeat(np.arange(buffers.envs), np.diff(buffers.arrays["starts"]))
+        self.own = np.concatenate([owners, np.zeros(buffers.envs + 2 * buffers.workers, np.int64), envs])
         self.owner = numbers(self.own)
-        self.due = self.owner + board.envs
-        self.submitted = self.due + board.envs
-        self.scratch = self.submitted + board.workers
-        self.env_of = self.scratch + board.workers
+        self.due = self.owner + buffers.envs
+        self.submitted = self.due + buffers.envs
+        self.scratch = self.submitted + buffers.workers
+        self.env_of = self.scratch + buffers.workers
 
     def submit(self, cnp.ndarray envs, cnp.ndarray rows, Op op, list actions):
-        """Without `rows`, each env takes the ring's next rows as it finishes. Bad actions order nothing."""
+        """Orders `op` for `envs`, unless an action is bad. Without `rows`, each env takes the next free rows."""
         cdef int64_t i, env, worker
-        cdef Cell* cell
+        cdef EnvState* state
         if actions is not None:
-            for i in range(len(self.board.actions)):
+            for i in range(len(self.buffers.actions)):
                 self.write_actions(envs, i, actions[i])
-        memset(self.scratch, 0, self.board.workers * sizeof(int64_t))
+        memset(self.scratch, 0, self.buffers.workers * sizeof(int64_t))
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
             worker = self.owner[env]
-            cell = self.board.cell + env
-            cell.op = op
-            cell.row = -1 if rows is None else numbers(rows)[i]
-            cell.notify = rows is None
-            self.board.entry(worker, self.submitted[worker])[0] = env
+            state = self.buffers.states + env
+            state.op = op
+            state.row = -1 if rows is None else numbers(rows)[i]
+            state.notify = rows is None
+            self.buffers.entry(worker, self.submitted[worker])[0] = env
             self.submitted[worker] += 1
             self.scratch[worker] += 1
             self.due[env] = self.submitted[worker]
-        for worker in range(self.board.workers):
+        for worker in range(self.buffers.workers):
             if self.scratch[worker]:
-                self.board.cell[self.board.entry(worker, self.submitted[worker] - 1)[0]].notify = True
-                bell_ring(&self.board.lanes[worker].orders, self.scratch[worker])
+                self.buffers.states[self.buffers.entry(worker, self.submitted[worker] - 1)[0]].notify = True
+                bell_ring(&self.buffers.lanes[worker].orders, self.scratch[worker])
         cdef double start
         if self.local is not None:
             start = now()
@@ -521,10 +570,10 @@ cdef class Dispatcher:
             self.waited += now() - start
 
     cdef int write_actions(self, cnp.ndarray envs, Py_ssize_t leaf, value) except -1:
-        cdef Column column = self.board.actions[leaf]
+        cdef Column column = self.buffers.actions[leaf]
         cdef cnp.ndarray array = cnp.PyArray_FROM_OF(value, cnp.NPY_ARRAY_C_CONTIGUOUS)
         cdef int64_t i, env, size
-        cdef int64_t count = self.board.count_slots(envs)
+        cdef int64_t count = self.buffers.count_slots(envs)
         if count == 0 and cnp.PyArray_SIZE(array) == 0:
             return 0
         if (
@@ -532,36 +581,36 @@ cdef class Dispatcher:
             or array.shape[0] != count
             or memcmp(array.shape + 1, column.dims, (array.ndim - 1) * sizeof(cnp.npy_intp))
         ):
-            wanted = (count, *self.board.layout.actions.leaves[leaf].shape)
+            wanted = (count, *self.buffers.layout.actions.leaves[leaf].shape)
             raise Mismatch(f"actions{column.name} must have shape {wanted}, got {np.shape(array)}")
         if not cnp.PyArray_ISNUMBER(array):
             raise Mismatch(f"actions{column.name} must be numbers, got {array.dtype}")
         if cnp.PyArray_ITEMSIZE(array) > column.dims[column.ndim - 1] or not cnp.PyArray_ISNOTSWAPPED(array):
-            declared = self.board.layout.actions.leaves[leaf].dtype
+            declared = self.buffers.layout.actions.leaves[leaf].dtype
             array = conform(f"actions{column.name}", array, np.shape(array), declared)
         size = cnp.PyArray_NBYTES(array) // count
         cdef char* source = array.data
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
-            memcpy(column.at(self.board.starts[env]), source, size * self.board.width(env))
-            source += size * self.board.width(env)
-            self.board.action_types[env * len(self.board.actions) + leaf] = cnp.PyArray_TYPE(array)
+            memcpy(column.at(self.buffers.starts[env]), source, size * self.buffers.width(env))
+            source += size * self.buffers.width(env)
+            self.buffers.action_types[env * len(self.buffers.actions) + leaf] = cnp.PyArray_TYPE(array)
         return 0
 
     def free_envs(self, cnp.ndarray slots, cnp.ndarray pending):
-        """The envs that `slots` make up, or None unless each is whole, in order, named once and not pending."""
+        """Returns the envs that own `slots`, or None unless each is complete, in order, named once and idle."""
         cdef cnp.ndarray taken = cnp.PyArray_Copy(pending)
-        cdef cnp.ndarray envs = empty(min(slots.shape[0], self.board.envs), cnp.NPY_INT64)
+        cdef cnp.ndarray envs = empty(min(slots.shape[0], self.buffers.envs), cnp.NPY_INT64)
         cdef int64_t env, slot
         cdef int64_t i = 0
         cdef int64_t count = 0
         while i < slots.shape[0]:
-            if not 0 <= numbers(slots)[i] < self.board.size:
+            if not 0 <= numbers(slots)[i] < self.buffers.size:
                 return None
             env = self.env_of[numbers(slots)[i]]
-            if taken.data[env] or i + self.board.width(env) > slots.shape[0]:
+            if taken.data[env] or i + self.buffers.width(env) > slots.shape[0]:
                 return None
-            for slot in range(self.board.starts[env], self.board.starts[env + 1]):
+            for slot in range(self.buffers.starts[env], self.buffers.starts[env + 1]):
                 if numbers(slots)[i] != slot:
                     return None
                 i += 1
@@ -571,52 +620,52 @@ cdef class Dispatcher:
         return envs if count == envs.shape[0] else envs[:count]
 
     def slots_of(self, cnp.ndarray envs):
-        cdef cnp.ndarray slots = empty(self.board.count_slots(envs), cnp.NPY_INT64)
+        cdef cnp.ndarray slots = empty(self.buffers.count_slots(envs), cnp.NPY_INT64)
         cdef int64_t* out = numbers(slots)
         cdef int64_t i, slot
         for i in range(envs.shape[0]):
-            for slot in range(self.board.starts[numbers(envs)[i]], self.board.starts[numbers(envs)[i] + 1]):
+            for slot in range(self.buffers.starts[numbers(envs)[i]], self.buffers.starts[numbers(envs)[i] + 1]):
                 out[0] = slot
                 out += 1
         return slots
 
-    def mail(self, int64_t worker):
-        """Tells an idle worker to read its channel."""
-        self.board.entry(worker, self.submitted[worker])[0] = MAIL
+    def announce_request(self, int64_t worker):
+        """Tells an idle worker that a request is coming on its channel."""
+        self.buffers.entry(worker, self.submitted[worker])[0] = REQUEST
         self.submitted[worker] += 1
-        bell_ring(&self.board.lanes[worker].orders, 1)
+        bell_ring(&self.buffers.lanes[worker].orders, 1)
 
     cdef int64_t count_late(self, cnp.ndarray envs) noexcept:
-        """How many workers have yet to finish the orders of `envs`, or with None any order."""
+        """Counts the workers that have yet to finish the orders of `envs`, or with None any order."""
         cdef int64_t i, env
         cdef int64_t late = 0
         if envs is None:
-            memcpy(self.scratch, self.submitted, self.board.workers * sizeof(int64_t))
+            memcpy(self.scratch, self.submitted, self.buffers.workers * sizeof(int64_t))
         else:
-            memset(self.scratch, 0, self.board.workers * sizeof(int64_t))
+            memset(self.scratch, 0, self.buffers.workers * sizeof(int64_t))
             for i in range(envs.shape[0]):
                 env = numbers(envs)[i]
                 self.scratch[self.owner[env]] = max(self.scratch[self.owner[env]], self.due[env])
-        for i in range(self.board.workers):
-            late += load_acquire(&self.board.lanes[i].completed) < self.scratch[i]
+        for i in range(self.buffers.workers):
+            late += load_acquire(&self.buffers.lanes[i].completed) < self.scratch[i]
         return late
 
     cdef int sleep(self, uint32_t target, check, double deadline) except -1:
         cdef double start = now()
         if self.local is not None:
-            self.local.drain()  # what an interrupt left undone
-        elif not nap(&self.board.header.results, target, self.spin, deadline):
+            self.local.drain()  # An interrupt may have left orders undone.
+        elif not wait_one_tick(&self.buffers.header.results, target, self.spin, deadline):
             check()
         self.waited += now() - start
         return 0
 
     def wait(self, cnp.ndarray envs, check, timeout=None):
-        """Waits for `envs`, or with None for every order. False if the time runs out."""
+        """Waits for the orders of `envs`, or with None for every order. Returns False if the time runs out."""
         cdef double deadline = deadline_of(timeout)
         cdef int64_t late
         cdef uint32_t rung
         while True:
-            rung = bell_count(&self.board.header.results)
+            rung = bell_count(&self.buffers.header.results)
             late = self.count_late(envs)
             if late == 0 or now() >= deadline:
                 return late == 0
@@ -625,112 +674,112 @@ cdef class Dispatcher:
 
     def take_rows(self, int64_t start, int64_t count, check):
         """Waits for `count` rows from `start` on, and returns their envs, which all have equally many slots."""
-        cdef int64_t width = self.board.width(0)
+        cdef int64_t width = self.buffers.width(0)
         cdef cnp.ndarray envs = empty(count // width, cnp.NPY_INT64)
         cdef int64_t i, late
         cdef uint32_t rung
         while True:
-            rung = bell_count(&self.board.header.results)
+            rung = bell_count(&self.buffers.header.results)
             late = 0
             for i in range(envs.shape[0]):
-                numbers(envs)[i] = load_acquire(self.board.arrived + start + i * width) - 1
+                numbers(envs)[i] = load_acquire(self.buffers.arrived + start + i * width) - 1
                 late += numbers(envs)[i] < 0
             if late == 0:
                 for i in range(envs.shape[0]):
-                    self.board.arrived[start + i * width] = 0
+                    self.buffers.arrived[start + i * width] = 0
                 return envs
             self.sleep(rung + late, check, INFINITY)
 
     def rewind(self, int64_t row):
-        """With every worker idle: forgets the rows not yet taken, and makes `row` the next."""
-        memset(self.board.arrived, 0, self.board.rows * sizeof(int64_t))
-        self.board.header.ticket = row
+        """Forgets the rows not yet taken, and makes `row` the next one to fill. Every worker must be idle."""
+        memset(self.buffers.arrived, 0, self.buffers.rows * sizeof(int64_t))
+        self.buffers.header.next_row = row
 
     def clear_lane(self, int64_t worker):
-        """For the replacement of a dead worker, whose envs all need a reset."""
+        """Empties a dead worker's lane for its replacement, and marks its envs as needing a reset."""
         cdef int64_t env
-        memset(self.board.lanes + worker, 0, sizeof(Lane))
+        memset(self.buffers.lanes + worker, 0, sizeof(Lane))
         self.submitted[worker] = 0
-        for env in range(self.board.bounds[worker], self.board.bounds[worker + 1]):
-            memset(self.board.cell + env, 0, sizeof(Cell))
+        for env in range(self.buffers.bounds[worker], self.buffers.bounds[worker + 1]):
+            memset(self.buffers.states + env, 0, sizeof(EnvState))
             self.due[env] = 0
 
     def results(self, cnp.ndarray envs):
-        """Rewards, terminations and truncations, and (first position, infos) for each env that has infos."""
-        cdef int64_t count = self.board.count_slots(envs)
+        """Returns rewards, terminations, truncations, and (first position, infos) for each env that has infos."""
+        cdef int64_t count = self.buffers.count_slots(envs)
         cdef cnp.ndarray rewards = empty(count, cnp.NPY_FLOAT64)
         cdef cnp.ndarray terminated = empty(count, cnp.NPY_BOOL)
         cdef cnp.ndarray truncated = empty(count, cnp.NPY_BOOL)
-        cdef list notes = []
+        cdef list payloads = []
         cdef int64_t i, env, width
         cdef int64_t position = 0
         cdef Slots slots
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
-            if self.board.cell[env].note_size:
-                notes.append((position, self.board.read_note(env)))
-            slots = self.board.slots(env)
-            width = self.board.width(env)
+            if self.buffers.states[env].payload_size:
+                payloads.append((position, self.buffers.read_payload(env)))
+            slots = self.buffers.slots(env)
+            width = self.buffers.width(env)
             memcpy(<double*>rewards.data + position, slots.reward, width * sizeof(double))
             memcpy(terminated.data + position, slots.terminated, width)
             memcpy(truncated.data + position, slots.truncated, width)
             position += width
-        return rewards, terminated, truncated, notes
+        return rewards, terminated, truncated, payloads
 
 
-cdef class Tape:
-    """The results of one rollout, [T, B]. Env e has the columns from `columns[e]`. It is made with every worker idle.
+cdef class RolloutWriter:
+    """Copies each step's results into one rollout's [T, B] arrays. Every worker must be idle when it is made.
 
-    `first` and `acting` have one row more, for what follows the last step. `notes` are (t, env, index of the env's
-    first new episode, note).
+    Env e's columns begin at `columns[e]`. `first` and `acting` have an extra row, for what follows the last step. Each
+    of the `payloads` is (t, env, index in `episodes` of the env's first new episode, decoded payload).
     """
 
     cdef readonly cnp.ndarray rewards, terminated, truncated, present, first, acting
-    cdef readonly list episodes, notes
-    cdef Board board
+    cdef readonly list episodes, payloads
+    cdef SharedBuffers buffers
     cdef cnp.ndarray columns
 
-    def __init__(self, Board board, int64_t length, cnp.ndarray columns):
+    def __init__(self, SharedBuffers buffers, int64_t length, cnp.ndarray columns):
         cdef int64_t env
-        self.board = board
+        self.buffers = buffers
         self.columns = columns
-        self.rewards = np.zeros((length, board.size), np.float32)
-        self.terminated = np.zeros((length, board.size), bool)
-        self.truncated = np.zeros((length, board.size), bool)
-        self.present = np.zeros((length, board.size), bool)
-        self.first = np.empty((length + 1, board.size), bool)
-        self.acting = np.empty((length + 1, board.size), bool)
+        self.rewards = np.zeros((length, buffers.size), np.float32)
+        self.terminated = np.zeros((length, buffers.size), bool)
+        self.truncated = np.zeros((length, buffers.size), bool)
+        self.present = np.zeros((length, buffers.size), bool)
+        self.first = np.empty((length + 1, buffers.size), bool)
+        self.acting = np.empty((length + 1, buffers.size), bool)
         self.episodes = []
-        self.notes = []
-        for env in range(board.envs):
+        self.payloads = []
+        for env in range(buffers.envs):
             self.write_state(env, numbers(columns)[env])
 
     cdef inline void write_state(self, int64_t env, int64_t at) noexcept:
-        memcpy(self.first.data + at, self.board.slots(env).first, self.board.width(env))
-        memcpy(self.acting.data + at, self.board.slots(env).acting, self.board.width(env))
+        memcpy(self.first.data + at, self.buffers.slots(env).first, self.buffers.width(env))
+        memcpy(self.acting.data + at, self.buffers.slots(env).acting, self.buffers.width(env))
 
     def write(self, int64_t t, cnp.ndarray envs):
-        """Takes down the step that `envs` have just finished."""
+        """Records the step that `envs` have just finished as step `t`."""
         cdef int64_t i, env, at
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
-            if self.board.cell[env].note_size:
-                for note in self.board.read_note(env):
-                    self.notes.append((t, env, len(self.episodes), note))
-            at = t * self.board.size + numbers(self.columns)[env]
+            if self.buffers.states[env].payload_size:
+                for payload in self.buffers.read_payload(env):
+                    self.payloads.append((t, env, len(self.episodes), payload))
+            at = t * self.buffers.size + numbers(self.columns)[env]
             self.write_outcome(env, at)
-            self.write_state(env, at + self.board.size)
+            self.write_state(env, at + self.buffers.size)
 
     cdef int write_outcome(self, int64_t env, int64_t at) except -1:
-        cdef Slots slots = self.board.slots(env)
+        cdef Slots slots = self.buffers.slots(env)
         cdef float* rewards = <float*>self.rewards.data + at
         cdef char* terminated = self.terminated.data + at
         cdef char* truncated = self.truncated.data + at
-        cdef int64_t start = self.board.starts[env]
+        cdef int64_t start = self.buffers.starts[env]
         cdef int64_t i
         cdef Episode episode
-        memcpy(self.present.data + at, slots.present, self.board.width(env))
-        for i in range(self.board.width(env)):
+        memcpy(self.present.data + at, slots.present, self.buffers.width(env))
+        for i in range(self.buffers.width(env)):
             if not slots.present[i]:
                 continue
             if fabs(slots.reward[i]) > FLT_MAX and isfinite(slots.reward[i]):
@@ -740,6 +789,6 @@ cdef class Tape:
                 terminated[i] = slots.terminated[i]
                 truncated[i] = not slots.terminated[i]
             if slots.finished[i]:
-                episode = self.board.finished[start + i]
+                episode = self.buffers.finished[start + i]
                 self.episodes.append({"return": episode.score, "length": episode.length, "env": start + i})
         return 0

@@ -1,11 +1,12 @@
 """torch modules and optimizers on top of the core's shared arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 from asyncrl.core import optim
 from asyncrl.core.arrays import SharedArrays
@@ -20,22 +21,22 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
-    """The `module`'s parameters and buffers, from any device, as arrays: `Store(state_arrays(module))`."""
+    """Returns the `module`'s parameters and buffers, on any device, as arrays to build a Store from."""
     return {name: _bits(tensor).cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
 def publish(store: Store, module: nn.Module) -> int:
     """Publishes the `module`'s parameters and buffers to `store` as one version, and returns its number."""
     for name, tensor in module.state_dict().items():
-        if tensor.dtype == torch.bfloat16 and name in store._fields and store._fields[name][1] != np.int16:
-            raise Mismatch(f"{name!r} is bfloat16 in the module and {store._fields[name][1]} in the Store")
+        if tensor.dtype == torch.bfloat16 and name in store.fields and store.fields[name][1] != np.int16:
+            raise Mismatch(f"{name!r} is bfloat16 in the module and {store.fields[name][1]} in the Store")
     return store.publish(state_arrays(module))
 
 
 def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, timeout: float | None = None) -> int:
     """Loads the newest version in `store` into a `module` on any device, and returns its number.
 
-    `newer_than` and `timeout` are as in `Store.pull`.
+    Given a version number as `newer_than`, it first waits up to `timeout` seconds for a later version.
     """
     state = {name: _bits(tensor) for name, tensor in module.state_dict().items()}
     # A tensor on another device goes through one on the CPU, so the Store checks every shape and dtype.
@@ -55,16 +56,16 @@ class _SharedOptimizer(torch.optim.Optimizer):
     Make the optimizer before the workers, and hand it to them together with its module. Only `lr` may change later.
     """
 
-    _core: Any
+    _core: Callable[..., optim.SharedOptimizer]
     _options: tuple[str, ...]
 
-    def __init__(self, params: Iterable[Any], max_norm: float | None, **defaults: Any) -> None:
+    def __init__(self, params: ParamsT, max_norm: float | None, **defaults: object) -> None:
         self.max_norm = max_norm
         self.shared: list[optim.SharedOptimizer] = []  # one for each parameter group
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Shares one more `param_group`. It must come before the workers start."""
+        """Adds a `param_group`, as in torch, and shares its weights. Call it before the workers start."""
         super().add_param_group(param_group)
         params = param_group["params"]
         if not all(param.is_cpu and param.dtype == torch.float32 for param in params):
@@ -102,7 +103,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
         return {**super().state_dict(), "shared": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes a `state_dict`, and makes this process's parameters the shared weights: load the module's first."""
+        """Restores a `state_dict`. This process's parameters become the shared weights, so load the module first."""
         super().load_state_dict(state_dict)
         for group, shared, state in zip(self.param_groups, self.shared, state_dict["shared"], strict=True):
             shared.load_state_dict({name: tensor.numpy() for name, tensor in state.items()})
@@ -114,16 +115,17 @@ class _SharedOptimizer(torch.optim.Optimizer):
 
 
 class SharedRMSProp(_SharedOptimizer):
-    """`asyncrl.SharedRMSProp` for a module's `params`, with the same `lr`, `alpha`, `eps` and `bias_correction`.
+    """`asyncrl.SharedRMSProp` as a torch optimizer for `params`, which are parameters or parameter groups.
 
-    `max_norm` clips each group's gradient.
+    `lr` is the learning rate, `alpha` is the decay of the mean square, and `eps` is added to it inside the root.
+    `bias_correction` corrects it for starting at 0, as Adam does. `max_norm` clips the gradient norm of each group.
     """
 
     _core, _options = optim.SharedRMSProp, ("lr", "alpha", "eps", "bias_correction")
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         *,
         lr: float = 7e-4,
         alpha: float = 0.99,
@@ -135,16 +137,17 @@ class SharedRMSProp(_SharedOptimizer):
 
 
 class SharedAdam(_SharedOptimizer):
-    """`asyncrl.SharedAdam` for a module's `params`, with the same `lr`, `betas` and `eps`.
+    """`asyncrl.SharedAdam` as a torch optimizer for `params`, which are parameters or parameter groups.
 
-    `max_norm` clips each group's gradient.
+    `lr` is the learning rate, `betas` are the decays of the gradient's mean and mean square, and `eps` is added to the
+    root of the mean square. `max_norm` clips the gradient norm of each group.
     """
 
     _core, _options = optim.SharedAdam, ("lr", "betas", "eps")
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         *,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),

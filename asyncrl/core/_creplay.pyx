@@ -26,7 +26,7 @@ cdef extern from "asyncrl/core/tree.h" nogil:
     void touch(void*)
 
 cdef enum:
-    FRAME_ONLY, GOES_ON, TERMINATES  # what a row is
+    FRAME_ONLY, CONTINUES, TERMINATES  # what a row is
     MAX_DEPTH = 10
 
 # A priority is stored in units of 2^-20, up to 2^14. With at most 2^28 rows, the total fits in 63 bits.
@@ -36,8 +36,8 @@ MAX_ROWS = 1 << 28
 cdef struct Stream:
     int64_t claimed  # rows written or being written; the newest is the present observation
     int64_t shown  # rows before this one have been offered for sampling
-    int64_t open  # the newest row's sequence may go on
-    int64_t writer  # a pid, during `add`
+    int64_t open  # the next transition may continue the newest row's sequence
+    int64_t writer  # the pid of the process that is inside `add`, or 0
     int64_t size
     int64_t last_writer
     int64_t padding[2]
@@ -157,7 +157,7 @@ cdef class Rows:
         memcpy(self.action(row), action, self.action_bytes)
         self.step(row).reward = reward
         full_fence()
-        self.step(row).kind = TERMINATES if terminated else GOES_ON
+        self.step(row).kind = TERMINATES if terminated else CONTINUES
 
     cdef void append(self, int64_t index, char* frame) noexcept:
         cdef Stream* stream = self.streams + index
@@ -232,7 +232,7 @@ cdef class Rows:
             if step.kind == FRAME_ONLY:
                 break
             total += weight * step.reward
-            weight *= self.gamma if step.kind == GOES_ON else 0
+            weight *= self.gamma if step.kind == CONTINUES else 0
             row = first if row + 1 == first + self.length else row + 1
         reward[0], discount[0] = total, weight
         return row

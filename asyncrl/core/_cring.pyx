@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from posix.unistd cimport getpid
 
 from asyncrl.core._ccolumn cimport Column
-from asyncrl.core._csync cimport claim, deadline_of, nap
+from asyncrl.core._csync cimport claim, deadline_of, wait_one_tick
 from asyncrl.core.native cimport *
 
 from asyncrl.core.checks import WorkerError, same_keys
@@ -26,7 +26,7 @@ cdef struct Lane:
     Bell room  # rung after every release
     int64_t read  # the consumer's cache line
     int64_t padding[7]
-    int64_t written  # the producer's
+    int64_t written  # the producer's cache line
     int64_t producer
     int64_t finished
     int64_t more_padding[5]
@@ -120,7 +120,7 @@ cdef class Lanes:
             # Acquire: the consumer has finished with the slot before we overwrite it.
             if lane.written - load_acquire(&lane.read) < self.slots:
                 return index * self.slots + lane.written % self.slots
-            if not nap(&lane.room, rung + 1, self.spin, deadline):
+            if not wait_one_tick(&lane.room, rung + 1, self.spin, deadline):
                 self.check_open()
                 raise_failures()
                 if self.header.closed or not alive(self.header.consumer or self.header.creator):
@@ -166,7 +166,7 @@ cdef class Lanes:
         return 0
 
     cpdef int64_t peek(self, timeout) except -1:
-        """The row of the next record. Lanes take turns, so none starves."""
+        """Waits for the next record and returns its row. The lanes take turns, so that none starves."""
         self.own_reading()
         return self.peek_until(deadline_of(timeout), timeout)
 
@@ -186,7 +186,7 @@ cdef class Lanes:
                     return index * self.slots + lane.read % self.slots
             if finished == self.count:
                 raise EOFError("every lane is finished and drained")
-            if not nap(&self.header.news, rung + 1, self.spin, deadline):
+            if not wait_one_tick(&self.header.news, rung + 1, self.spin, deadline):
                 self.check_open()
                 self.check_producers()
                 if now() >= deadline:
@@ -200,7 +200,7 @@ cdef class Lanes:
             lane = self.lanes + index
             if lane.producer and not alive(lane.producer) and not lane.finished and lane.written == lane.read:
                 self.finish(index)  # reported once; the other lanes go on
-                raise_failures(0.5)  # a supervised worker's own account says more
+                raise_failures(0.5)  # If it was one of the Workers, its own error says more.
                 raise WorkerError(f"producer {index} (process {lane.producer}) ended without finish()")
 
     def reopen(self, int64_t index):

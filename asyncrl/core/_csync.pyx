@@ -66,7 +66,7 @@ def adopt_orphans():
 
 
 def signal_when_orphaned(long number):
-    """The signal comes when the thread that forked this process ends."""
+    """Asks the kernel for the signal `number` when the thread that forked this process ends."""
     prctl(PR_SET_PDEATHSIG, number, 0L, 0L, 0L)
 
 
@@ -78,8 +78,8 @@ cdef double deadline_of(object timeout) except? -1:
     return now() + timeout
 
 
-cdef bint nap(Bell* bell, uint32_t target, double spin, double deadline) except -1:
-    """Waits one tick at most. False means that it is time to check the peer and the deadline."""
+cdef bint wait_one_tick(Bell* bell, uint32_t target, double spin, double deadline) except -1:
+    """Waits for the bell, for one tick at most. False tells the caller to check its peer and its deadline."""
     cdef bint reached
     with nogil:
         reached = bell_wait(bell, target, spin, max(0.0, min(TICK, deadline - now())))
@@ -88,7 +88,7 @@ cdef bint nap(Bell* bell, uint32_t target, double spin, double deadline) except 
 
 
 cdef int64_t claim(int64_t* owner, int64_t caller, int64_t handed_by) except -1:
-    """Makes `caller`, the id of a process or a thread, the owner and returns 0, or returns the live one that is."""
+    """Makes `caller`, a process or thread id, the owner and returns 0, or returns the id of a live owner."""
     cdef int64_t seen
     while True:
         seen = load_acquire(owner)
@@ -119,7 +119,7 @@ cdef class Words:
         full_fence()
 
     def claim(self, int index):
-        """For this thread. Returns 0, or the id of the live thread, in any process, that has the word."""
+        """Claims a word for this thread. Returns 0, or the id of the live thread, in any process, that holds it."""
         return claim(self.words + index, syscall(SYS_gettid), 0)
 
     def ring(self):
@@ -133,14 +133,14 @@ cdef class Words:
             rung = bell_count(<Bell*>self.words)
             if load_acquire(self.words + index) > value:
                 return True
-            if not nap(<Bell*>self.words, rung + 1, 0, deadline):
+            if not wait_one_tick(<Bell*>self.words, rung + 1, 0, deadline):
                 check()
                 if now() >= deadline:
                     return False
 
 
 def atomic_add(cnp.ndarray to not None, cnp.ndarray values not None):
-    """Both arrays are contiguous, of one size and one dtype."""
+    """Adds `values` to `to`, atomically for each element. Both are contiguous, with equal size and dtype."""
     cdef void (*add)(void*, void*, size_t) noexcept nogil
     cdef size_t size = cnp.PyArray_SIZE(to), width = cnp.PyArray_ITEMSIZE(to)
     if width not in (4, 8) or not (cnp.PyArray_ISFLOAT(to) or cnp.PyArray_ISINTEGER(to)):

@@ -7,17 +7,20 @@ from numpy.typing import ArrayLike
 
 from asyncrl.core._csync import atomic_add
 from asyncrl.core.checks import conform, unknown
-from asyncrl.core.segment import Field, Shared, parse_field
+from asyncrl.core.segment import Shared, parse_field
 
 
-def fields_of(arrays: Mapping[str, ArrayLike]) -> dict[str, Field]:
+def fields_of(arrays: Mapping[str, ArrayLike]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
     if not isinstance(arrays, Mapping) or not arrays:
         raise ValueError(f"expected a dict with at least one named array, got {arrays!r:.80}")
     return {name: parse_field(name, (np.shape(value), np.asarray(value).dtype)) for name, value in arrays.items()}
 
 
-class SharedArrays(Shared, Mapping[str, np.ndarray]):
-    """Copies `arrays` into shared memory, where every process reads and writes them in place. Races are allowed."""
+class SharedArrays(Shared[dict[str, np.ndarray]], Mapping[str, np.ndarray]):
+    """A dict of arrays in shared memory, which every process reads and writes in place, with no lock.
+
+    `arrays` maps each name to its initial value, which is copied and fixes the array's shape and dtype.
+    """
 
     _TO_COPY = "Use dict(arrays), which holds ordinary arrays"
     _COPIES = True

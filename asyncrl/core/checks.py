@@ -11,34 +11,42 @@ import numpy as np
 
 
 class WorkerError(RuntimeError):
-    """A worker process, or an env, raised, died or stalled. The message names it and gives the cause."""
+    """A worker process or an env raised an exception, died or stalled. The message names it and gives the cause."""
 
     rank: int | None = None
 
 
 class Mismatch(ValueError):
-    """A value that does not fit its declared shape or type."""
+    """A value does not fit its declared shape or type. In a batch, `row` says which row is at fault."""
+
+    def __init__(self, text: str, row: int | None = None) -> None:
+        super().__init__(text)
+        self.row = row
 
 
 class Overflow(Mismatch, FloatingPointError):
-    """A finite value that its declared type would turn into infinity."""
+    """A finite value is too large for its declared type, which would turn it into infinity."""
 
 
 def deadline_after(timeout: float | None) -> float:
-    """On the clock of `time.monotonic`."""
+    """Returns the `time.monotonic()` at which `timeout` runs out."""
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or at least 0 seconds, got {timeout!r}")
     return math.inf if timeout is None else time.monotonic() + timeout
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
     return int(value)
 
 
+def ceil_div(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is not one of `known`, with the nearest match."""
+    """Returns the error message for a `name` that is not one of `known`. It suggests the nearest match."""
     names = list(known)
     near = difflib.get_close_matches(str(name), [each for each in names if each[:1] == str(name)[:1]], n=1, cutoff=0.66)
     near = near or difflib.get_close_matches(str(name), names, n=1)
@@ -52,7 +60,7 @@ def same_keys(given: Collection[str], declared: Collection[str]) -> None:
 
 
 def conform(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`value` as a contiguous array. Refuses another shape, and a cast that would do more than round."""
+    """Returns `value` as a contiguous array. It refuses another shape, and a cast that would do more than round."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""Life inside a worker process: set-up, the task, the report."""
+"""What runs inside a worker process: its set-up, its task, and the report of its result or error."""
 
 import faulthandler
 import multiprocessing
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -43,12 +43,12 @@ class Worker:
     status: np.ndarray
     cleanup: ExitStack = field(default_factory=ExitStack)  # runs after the report, so a slow close delays no error
 
-    def send(self, value: Any, kind: str = "message") -> None:
+    def send(self, value: object, kind: str = "message") -> None:
         self.channel.send_bytes(dumps((kind, value)))
 
 
-def dumps(value: Any) -> bytes:
-    """By name where pickle can, so that a class from a notebook stays the same class across a fork."""
+def dumps(value: object) -> bytes:
+    """Pickles by name where possible, so that a class from a notebook stays the same class across a fork."""
     token = HANDING_OVER.set(True)
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -70,7 +70,7 @@ def seed_globals(*entropy: int) -> None:
 
 
 def one_maths_thread() -> None:
-    """A forked child of a parent that has used OpenMP hangs in its first parallel operation."""
+    """Limits maths libraries to one thread. With more, a forked child hangs if its parent has used OpenMP."""
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
@@ -84,7 +84,7 @@ def one_maths_thread() -> None:
 
 
 def describe(who: str, error: BaseException) -> str:
-    """One line that says what happened, then the traceback."""
+    """Returns one line that says what `who` raised, followed by the traceback."""
     text = f"{who} raised {type(error).__name__}: {error}"
     if isinstance(error, RuntimeError) and any(fault in str(error) for fault in FORK_FAULTS):
         text += '\nA forked process cannot use CUDA once its parent has: pass start="spawn" to Workers.'
@@ -98,7 +98,7 @@ def flush_output() -> None:
 
 
 class Stopped(SystemExit):
-    """SIGTERM, as an exception, so that `finally` blocks run."""
+    """SIGTERM raises this in a worker, so that its `finally` blocks run."""
 
 
 def _stop(number: int, frame: object) -> NoReturn:
@@ -106,8 +106,8 @@ def _stop(number: int, frame: object) -> NoReturn:
     raise Stopped(128 + number)
 
 
-def work(load: Callable[[], Callable[[Worker], Any]], worker: Worker, entropy: list[int], stack_fd: int) -> NoReturn:
-    """The whole of a worker process. It starts with signals blocked."""
+def work(load: Callable[[], Callable[[Worker], object]], worker: Worker, entropy: list[int], stack_fd: int) -> NoReturn:
+    """Runs a worker process from start to exit. Signals are blocked when it is called."""
     code = 1
     try:
         with worker.cleanup:

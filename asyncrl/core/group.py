@@ -22,8 +22,8 @@ from asyncrl.core.segment import Segment
 
 MAX_WORKERS = 1024
 GRACEFUL_SECONDS = 10.0  # for workers to clean up, when nothing has gone wrong
-LOOK_SECONDS = 0.05  # the least time between two looks for a stall
-TEMPLATE = -1  # in place of a rank
+LOOK_SECONDS = 0.05  # the least time between two checks for a stall
+TEMPLATE = -1  # stands for the template process where a rank is expected
 
 
 def fork_would_break_torch() -> bool:
@@ -46,7 +46,7 @@ def _stop(owner: int, control: socket.socket, pid: int, grace: list[float]) -> N
 class Group:
     """Runs `task(worker)` in `count` processes.
 
-    `stall` is the longest that one may stay inside an env call, in the middle of a message, or stopped.
+    A worker fails if it spends over `stall` seconds inside one env call, in the middle of a message, or stopped.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Group:
             raise
 
     def start(self, rank: int) -> None:
-        """Starts a worker, or replaces one. A replacement gets a new seed, so as not to repeat its fate."""
+        """Starts a worker, or replaces one. A replacement gets a new seed, so that it does not fail the same way."""
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
@@ -105,7 +105,7 @@ class Group:
             socket.send_fds(self.control, [order], [theirs.fileno(), self.stacks[rank].fileno()])
 
     def send(self, rank: int, message: bytes) -> None:
-        """If the worker is dead or stalled, the next `poll` says so."""
+        """Sends a message to a worker. If the worker is dead or stalled, the next `poll` raises."""
         try:
             self.channels[rank].send_bytes(message)
         except BlockingIOError:

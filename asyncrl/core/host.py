@@ -25,7 +25,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Empty if the file cannot be read: a sandbox may leave out any part of /proc and /sys."""
+    """Returns "" if the file cannot be read, since a sandbox may leave out any part of /proc and /sys."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -63,14 +63,14 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = PROC / "se
 
 
 def free_memory() -> int:
-    """Bytes. Where the kernel gives no estimate it is all the memory, so that nothing is refused that would fit."""
+    """Returns the free bytes. Where the kernel gives no estimate, all memory counts, so nothing is wrongly refused."""
     if available := read_text(PROC / "meminfo").partition("MemAvailable:")[2]:
         return int(available.split()[0]) * 1024
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def free_shared_memory() -> int:
-    """Bytes. /dev/shm is often declared larger than the memory behind it."""
+    """Returns the bytes free in /dev/shm, capped by free memory, since it is often declared larger than that."""
     if not os.access(SHM, os.W_OK):  # segments then lie outside it
         return free_memory()
     disk = os.statvfs(SHM)
@@ -101,7 +101,7 @@ def alive(pid: int) -> bool:
 
 
 def stopped(pid: int) -> bool:
-    """By a signal or by a debugger."""
+    """Says whether a signal or a debugger has stopped the process."""
     return _stat(pid)[:1] in (["T"], ["t"])
 
 

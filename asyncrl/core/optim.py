@@ -23,7 +23,7 @@ def _within(name: str, value: float, least: float, below: float = FLOAT_MAX) -> 
     return value
 
 
-class SharedOptimizer(Shared):
+class SharedOptimizer(Shared[dict[str, np.ndarray]]):
     MOMENTS: tuple[str, ...]
     _TO_COPY = "Use its state_dict()"
     _COPIES = True
@@ -79,11 +79,11 @@ class SharedOptimizer(Shared):
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """A copy of the moments and of the count of updates."""
+        """Returns a copy of the moments and of the count of updates."""
         return {name: array.copy() for name, array in self._open().items()}
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
-        """Takes a `state` that `state_dict` gave."""
+        """Restores the moments and the count of updates from a `state` that `state_dict` returned."""
         arrays = self._open()
         same_keys(state, arrays)
         values = {name: conform(repr(name), state[name], array.shape, array.dtype) for name, array in arrays.items()}
@@ -92,11 +92,11 @@ class SharedOptimizer(Shared):
 
 
 class SharedRMSProp(SharedOptimizer):
-    """g = alpha·g + (1-alpha)·d², from g = 0; then w -= lr·d / sqrt(g + eps).
+    """RMSProp that any number of processes apply, with no lock, to `params`, a SharedArrays of float32 weights.
 
-    It updates the float32 SharedArrays `params` at the rate `lr`, and `alpha` is the decay of the mean square.
-    `eps` is inside the root, as in the A3C paper and unlike torch. `bias_correction` divides g by 1 - alpha^t,
-    where t counts the updates of all processes.
+    For a gradient d, it sets g = alpha·g + (1-alpha)·d² and then w -= lr·d / sqrt(g + eps), where g starts at 0. `lr`
+    is the learning rate, and `alpha` the decay of the mean square. `eps` is inside the root, as in the A3C paper and
+    unlike torch. `bias_correction` divides g by 1 - alpha^t, where t counts the updates of all processes.
     """
 
     MOMENTS = ("square",)
@@ -120,9 +120,10 @@ class SharedRMSProp(SharedOptimizer):
 
 
 class SharedAdam(SharedOptimizer):
-    """Adam as torch defines it, with its `lr` and `betas`, and `eps` outside the root.
+    """Adam that any number of processes apply, with no lock, to `params`, a SharedArrays of float32 weights.
 
-    It updates the float32 SharedArrays `params`. Its step count is shared too.
+    As in torch, `lr` is the learning rate, `betas` are the decays of the gradient's mean and mean square, and `eps` is
+    added to the root of the mean square. The bias correction counts the updates of all processes.
     """
 
     MOMENTS = ("mean", "square")

@@ -5,7 +5,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from asyncrl.core._creplay import MAX_ROWS, Rows, level_sizes, row_words, weigh
-from asyncrl.core.checks import WorkerError, conform, deadline_after, same_keys, whole
+from asyncrl.core.checks import WorkerError, ceil_div, conform, deadline_after, same_keys, whole
 from asyncrl.core.host import alive
 from asyncrl.core.segment import Field, Shared, parse_field, require_shared_memory
 from asyncrl.core.workers import raise_failures
@@ -27,7 +27,7 @@ def _encode(value: object) -> np.ndarray:
 
 
 class Packing:
-    """One array, or a dict of them, as a row of bytes."""
+    """Converts between one array, or a dict of arrays, and a row of bytes."""
 
     def __init__(self, name: str, spec: Field | Mapping[str, Field]) -> None:
         self.name, self.named = name, isinstance(spec, Mapping)
@@ -44,12 +44,8 @@ class Packing:
     def pack(self, value: Any, rows: tuple[int, ...]) -> np.ndarray:
         if not self.named:
             shape, dtype = self.fields[self.name]
-            return (
-                conform(self.name, value, (*rows, *shape), dtype)
-                .ravel()
-                .view(np.uint8)
-                .reshape(-1, self.record.itemsize)
-            )
+            array = conform(self.name, value, (*rows, *shape), dtype)
+            return array.ravel().view(np.uint8).reshape(-1, self.record.itemsize)
         same_keys(value, self.fields)
         records = np.zeros(math.prod(rows), self.record)
         for key, (shape, dtype) in self.fields.items():
@@ -62,23 +58,24 @@ class Packing:
         shape, dtype = self.fields[self.name]
         return np.empty((rows, *shape), dtype)
 
-    def unpack(self, records: np.ndarray) -> Any:
+    def unpack(self, records: np.ndarray) -> np.ndarray | dict[str, np.ndarray]:
         return {key: np.ascontiguousarray(records[key]) for key in self.fields} if self.named else records
 
 
-class ReplayMemory(Shared):
-    """The newest transitions of several streams. A stream is one env's steps in order, and has one writer.
+class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
+    """A replay buffer in shared memory. It is divided into streams, each one env's steps in order, with one writer.
 
     Args:
-        capacity: rows, shared equally by the streams. A transition takes one, and an episode `stack` more.
-        obs: (shape, dtype), or a dict of them.
-        action: the same.
-        streams: usually the number of envs.
-        stack: above 1, says that an observation's first axis is that many frames, so each is stored only once.
-        n_step: the rewards that a sample sums. A transition can be sampled once they are all there.
-        gamma: their discount.
-        alpha: samples in proportion to priority^alpha; 0 is uniform.
-        seed: of sampling. Every other process that samples gets a random stream of its own.
+        capacity: the number of rows, split equally among the streams. A transition takes one row, and each episode
+            takes `stack` more. When a stream is full, its oldest rows are overwritten.
+        obs: the (shape, dtype) of an observation, or a dict of such pairs.
+        action: the (shape, dtype) of an action, or a dict of such pairs.
+        streams: the number of streams, which is usually the number of envs.
+        stack: the number of frames stacked on an observation's first axis. Each frame is then stored only once.
+        n_step: how many rewards a sample's return sums. A transition can be sampled once they have all arrived.
+        gamma: the discount factor of that return.
+        alpha: the exponent of prioritised replay, which samples in proportion to priority^alpha. 0 is uniform.
+        seed: seeds this process's sampling. Every other process that samples gets a generator of its own.
     """
 
     _TO_COPY = "Use sample() for copies of its transitions"
@@ -98,7 +95,7 @@ class ReplayMemory(Shared):
     ) -> None:
         self._obs, self._action = Packing("obs", obs), Packing("action", action)
         self._streams, self._stack = whole("streams", streams), whole("stack", stack)
-        self._rows = -(-whole("capacity", capacity) // self._streams) * self._streams
+        self._rows = ceil_div(whole("capacity", capacity), self._streams) * self._streams
         if not (0 <= gamma <= 1 and 0 <= alpha <= 1):
             raise ValueError(f"gamma and alpha must be from 0 to 1, got {gamma!r} and {alpha!r}")
         if stack > 1 and (self._obs.named or self._obs.fields["obs"][0][:1] != (stack,)):
@@ -109,14 +106,14 @@ class ReplayMemory(Shared):
         self._rng = np.random.default_rng(seed)
         self._rng_owner = os.getpid()
         self._sizes: tuple[int, int] = self._action.record.itemsize, self._obs.record.itemsize // stack
-        self.nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self._layout().values())
+        self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layout().values())
         what, remedy = "the replay memory", "Lower replay_size (its capacity)"
         require_shared_memory(what, self.nbytes, remedy)
         if self._rows > MAX_ROWS:
             raise ValueError(f"the capacity must be at most {MAX_ROWS:,}; got {capacity:,}")
         self._create(what, remedy)
 
-    def _layout(self) -> dict[Any, Field]:
+    def _layout(self) -> dict[Hashable, tuple[tuple[int, ...], np.dtype]]:
         return {
             "streams": ((self._streams, 8), INT),
             "top_priority": ((1,), INT),
@@ -199,7 +196,7 @@ class ReplayMemory(Shared):
         time.sleep(0.01)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
-        """Sets the `priorities` of a sample's `index`. Transitions that have been overwritten since are passed over."""
+        """Sets the `priorities` of the transitions in a sample's `index`, except any that have been overwritten."""
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         self._open()[0].update(names, values)
@@ -227,8 +224,8 @@ class ReplayMemory(Shared):
             **{name: view.copy() for name, view in self._in_use(arrays, streams).items()},
         }
 
-    def _in_use(self, arrays: dict[Any, np.ndarray], streams: np.ndarray) -> dict[str, np.ndarray]:
-        """Views, [streams, rows, ...], as far as the longest stream has got."""
+    def _in_use(self, arrays: dict[Hashable, np.ndarray], streams: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns [streams, rows, ...] views of the rows and priorities, up to the longest stream's length."""
         length = self._rows // self._streams
         used = streams[:, CLAIMED].max()
         return {

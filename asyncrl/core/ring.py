@@ -4,9 +4,9 @@ import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from asyncrl.core._ccolumn import Column
 from asyncrl.core._cring import Lanes, control_bytes
@@ -22,10 +22,13 @@ def _views(lanes: Lanes, row: int) -> Record:
     return {name: column.array[row, ...] for name, column in lanes.columns.items()}
 
 
-class Ring(Shared):
-    """`fields` maps each name to (shape, dtype). Each of the `producers` has a lane of `slots` records.
+class Ring(Shared[Lanes]):
+    """A queue in shared memory that carries records, which are dicts of arrays, from producers to one consumer.
 
-    Records arrive in order for each producer. A wait raises TimeoutError after `timeout` seconds.
+    Args:
+        fields: maps each name in a record to its (shape, dtype).
+        slots: how many unread records a producer may have before it must wait.
+        producers: the number of producers. Each writes to a lane of its own, whose records arrive in order.
     """
 
     _TO_COPY = "Take its records out with get()"
@@ -48,7 +51,7 @@ class Ring(Shared):
         return Lanes(arrays[None], columns, self._slots, self._producers, spin)
 
     def writer(self, lane: int = 0) -> "Writer":
-        """Takes a `lane` for this process, or for the child that the writer is handed to.
+        """Returns the writer of lane number `lane`, for this process or for a child that it is handed to.
 
         A lane whose owner has ended can be taken again, and carries on where it stopped.
         """
@@ -59,15 +62,19 @@ class Ring(Shared):
         return Writer(self, lane)
 
     def get(self, *, timeout: float | None = None) -> Record:
-        """A copy of the next record. EOFError once every lane is finished and drained.
+        """Returns a copy of the next record, or raises TimeoutError if none comes within `timeout` seconds.
 
-        A producer that ended without `finish` raises WorkerError once, after its last record.
+        It raises EOFError once every lane is finished and drained. If a producer ended without calling `finish`, it
+        raises WorkerError once, after that producer's last record.
         """
         lanes = self._open()
         return self._held.popleft() if self._held else lanes.get(timeout)
 
     def get_batch(self, size: int, *, timeout: float | None = None) -> Record:
-        """`size` records, stacked; fewer only at the end. After an error the records taken so far come again."""
+        """Returns the next `size` records, stacked along a new first axis, or fewer if every lane has finished.
+
+        It raises as `get` does, with `timeout` seconds for the whole batch. An error loses no records.
+        """
         lanes = self._open()
         size = whole("size", size)
         batch = {name: np.empty((size, *shape), dtype) for name, (shape, dtype) in self._fields.items()}
@@ -87,7 +94,7 @@ class Ring(Shared):
 
     @contextmanager
     def read(self, *, timeout: float | None = None) -> Iterator[Record]:
-        """The next record as views into its slot, which goes back to the producer when the block ends."""
+        """Gives the next record as views that last until the `with` block ends. It waits up to `timeout` seconds."""
         lanes = self._open()
         with lanes.reading:
             if self._held:
@@ -113,15 +120,15 @@ class Writer:
         self._lane = lane
         self._taken_by = os.getpid()
 
-    def put(self, record: Mapping[str, Any], *, timeout: float | None = None) -> None:
+    def put(self, record: Mapping[str, ArrayLike], *, timeout: float | None = None) -> None:
         """Copies one `record` in, waiting up to `timeout` seconds while the lane is full."""
         self._ring._open().put(self._lane, self._taken_by, record, timeout)
 
     @contextmanager
     def reserve(self, *, timeout: float | None = None) -> Iterator[Record]:
-        """Views into the next slot, to fill in place. The record shows only if the block ends without an error.
+        """Gives views of the next record, to fill in place. It is sent only if the `with` block raises no error.
 
-        It waits for room as `put` does, up to `timeout` seconds.
+        While the lane is full, it waits up to `timeout` seconds.
         """
         lanes = self._ring._open()
         with lanes.writing[self._lane]:

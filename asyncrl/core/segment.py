@@ -12,20 +12,22 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from contextvars import ContextVar
 from multiprocessing import context, reduction
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from asyncrl.core._csync import memory_file
-from asyncrl.core.checks import whole
+from asyncrl.core.checks import ceil_div, whole
 from asyncrl.core.host import free_memory, free_shared_memory, readable_size, signals_blocked
 
-Field = tuple[tuple[int, ...], Any]  # a shape and a dtype
+Field = tuple[tuple[int, ...], DTypeLike]  # a shape and a dtype
+Views = TypeVar("Views")
 CACHE_LINE = 64
 HANDING_OVER = ContextVar("handing_over", default=False)  # true while pickling for a live process of the same family
 
 
-def parse_field(name: str, field: Any) -> Field:
+def parse_field(name: str, field: Any) -> tuple[tuple[int, ...], np.dtype]:
     """Checks a (shape, dtype) pair from the user."""
     try:
         shape, dtype = field
@@ -52,7 +54,7 @@ def require_shared_memory(what: str, nbytes: int, remedy: str) -> None:
 
 
 def _shared_file() -> int:
-    """The descriptor of a file with no name: in /dev/shm, whose limit then holds, unless the system has none."""
+    """Opens a file with no name. It lies in /dev/shm, and counts against its limit, unless the system has none."""
     untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
     name = f"psm_{os.urandom(8).hex()}"
     try:
@@ -81,8 +83,10 @@ class Segment:
     An array made from `bytes` keeps its mapping alive, so it stays valid after `close`.
     """
 
+    _new_file = staticmethod(_shared_file)
+
     def __init__(self, what: str, remedy: str = "Ask for less") -> None:
-        self._adopt(_shared_file(), what, remedy)
+        self._adopt(self._new_file(), what, remedy)
 
     def _adopt(self, fd: int, what: str, remedy: str) -> None:
         self._fd = fd
@@ -125,7 +129,7 @@ class Segment:
         end = 0
         for shape, dtype in fields.values():
             step = max(align, np.dtype(dtype).alignment)
-            start = -(-end // step) * step
+            start = ceil_div(end, step) * step
             end = start + math.prod(shape) * np.dtype(dtype).itemsize
             spans.append(slice(start, end))
         data = self.grow(max(end, 1))
@@ -154,24 +158,23 @@ class Segment:
 
 
 class PrivateSegment(Segment):
-    """The same, for one process alone. It takes no room in /dev/shm."""
+    """A Segment for one process alone, which takes no room in /dev/shm."""
 
-    def __init__(self, what: str, remedy: str = "Ask for less") -> None:
-        self._adopt(memory_file(), what, remedy)
+    _new_file = staticmethod(memory_file)
 
     def _require(self, nbytes: int) -> None:
         require_memory(self._what, nbytes, self._remedy)
 
 
-class Shared:
+class Shared(Generic[Views]):
     """An object that lives in one segment: a context manager that can be handed to another process.
 
     A subclass builds its views in `_attach` and keeps them in `_views`. Its other attributes must pickle.
     """
 
     _segment: Segment
-    _views: Any = None
-    _TO_COPY: str  # how the user gets at the data, for the refusals below
+    _views: Views | None = None
+    _TO_COPY: str  # tells the user how to get at the data, when a copy or a pickle is refused
     _COPIES = False  # whether a copy of the bytes is a sound object, whatever other processes are doing
 
     def __init_subclass__(cls) -> None:
@@ -185,10 +188,10 @@ class Shared:
             self._segment.close()
             raise
 
-    def _attach(self) -> Any:
+    def _attach(self) -> Views:
         raise NotImplementedError
 
-    def _open(self) -> Any:
+    def _open(self) -> Views:
         if (views := self._views) is None:
             raise ValueError(f"this {type(self).__name__} is closed")
         return views

@@ -21,19 +21,22 @@ HANDOVER_SECONDS = 1.0  # for another process to take over from a writer that ha
 LATEST, LOCK, WRITER, HOLDS = 8, 9, 10, 11  # words after the bell; HOLDS + b is the version in buffer b
 
 
-class Store(Shared):
-    """Starts with `arrays` as version 0. A reader never sees a mix of two versions, and never blocks the writer."""
+class Store(Shared[tuple[Words, dict[str, np.ndarray]]]):
+    """Holds numbered versions of named arrays. A reader never sees a mix of two, and never blocks the one writer.
+
+    `arrays` maps each name to its value in version 0, which fixes its shape and dtype.
+    """
 
     _TO_COPY = "Use store.pull()[1], which is a copy of its arrays"
 
     def __init__(self, arrays: Mapping[str, ArrayLike]) -> None:
-        self._fields = fields_of(arrays)
+        self.fields = fields_of(arrays)
         self._create("the Store")
-        for name, buffers in self._views[1].items():
+        for name, buffers in self._open()[1].items():
             buffers[0] = arrays[name]
 
     def _attach(self) -> tuple[Words, dict[str, np.ndarray]]:
-        fields = {name: ((BUFFERS, *shape), dtype) for name, (shape, dtype) in self._fields.items()}
+        fields = {name: ((BUFFERS, *shape), dtype) for name, (shape, dtype) in self.fields.items()}
         arrays = self._segment.arrays({None: ((HOLDS + BUFFERS,), np.int64), **fields})
         return Words(arrays.pop(None)), arrays
 
@@ -43,10 +46,10 @@ class Store(Shared):
         return self._open()[0].load(LATEST)
 
     def publish(self, arrays: Mapping[str, ArrayLike]) -> int:
-        """Writes every array as the next version, and returns its number."""
+        """Writes `arrays`, which must have every name in the store, as the next version. Returns its number."""
         words, buffers = self._open()
-        same_keys(arrays, self._fields)
-        values = {name: conform(repr(name), arrays[name], *field) for name, field in self._fields.items()}
+        same_keys(arrays, self.fields)
+        values = {name: conform(repr(name), arrays[name], *field) for name, field in self.fields.items()}
         if other := words.claim(LOCK):
             raise RuntimeError(f"a Store has one writer at a time, and process or thread {other} is publishing now")
         try:
@@ -72,14 +75,14 @@ class Store(Shared):
     ) -> tuple[int, dict[str, np.ndarray]]:
         """Returns the newest version's number and a copy of its arrays, written into `out` if that is given.
 
-        With `newer_than` it first waits for a later version: TimeoutError after `timeout` seconds, and
-        WorkerError if the writer has gone.
+        Given a version number as `newer_than`, it first waits for a later version. The wait raises TimeoutError
+        after `timeout` seconds, and WorkerError if the writer has gone.
         """
         words, buffers = self._open()
         if out is None:
-            out = {name: np.empty(*field) for name, field in self._fields.items()}
-        same_keys(out, self._fields)
-        for name, field in self._fields.items():
+            out = {name: np.empty(*field) for name, field in self.fields.items()}
+        same_keys(out, self.fields)
+        for name, field in self.fields.items():
             if not isinstance(out[name], np.ndarray) or (out[name].shape, out[name].dtype) != field:
                 raise Mismatch(f"out[{name!r}] must be an array of shape {field[0]} and dtype {field[1]}")
 
@@ -90,7 +93,7 @@ class Store(Shared):
             writer = words.load(WRITER)
             gone = writer and time.monotonic() > patience and not alive(writer)
             raise_failures()
-            if gone and words.load(LATEST) <= newer_than:
+            if gone and newer_than is not None and words.load(LATEST) <= newer_than:
                 raise WorkerError(f"the Store's writer (process {writer}) has gone; no newer version will come")
 
         if newer_than is not None and not words.wait_above(LATEST, newer_than, timeout, check_writer):

@@ -27,7 +27,7 @@ from asyncrl.core.child import EXIT_CODE, PID, STATUS_WORDS, Worker, flush_outpu
 from asyncrl.core.host import GROUP_SIGNALS, children
 from asyncrl.core.segment import Segment
 
-Task = Callable[[Worker], Any]
+Task = Callable[[Worker], object]
 GRACE_SECONDS = 1.0  # between SIGTERM and SIGKILL, unless the parent asks for more
 
 

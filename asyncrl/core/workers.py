@@ -17,23 +17,26 @@ _open: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary
 
 
 def raise_failures(timeout: float = 0) -> None:
-    """Called from every wait on a shared object: the peer may be a worker that failed before it ever took part."""
+    """Raises the failure of any open Workers. Every wait on a shared object calls it, as its peer may have died."""
     for reference in _open.valuerefs():  # a snapshot, since another thread may start Workers meanwhile
         if (workers := reference()) and workers._group.owner == os.getpid():
             workers._poll(timeout)
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...], worker: Worker) -> Any:
+def _call(fn: Callable[..., object], args: tuple[object, ...], worker: Worker) -> object:
     return fn(worker.rank, *args)
 
 
 class Workers:
-    """Calls `fn(rank, *args)` in `count` processes, each with one maths thread.
+    """Runs a function in supervised processes, each with one maths thread.
 
-    `args` go to every one, and each is seeded differently: from `seed`, if it is given.
-
-    `start` is "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks unless
-    this process has used torch in a way that a fork does not survive.
+    Args:
+        fn: the function, which each process calls as `fn(rank, *args)`.
+        count: the number of processes. Their ranks run from 0 to `count - 1`.
+        args: further arguments, the same for every process. They may include shared objects, such as a Ring.
+        seed: makes the processes' seeds for `random`, numpy and torch repeatable. Each process gets a different one.
+        start: "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks unless
+            this process has used torch in a way that a fork does not survive.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class Workers:
         return self._group.status[:, PID].tolist()
 
     def _poll(self, timeout: float) -> None:
-        """Does nothing if another thread is at it for the whole of `timeout`."""
+        """Takes in the workers' messages, unless another thread is doing so for the whole of `timeout`."""
         if self._closed or not self._polling.acquire(timeout=timeout):
             return
         try:
@@ -74,7 +77,7 @@ class Workers:
             self._polling.release()
 
     def join(self, *, timeout: float | None = None) -> list[Any]:
-        """The function's results, by rank. A worker's exception or death stops the others and raises WorkerError.
+        """Waits for the results and returns them by rank. If a worker fails, it stops the rest and raises WorkerError.
 
         After `timeout` seconds it raises TimeoutError; the workers go on, and `join` may be called again.
         """

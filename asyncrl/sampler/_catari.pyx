@@ -29,7 +29,7 @@ cdef Axis axis(cnp.ndarray first, cnp.ndarray weights):
 
 
 cdef class Frames:
-    """`rows` and `columns` are (first, weights) pairs. `obs` is a view, which the next step changes."""
+    """Steps the emulator and keeps the frame stack. `rows` and `columns` come from `area_weights`."""
 
     cdef object ale, act, get_screen, game_over, tables
     cdef cnp.ndarray screen, seen, grey, changed, palette, frame, history
@@ -44,7 +44,7 @@ cdef class Frames:
         self.tables, self.stack = (rows, columns), stack
         self.rows, self.columns = axis(rows[0], rows[1]), axis(columns[0], columns[1])
         self.screen = np.zeros((height, width), np.uint8)
-        self.seen = np.zeros((2, height, width), np.uint8)  # index 0 is black, so `grey` starts out true
+        self.seen = np.zeros((2, height, width), np.uint8)  # colour 0 is black, so `grey` starts out correct
         self.grey = np.zeros((2, height, width), np.uint8)
         self.changed = np.ones(height, np.uint8)
         self.palette = np.full(256, -1, np.int16)

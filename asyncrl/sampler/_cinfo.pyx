@@ -138,13 +138,13 @@ cdef list decode_all(const char* at, Py_ssize_t size):
     return values
 
 
-def batch_infos(list notes, add_info):
-    """Gymnasium's batched info, from (position, infos) pairs in order. `add_info` is its own `_add_info`.
+def batch_infos(list payloads, add_info):
+    """Builds gymnasium's batched info from (position, infos) pairs in order, with its `_add_info` as `add_info`.
 
-    That is slow, so it sees only the first value of each key, which fixes the dtype, and nested dicts.
+    That method is slow, so it is given only nested dicts and the first value of each key, which fixes the dtype.
     """
     cdef dict batch = {}, masks = {}
-    for position, infos in notes:
+    for position, infos in payloads:
         for info in infos:
             for key, value in info.items():
                 if key in masks and not isinstance(value, dict):
@@ -157,7 +157,7 @@ def batch_infos(list notes, add_info):
 
 
 def join_infos(list parts, Py_ssize_t size):
-    """One batched info of `size` rows, from (slice, batched info) pairs. Where a key is missing it is 0 or None."""
+    """Joins (slice, batched info) pairs into one info of `size` rows. Rows that lack a key hold 0 or None."""
     joined = {}
     for key in {key: None for _, info in parts for key in info}:
         found = [(span, info[key]) for span, info in parts if key in info]
@@ -173,7 +173,7 @@ def join_infos(list parts, Py_ssize_t size):
 
 
 cdef object as_batch(value, Py_ssize_t count):
-    """A value that is not an array with a row for each env is the whole batch's, and each env gets it."""
+    """Gives a value `count` rows. One that lacks a row for each env describes the whole batch, and is repeated."""
     if isinstance(value, ndarray) and value.shape[:1] == (count,):
         return value
     if isinstance(value, (int, float, ndarray, *number_types)):

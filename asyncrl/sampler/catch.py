@@ -1,4 +1,4 @@
-"""Catch: a check of the image path that takes seconds."""
+"""Catch: a tiny game with image observations, which checks in seconds that a CNN learns."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class Catch(gym.Env[np.ndarray, int]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self.height, self.column, self.paddle = 0, int(self.np_random.integers(CELLS)), CELLS // 2
         return self._screen(), {}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from asyncrl._csampler import Op, Tape
+from asyncrl._csampler import Op, RolloutWriter
 from asyncrl.core.checks import Mismatch, conform, same_keys, whole
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends import Options
@@ -103,9 +103,9 @@ class Collector:
                 pool.wait()
                 pool.needs_reset = False
                 pool.move_obs(self.rows)
-                chosen = ~pool.board.cells["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
+                chosen = ~pool.buffers.env_states["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
                 if not pool.can_be_absent:
-                    chosen |= ~pool.board.acting()
+                    chosen |= ~pool.buffers.acting()
                 if chosen.any():
                     envs = pool.reset(chosen, self.rows, Op.ROLLOUT_RESET, seeds)
                     pool.wait()
@@ -127,7 +127,7 @@ class Collector:
         submit = pool.dispatcher.submit
         check = pool.check
         op = Op.ROLLOUT_STEP
-        tape = Tape(pool.board, self.length, self.columns)
+        writer = RolloutWriter(pool.buffers, self.length, self.columns)
         obs = [np.empty((self.length, pool.size, *x.shape[1:]), x.dtype) for x in pool.obs if self.record]
         records: dict[Hashable, np.ndarray] = {}  # action leaves by number, and extras by name
 
@@ -135,9 +135,9 @@ class Collector:
             for envs, rows, views, columns in self.groups:
                 if t:
                     wait(envs, check)
-                    tape.write(t - 1, envs)
-                acting = tape.acting[t, columns] if pool.can_be_absent else None
-                actions, extras = act(views, columns, tape.first[t, columns], acting, t)
+                    writer.write(t - 1, envs)
+                acting = writer.acting[t, columns] if pool.can_be_absent else None
+                actions, extras = act(views, columns, writer.first[t, columns], acting, t)
                 if self.record:  # before the order, since the workers will overwrite what these may be views of
                     for kept, view in zip(obs, views, strict=True):
                         kept[t, columns] = view
@@ -150,31 +150,31 @@ class Collector:
         last_obs = [np.empty((pool.size, *array.shape[1:]), array.dtype) for array in pool.obs]
         for envs, _, views, columns in self.groups:
             wait(envs, check)
-            tape.write(self.length - 1, envs)
+            writer.write(self.length - 1, envs)
             for last, view in zip(last_obs, views, strict=True):
                 last[columns] = view
 
         rollout = Rollout(
             obs=obs,
             actions=[records.pop(index) for index in range(len(pool.action_space.leaves)) if self.record],
-            rewards=tape.rewards,
-            discounts=self.gamma * ~tape.terminated,
-            terminated=tape.terminated,
-            truncated=tape.truncated,
-            first=tape.first[:-1],
+            rewards=writer.rewards,
+            discounts=self.gamma * ~writer.terminated,
+            terminated=writer.terminated,
+            truncated=writer.truncated,
+            first=writer.first[:-1],
             last_obs=last_obs,
             final_obs=[last[:0] for last in last_obs],
             extras={str(name): record for name, record in records.items()},
-            episodes=tape.episodes,
-            present=tape.present,
+            episodes=writer.episodes,
+            present=writer.present,
         )
         if self.next_obs:
             rollout.next_obs = [
                 np.concatenate([kept[1:], last[None]]) for kept, last in zip(obs, last_obs, strict=True)
             ]
-        if tape.notes or self.info_keys:
-            self._add_finals(rollout, tape)
-            self._add_reports(rollout, tape)
+        if writer.payloads or self.info_keys:
+            self._add_finals(rollout, writer)
+            self._add_reports(rollout, writer)
         return rollout
 
     def _record(
@@ -199,8 +199,10 @@ class Collector:
                 _store(records, name, (self.length, self.pool.size), (t, columns), held[columns])
         return actions
 
-    def _add_finals(self, rollout: Rollout, tape: Tape) -> None:
-        noted = [(t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in tape.notes if finals]
+    def _add_finals(self, rollout: Rollout, writer: RolloutWriter) -> None:
+        noted = [
+            (t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in writer.payloads if finals
+        ]
         if not noted:
             return
         places = np.concatenate([start + slots for start, (slots, _) in noted])  # in the flattened [T, B]
@@ -212,11 +214,11 @@ class Collector:
             if self.next_obs:
                 rollout.next_obs[index][divmod(places, self.pool.size)] = rows
 
-    def _add_reports(self, rollout: Rollout, tape: Tape) -> None:
+    def _add_reports(self, rollout: Rollout, writer: RolloutWriter) -> None:
         shape = rollout.rewards.shape
         names = self.pool.options.logged
         infos: dict[Hashable, np.ndarray] = {f"_{key}": np.zeros(shape, bool) for key in self.info_keys}
-        for t, env, episode, (_, report) in tape.notes:
+        for t, env, episode, (_, report) in writer.payloads:
             logged, picked = report or (None, [])
             if logged:
                 values, seen = logged

@@ -1,4 +1,4 @@
-"""From what the user calls an env to a function that builds it."""
+"""Turns the name of an env into a factory: a function that builds it."""
 
 import importlib
 import importlib.machinery
@@ -49,7 +49,7 @@ def _run_file(path: Path, modified: int) -> ModuleType:
 
 
 def load_object(name: str) -> Any:
-    """The class or function that "FILE.py:name" or "module:name" stands for."""
+    """Imports and returns the class or function that "FILE.py:name" or "module:name" stands for."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise ValueError(f"expected FILE.py:name or module:name, got {name!r}")
@@ -67,7 +67,7 @@ def load_object(name: str) -> Any:
 
 
 def _registered(name: str) -> EnvSpec | None:
-    """An id without a version means the newest."""
+    """Looks an id up in gymnasium's registry. An id without a version means the newest version."""
     versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
     return gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
@@ -79,7 +79,7 @@ def _package_of(spec: EnvSpec) -> str:
 
 
 def find_spec(env: EnvLike) -> EnvSpec | None:
-    """The registry's entry for an id, or None for a factory. Unlike the id, it still works in a fresh interpreter."""
+    """Returns gymnasium's spec for an id, or None for a factory. Unlike an id, a spec works in a fresh interpreter."""
     if not isinstance(env, str) or ".py:" in env:
         return env if isinstance(env, EnvSpec) else None
     source, _, name = env.rpartition(":")
@@ -112,7 +112,7 @@ def _build(name: str, /, **kwargs: Any) -> Any:
 
 
 def factory_for(env: EnvLike, kwargs: Mapping[str, Any] | None = None, *, batched: bool = False) -> Factory:
-    """With `batched`, the factory takes `num_envs`. What can be checked fails here, before any process starts."""
+    """Returns a factory, which takes `num_envs` if `batched`. Bad names and arguments fail before any worker starts."""
     kwargs = kwargs or {}
     if spec := find_spec(env):
         if not batched:

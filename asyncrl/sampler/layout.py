@@ -1,4 +1,4 @@
-"""From gymnasium's spaces to the package's own and back, and how an env's values are laid out in the ring."""
+"""Converts between gymnasium's spaces and the package's own, and lays an env's values out in the ring."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from asyncrl.core.checks import conform
 from asyncrl.core.spaces import Leaf, Path, Space, Tree, label
@@ -21,8 +22,8 @@ def _parts(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.
         yield path, space
 
 
-def _tree(space: spaces.Space, paths: Sequence[Path], path: Path = ()) -> Tree:
-    """A part that is not in `paths` leaves its Dict. In a Tuple it becomes (), so that the others keep their places."""
+def _tree(space: spaces.Space, paths: Sequence[Path | None], path: Path = ()) -> Tree:
+    """Builds the tree of `paths`. Any other part is dropped from a Dict, and becomes () in a Tuple to keep indices."""
     if isinstance(space, spaces.Dict):
         parts = {key: _tree(part, paths, (*path, key)) for key, part in space.spaces.items()}
         return {key: tree for key, tree in parts.items() if tree != () or isinstance(space.spaces[key], spaces.Tuple)}
@@ -31,7 +32,7 @@ def _tree(space: spaces.Space, paths: Sequence[Path], path: Path = ()) -> Tree:
     return paths.index(path) if path in paths else ()
 
 
-def _bound(values: Any, dtype: np.dtype) -> np.ndarray:
+def _bound(values: ArrayLike, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(values, dtype)
     return np.array(array.flat[0] if array.size and (array == array.flat[0]).all() else array)
 
@@ -50,7 +51,7 @@ def _leaf(path: Path, space: Any) -> Leaf:
 
 
 def describe(space: spaces.Space) -> Space:
-    """The parts of a gymnasium space that have a fixed size."""
+    """Returns the fixed-size parts of a gymnasium space as a Space."""
     leaves = tuple(_leaf(path, part) for path, part in _parts(space) if isinstance(part, FIXED_SIZE))
     return Space(leaves, _tree(space, [leaf.path for leaf in leaves]))
 
@@ -76,23 +77,24 @@ def to_gymnasium(space: Space) -> spaces.Space:
 
 
 def blank(leaf: Leaf, count: int) -> np.ndarray:
-    """`count` rows of the leaf's value that is nearest to zero."""
+    """Returns `count` rows of the value nearest to zero that the leaf allows."""
     if leaf.dtype == object:
         return np.full(count, None)
     return np.zeros((count, *leaf.shape), leaf.dtype).clip(leaf.low, leaf.high)
 
 
 def as_rows(leaf: Leaf, values: Any, count: int) -> np.ndarray:
-    """`count` observations of a leaf, as one contiguous array."""
+    """Returns `count` observations of a leaf as one contiguous array."""
     if leaf.dtype == object:
         return np.fromiter(values, object, count)
     return conform(f"its observation{leaf.label}", values, (count, *leaf.shape), leaf.dtype)
 
 
 class Layout:
-    """`ring` has the observation's fixed-size leaves, then any action mask, then the variable-size parts.
+    """Says which arrays the observation ring has.
 
-    Those last are leaves of dtype object, which travel beside the ring. With `strict` they are left out.
+    `ring` lists the observation's fixed-size leaves, then any action mask, then the variable-size parts. Those parts
+    have dtype object and travel in the payloads. With `strict` they are left out.
     """
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, masked: bool, strict: bool) -> None:
@@ -117,10 +119,11 @@ class Layout:
         self.choices = [count for leaf in self.actions.leaves if leaf.kind != "Box" for count in leaf.counts()]
 
         zero = np.array(0, np.int8)
-        mask = [Leaf(("action mask",), "MultiBinary", (sum(self.choices),), zero.dtype, zero, zero + 1)] * masked
+        mask_leaf = Leaf(("action mask",), "MultiBinary", (sum(self.choices),), zero.dtype, zero, zero + 1)
+        mask = [mask_leaf] if masked else []
         objects = [Leaf(path, "Box", (), np.dtype(object), zero, zero) for path in variable if not strict]
         self.mask_index = len(self.obs.leaves)
         self.ring = [*self.obs.leaves, *mask, *objects]
         self.carried = Space((*self.obs.leaves, *objects), ())  # what is taken from the env's own observation
-        paths: list[Any] = [None if leaf in mask else leaf.path for leaf in self.ring]
+        paths = [None if leaf in mask else leaf.path for leaf in self.ring]
         self.ring_tree = _tree(observation_space, paths)

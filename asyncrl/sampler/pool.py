@@ -1,4 +1,4 @@
-"""The pool of env workers: what `VectorEnv` and `collect` both stand on."""
+"""The pool of env workers, which both `VectorEnv` and `collect` are built on."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl._csampler import Board, Dispatcher, Op, Stepper
-from asyncrl.core.checks import WorkerError
+from asyncrl._csampler import Dispatcher, Op, SharedBuffers, Stepper
+from asyncrl.core.checks import WorkerError, ceil_div
 from asyncrl.core.child import BUSY, Worker, dumps
 from asyncrl.core.group import Group
 from asyncrl.core.host import bind, cpu_count
@@ -20,7 +20,7 @@ from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout
 from asyncrl.sampler.shard import Shard
 
-# Longer than the parent takes to turn round, because waking an idle core costs more than a cheap env's step.
+# A wait spins for longer than the parent takes between orders: waking an idle core costs more than a cheap step.
 SPIN_SECONDS = 300e-6
 TICK_SECONDS = 0.1
 READY = "ready"
@@ -35,7 +35,7 @@ def _serve(
     shares: list[int],
     options: Options,
     first_number: int,
-    make_board: Callable[..., Board],
+    make_buffers: Callable[..., SharedBuffers],
     pin: bool,
     worker: Worker,
 ) -> None:
@@ -49,12 +49,12 @@ def _serve(
     shard.report_also(*reported)
     for name, values in attributes.items():
         shard.answer("set_attr", (name, _share(values, first, end)))
-    stepper = Stepper(make_board(layout, starts, bounds, rows), worker.rank, shard)
+    stepper = Stepper(make_buffers(layout, starts, bounds, rows), worker.rank, shard)
     worker.send(READY)
     stepper.serve(spin)
 
 
-def _share(values: Any, first: int, end: int) -> Any:
+def _share(values: object, first: int, end: int) -> object:
     return list(values[first:end]) if isinstance(values, list | tuple) else values
 
 
@@ -63,17 +63,17 @@ def _raise(error: WorkerError) -> None:
 
 
 class Pool:
-    """Envs on `workers` processes, or in this one if that is 0.
+    """Runs envs on `workers` processes, or in this process if that is 0.
 
-    An *env* here is one object that takes orders: a gymnasium env, a game, or a worker's batch of copies. Env e has
-    the slots from `starts[e]`, and worker w has the envs from `bounds[w]`.
+    An *env* here is a gymnasium env, a game, or one worker's batch of copies. Env e's slots begin at `starts[e]`,
+    and worker w's envs at `bounds[w]`.
 
     Args:
-        factories: one for each gymnasium env, game, or copy of a batched env.
-        on_worker_error: is told of each failed worker, which is replaced unless it raises.
-        on_wait: is called at every tick of a wait for workers, and may raise.
-        inside, first_number: name the envs of a pool that lives in another group's worker.
-        ring_rows: gives the size of the observation ring from the number of slots; by default a row for each.
+        factories: one factory for each gymnasium env, game, or copy of a batched env.
+        on_worker_error: is called with each worker's failure. Unless it raises, the worker is replaced.
+        on_wait: is called regularly while the pool waits for workers, and may raise to end the wait.
+        inside, first_number: the worker that this pool lives in, if any, and its first env's number, for errors.
+        ring_rows: computes the observation ring's rows from the number of slots. The default is one row a slot.
     """
 
     def __init__(
@@ -97,40 +97,42 @@ class Pool:
         self.closed = False
         self.needs_reset = True  # some worker's envs are new
         self._on_worker_error = on_worker_error
-        # A worker's replacement is told these again:
-        self._attributes: dict[str, Any] = {}
+        # A worker's replacement is given these two, so that it matches the others.
+        self._attributes: dict[str, object] = {}
         self._reported: tuple[tuple[str, ...], bool] = ((), False)
         lanes = max(self.workers, 1)
-        self._shares = [-(-len(factories) * lane // lanes) for lane in range(lanes + 1)]  # of the factories
+        self._shares = [ceil_div(len(factories) * lane, lanes) for lane in range(lanes + 1)]  # split the factories
         self._group: Group | None = None
         self._cleanup = ExitStack()
         try:
             kind = Segment if self.workers else PrivateSegment
             segment = kind("the sampler", "Use fewer envs")
             self._cleanup.callback(segment.close)
-            notes = kind("the infos", "Put less in them")
-            self._cleanup.callback(notes.close)
-            make_board = partial(Board, segment, notes)
+            payloads = kind("the infos", "Put less in them")
+            self._cleanup.callback(payloads.close)
+            make_buffers = partial(SharedBuffers, segment, payloads)
             if self.workers:
-                task = partial(_serve, factories, self._shares, options, first_number, make_board, pin)
+                task = partial(_serve, factories, self._shares, options, first_number, make_buffers, pin)
                 self._group = Group(task, self.workers, seed=seed, stall=stall_limit)
                 self._cleanup.callback(self._group.close)
                 self._unready = set(range(self.workers))
                 while not self._group.inbox[0]:
                     self._poll(TICK_SECONDS)
-                self._lay_out(self._group.inbox[0][0], make_board, ring_rows)
+                self._lay_out(self._group.inbox[0][0], make_buffers, ring_rows)
                 self._admit()
             else:
                 cleanup = inside.cleanup if inside else self._cleanup
                 self._shard = Shard(factories, options, first_number, inside, cleanup)
-                self._lay_out(self._shard.traits, make_board, ring_rows)
+                self._lay_out(self._shard.traits, make_buffers, ring_rows)
                 self._shard.prepare(self.layout)
-                self.dispatcher.local = Stepper(self.board, 0, self._shard)
+                self.dispatcher.local = Stepper(self.buffers, 0, self._shard)
         except BaseException:
             self.close()
             raise
 
-    def _lay_out(self, traits: Traits, make_board: Callable[..., Board], ring_rows: Callable[[int], int]) -> None:
+    def _lay_out(
+        self, traits: Traits, make_buffers: Callable[..., SharedBuffers], ring_rows: Callable[[int], int]
+    ) -> None:
         self.traits = traits
         self.layout = Layout(traits.observation_space, traits.action_space, bool(traits.mask), self.options.strict)
         self.observation_space = self.layout.obs
@@ -144,13 +146,13 @@ class Pool:
         batched = self.options.batched
         self.starts = np.array(self._shares) if batched else np.arange(0, self.size + 1, traits.agents)
         self.bounds = list(range(len(self._shares))) if batched else self._shares
-        self.board = make_board(self.layout, self.starts, self.bounds, self.rows)
-        self.obs = self.board.obs
-        self.dispatcher = Dispatcher(self.board, SPIN_SECONDS if self.workers < cpu_count() else 0)
+        self.buffers = make_buffers(self.layout, self.starts, self.bounds, self.rows)
+        self.obs = self.buffers.obs
+        self.dispatcher = Dispatcher(self.buffers, SPIN_SECONDS if self.workers < cpu_count() else 0)
 
     @property
     def waited(self) -> float:
-        """Seconds spent waiting for envs, or stepping them here."""
+        """The seconds spent waiting for envs, or stepping them in this process."""
         return self._waited_in_all if self.closed else self.dispatcher.waited
 
     @waited.setter
@@ -190,13 +192,13 @@ class Pool:
         return admitted
 
     def check(self) -> None:
-        """What a wait does at each tick."""
+        """Looks for failed workers, and raises Replaced if it replaced any. A wait calls it at each tick."""
         self._poll(0)
         if self._admit():
             raise Replaced
 
     def wait(self, envs: np.ndarray | None = None, timeout: float | None = None) -> bool:
-        """Waits for the orders of `envs`, or for every order. False if the time runs out."""
+        """Waits for the orders of `envs`, or for every order. Returns False if the time runs out."""
         return self.dispatcher.wait(envs, self.check, timeout)
 
     def settle(self) -> None:
@@ -206,7 +208,9 @@ class Pool:
                 self.wait()
                 return
 
-    def ask(self, method: str, arguments: Callable[[int, int], tuple[Any, ...]], first_only: bool = False) -> list[Any]:
+    def ask(
+        self, method: str, arguments: Callable[[int, int], tuple[object, ...]], first_only: bool = False
+    ) -> list[Any]:
         """Calls a method of each Shard, with the arguments for its range of factories. Not for the per-step path."""
         if self.closed:
             raise ValueError("the envs are closed")
@@ -223,7 +227,7 @@ class Pool:
         while unasked or not all(inboxes):
             for rank in unasked:
                 inboxes[rank].clear()  # replies to a request that was interrupted
-                self.dispatcher.mail(rank)
+                self.dispatcher.announce_request(rank)
                 group.send(rank, requests[rank])
             self._poll(TICK_SECONDS)
             unasked = {rank for rank in self._admit() if rank < len(requests)}
@@ -234,12 +238,12 @@ class Pool:
         return [value for _, value in replies]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of a method, or its value of an attribute."""
+        """Returns each env's result of calling the method `name`, or its value of the attribute `name`."""
         if name in ("reset", "step", "close"):
-            raise ValueError(f"call({name!r}) would go behind the vector env's back: use its own {name}()")
+            raise ValueError(f"call({name!r}) would bypass the vector env's bookkeeping: use its own {name}()")
         return tuple(value for part in self.ask("call", lambda *_: (name, args, kwargs)) for value in part)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """A list or tuple gives each factory's env its own value; anything else goes to them all."""
         if isinstance(values, list | tuple) and len(values) != self._shares[-1]:
             raise ValueError(f"set_attr needs one value for each of the {self._shares[-1]} envs, got {len(values)}")
@@ -256,31 +260,31 @@ class Pool:
         return self.ask("render_first", lambda *_: (), first_only=True)[0]
 
     def info_keys(self) -> set[str]:
-        """The keys of the first env's info after a reset, which spoils its episode."""
+        """Returns the keys of the first env's info. It resets that env, so its episode is lost."""
         return self.ask("info_keys", lambda *_: (), first_only=True)[0]
 
     def reset(
-        self, chosen: np.ndarray, rows: np.ndarray | None, op: Op, seeds: list[int | None], options: Any = None
+        self, chosen: np.ndarray, rows: np.ndarray | None, op: Op, seeds: list[int | None], options: object = None
     ) -> np.ndarray:
         """Orders resets, and returns the envs concerned. `chosen` and `seeds` are by slot, and `rows` by env."""
 
-        def arguments(first: int, end: int) -> tuple[Any, ...]:
+        def arguments(first: int, end: int) -> tuple[object, ...]:
             span = slice(first * self.traits.agents, end * self.traits.agents)
             return seeds[span], chosen[span], options, bool(self.workers)
 
         if options or seeds.count(None) < len(seeds):
             self.ask("prepare_reset", arguments)
-        elif options is not None:  # all that is left of a reset_mask, which may come at every step
+        elif options is not None:  # Only a reset_mask was given. That may happen at every step, so send no request.
             op = Op.RESET_WITH_NO_OPTIONS
         self.wait()
-        self.board.choose(np.ascontiguousarray(chosen))
+        self.buffers.choose(np.ascontiguousarray(chosen))
         envs = np.flatnonzero(np.logical_or.reduceat(chosen, self.starts[:-1]))
         self.dispatcher.submit(envs, None if rows is None else rows[envs], op, None)
         return envs
 
     def move_obs(self, rows: np.ndarray) -> None:
-        """With every worker idle, puts each env's newest observations in the rows from `rows[env]`."""
-        now = self.board.cells["row"]
+        """Moves each env's newest observations to the rows from `rows[env]`. Every worker must be idle."""
+        now = self.buffers.env_states["row"]
         if (now != rows).any():
             widths = np.diff(self.starts)
             within = np.arange(self.size) - self.starts[:-1].repeat(widths)
@@ -289,12 +293,12 @@ class Pool:
             now[:] = rows
 
     def close(self, graceful: bool = False) -> None:
-        """`graceful` gives the envs longer to close, unless one of them is in the middle of a call."""
+        """Closes the envs. `graceful` gives them longer to do so, unless one is in the middle of a call."""
         if hasattr(self, "dispatcher"):
             self._waited_in_all = self.dispatcher.waited
         self.closed = True
         with self._cleanup:
             if self._group and graceful and not self._group.status[:, BUSY].any():
                 self._group.close(graceful=True)
-        for name in ("obs", "dispatcher", "board"):  # the mappings go with their last view
+        for name in ("obs", "dispatcher", "buffers"):  # the mappings go with their last view
             vars(self).pop(name, None)

@@ -15,7 +15,7 @@ from asyncrl.sampler.layout import Layout
 
 
 class Shard:
-    """Builds only its first env until `prepare`, so that a pool that is too large is refused early.
+    """One worker's envs. Only the first is built before `prepare`, so that a pool that is too large is refused early.
 
     Errors number the envs from `first_number`. `worker` is None in the user's own process.
     """
@@ -76,20 +76,20 @@ class Shard:
 
     def blame(self, index: int, error: Exception) -> WorkerError:
         number = self.first_number + index
-        slot = getattr(error, "slot", None) if isinstance(error, Mismatch) else None
+        slot = error.row if isinstance(error, Mismatch) else None
         who = self.backends[index].who(number, slot) if index < len(self.backends) else f"env {number}"
         if self.worker:
             who += f" (worker {self.worker.rank})"
         return WorkerError(f"{who}: {error}" if isinstance(error, Mismatch) else describe(who, error))
 
-    def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    def answer(self, method: str, arguments: tuple[object, ...]) -> object:
         try:
             return getattr(self, method)(*arguments)
         finally:
             self.status[BUSY] = 0
 
-    def read_mail(self) -> None:
-        """A request that fails is the caller's error to handle: the worker lives on."""
+    def serve_request(self) -> None:
+        """Answers one request from the parent. If it fails, the error is the answer, and the worker carries on."""
         assert self.worker
         data = self.worker.channel.recv_bytes()
         try:
@@ -106,8 +106,8 @@ class Shard:
 
     # The requests.
 
-    def prepare_reset(self, seeds: list[int | None], chosen: np.ndarray, options: Any, reseed: bool) -> None:
-        """`seeds` and `chosen` have an entry for each slot."""
+    def prepare_reset(self, seeds: list[int | None], chosen: np.ndarray, options: object, reseed: bool) -> None:
+        """Keeps the arguments for the next reset. `seeds` and `chosen` have an entry for each slot."""
         self.reset_arguments = {}
         for index, backend in enumerate(self.backends):
             span = slice(index * backend.num_slots, (index + 1) * backend.num_slots)
@@ -129,12 +129,11 @@ class Shard:
             results += backend.call(name, *args, **kwargs)
         return results
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """A list has one value for each factory."""
-        spread = isinstance(values, list) and not self.options.batched
         for index, backend in enumerate(self.backends):
             self._enter(index)
-            backend.set_attr(name, values[index : index + 1] if spread else values)
+            backend.set_attr(name, values[index] if isinstance(values, list) and not self.options.batched else values)
 
     def render_first(self) -> np.ndarray:
         self._enter(0)

@@ -10,18 +10,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
 from asyncrl._csampler import Op
-from asyncrl.core.checks import WorkerError, whole
+from asyncrl.core.checks import WorkerError, ceil_div, whole
 from asyncrl.core.host import cpu_count
 from asyncrl.core.spaces import nest
 from asyncrl.sampler._cinfo import batch_infos, join_infos
-from asyncrl.sampler.backends import Options
+from asyncrl.sampler.backends.slots import Info, Options
 from asyncrl.sampler.factories import EnvLike, factories_for
 from asyncrl.sampler.pool import Pool
 
 Seed: TypeAlias = int | Sequence[int | None] | None
-Info: TypeAlias = dict[str, Any]
 StepResult: TypeAlias = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -53,12 +53,10 @@ def guarded(method: Method) -> Method:
 
 
 class VectorEnv(gym.vector.VectorEnv):
-    """What `make_vec` returns. Its `num_envs` are the pool's slots.
+    """The gymnasium VectorEnv that `make_vec` returns. Its `num_envs` counts rows, so each agent of a game is one.
 
-    As in gymnasium, `seed` is a number or a list with one for each env, `options` go to each env's `reset`, and
-    `actions` has a row for each env. A `timeout` is in seconds.
-
-    The observation ring has two halves, so that what `recv` returned is not overwritten while the next steps run.
+    As in gymnasium, `seed` is a list with a seed for each env, or a number s that gives env i the seed s + i. `options`
+    are passed to each env's `reset`, and `actions` has a row for each env. A `timeout` is in seconds.
     """
 
     def __init__(self, pool: Pool, batch_size: int | None, copy: bool, autoreset_mode: AutoresetMode) -> None:
@@ -77,7 +75,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._op = Op.STEP_AND_RESET if self.autoreset_mode is AutoresetMode.SAME_STEP else Op.STEP
         self._all = np.arange(len(self._widths))  # the pool's envs
         self._starts = pool.starts[:-1]
-        self._half = pool.rows // 2
+        self._half = pool.rows // 2  # The ring has two halves, so that new steps do not overwrite what `recv` returned.
         self._rows = self._starts  # by env: where the last whole batch lies
         self._next = self._half  # the first row of the next `recv`
         self._pending = np.zeros(len(self._all), bool)
@@ -86,7 +84,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._resetting = self._all
         self._started = False
         self._scattered = False  # the newest observations are not one whole batch
-        self._collector: object = None  # that which took the last step, if one did
+        self._collector: object = None  # the collector that took the last step, if one did
         self._in_use = threading.RLock()
         self._closing = threading.Event()
         pool.on_wait = functools.partial(_require_open, self._closing)
@@ -121,18 +119,18 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def reset_async(self, seed: Seed = None, options: Info | None = None) -> None:
-        """The first half of `reset`, as in gymnasium's AsyncVectorEnv."""
+        """Starts a `reset` and returns at once, as in gymnasium's AsyncVectorEnv."""
         self._require_awaited(None)
         self._begin_reset(seed, options)
 
     @guarded
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
-        """The second half of `reset`. After a `multiprocessing.TimeoutError` it may be called again."""
+        """Waits for `reset_async` and returns its result. After a `multiprocessing.TimeoutError`, call it again."""
         self._finish("reset", timeout)
         self._started = True
         envs = self._resetting
-        noted = [(env, self._pool.dispatcher.results(envs[i : i + 1])[3]) for i, env in enumerate(envs)]
-        infos = self._infos([(self._starts[env], notes[0][1]) for env, notes in noted if notes], self._all)
+        results = [(env, self._pool.dispatcher.results(envs[i : i + 1])[3]) for i, env in enumerate(envs)]
+        infos = self._infos([(self._starts[env], payloads[0][1]) for env, payloads in results if payloads], self._all)
         return self._observations(self._rows[0], self.num_envs), infos
 
     @guarded
@@ -149,12 +147,12 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def step_async(self, actions: Any) -> None:
-        """The first half of `step`, as in gymnasium's AsyncVectorEnv."""
+        """Starts a `step` and returns at once, as in gymnasium's AsyncVectorEnv."""
         self._begin_step(actions)
 
     @guarded
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        """The second half of `step`. After a `multiprocessing.TimeoutError` it may be called again."""
+        """Waits for `step_async` and returns its result. After a `multiprocessing.TimeoutError`, call it again."""
         self._finish("step", timeout)
         return self._results(self._rows[0], self._all)
 
@@ -211,7 +209,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._started = True
 
     @guarded
-    def send(self, actions: Any, env_ids: Any = None) -> None:
+    def send(self, actions: Any, env_ids: ArrayLike | None = None) -> None:
         """Starts a step of the envs in `env_ids` (all by default), for `recv` to collect."""
         ids = np.arange(self.num_envs) if env_ids is None else np.asarray(env_ids)
         if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
@@ -219,10 +217,10 @@ class VectorEnv(gym.vector.VectorEnv):
         ids = np.ascontiguousarray(ids, np.int64)
         envs = self._pool.dispatcher.free_envs(ids, self._pending)
         if envs is None:
-            whole_runs = "; those that step together go together, in order" * (len(self._all) < self.num_envs)
+            grouped = "; those that step together go together, in order" if len(self._all) < self.num_envs else ""
             raise ValueError(
                 f"env_ids must be from 0 to {self.num_envs - 1}, and each env must come back from recv() before its "
-                f"next action{whole_runs}; got {ids}"
+                f"next action{grouped}; got {ids}"
             )
         self._check_running(ids)
         self._submit(envs, self._rows_for(envs), actions)
@@ -231,7 +229,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def recv(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info, np.ndarray]:
-        """As `step` returns, for the first `batch_size` envs that are ready, followed by their ids."""
+        """Waits for the first `batch_size` envs to finish. Returns what `step` would for them, and then their ids."""
         if self._waiting < self.batch_size:
             raise RuntimeError(
                 f"recv() needs {self.batch_size} envs under way and {self._waiting} are: "
@@ -265,7 +263,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._pool.dispatcher.rewind(self._half)
 
     def _hand_over(self, collector: object) -> bool:
-        """Readies the pool for a rollout. True if the envs cannot carry on from where they are."""
+        """Readies the pool for a rollout. Returns True if the envs must be reset, as they cannot carry on."""
         if self._waiting or self._awaited:
             self._pool.wait()
             self._pool.dispatcher.results(self._all)  # for the variable-size observations
@@ -285,7 +283,7 @@ class VectorEnv(gym.vector.VectorEnv):
             raise ValueError(f"a list of seeds must have one for each of the {self.num_envs} envs, got {len(seed)}")
         return [None if each is None else whole("seed", each, 0) for each in seed]
 
-    def _checked_mask(self, mask: Any) -> np.ndarray:
+    def _checked_mask(self, mask: object) -> np.ndarray:
         if not isinstance(mask, np.ndarray) or mask.dtype != bool:
             raise TypeError(f"reset_mask must be a numpy array of bool, got {mask!r:.80}")
         if mask.shape != (self.num_envs,) or not mask.any():
@@ -300,39 +298,41 @@ class VectorEnv(gym.vector.VectorEnv):
         if not self._started:
             raise gym.error.ResetNeeded("call reset() or async_reset() before stepping")
         if self.autoreset_mode is AutoresetMode.DISABLED:
-            finished = np.flatnonzero(~self._pool.board.acting())
+            finished = np.flatnonzero(~self._pool.buffers.acting())
             if len(finished) and len(finished := finished if ids is None else np.intersect1d(finished, ids)):
                 raise gym.error.ResetNeeded(f"envs {finished.tolist()} have finished: reset them with a reset_mask")
 
     def _observations(self, start: int, count: int) -> Any:
-        leaves: list[Any] = []
+        leaves: list[object] = []
         for array in self._pool.obs:
             view = array[start : start + count]
             leaves.append(tuple(view) if view.dtype.hasobject else view.copy() if self.copy else view)
         return nest(self._pool.layout.ring_tree, leaves)
 
-    def _infos(self, notes: list[tuple[int, list[Info]]], envs: np.ndarray) -> Info:
-        """`notes` give the position of an env's first slot among those of `envs`."""
-        if not notes:
+    def _infos(self, payloads: list[tuple[int, list[Info]]], envs: np.ndarray) -> Info:
+        """Batches the infos of `envs`. Each of `payloads` is an env's first row in the batch, and its infos."""
+        if not payloads:
             return {}
         if self._pool.traits.autoreset_mode is None:
-            infos = batch_infos(notes, self._add_info)
+            infos = batch_infos(payloads, self._add_info)
             return infos if len(envs) == self.num_envs else _first(infos, len(envs))
         ends = self._widths[envs].cumsum()  # each of these envs batches its own infos
-        spans = [slice(start, ends[ends.searchsorted(start, "right")]) for start, _ in notes]
-        return join_infos([(span, info) for span, (_, own) in zip(spans, notes, strict=True) for info in own], ends[-1])
+        spans = [slice(start, ends[ends.searchsorted(start, "right")]) for start, _ in payloads]
+        return join_infos(
+            [(span, info) for span, (_, own) in zip(spans, payloads, strict=True) for info in own], ends[-1]
+        )
 
     def _results(self, start: int, envs: np.ndarray) -> StepResult:
-        rewards, terminated, truncated, notes = self._pool.dispatcher.results(envs)
-        return self._observations(start, len(rewards)), rewards, terminated, truncated, self._infos(notes, envs)
+        rewards, terminated, truncated, payloads = self._pool.dispatcher.results(envs)
+        return self._observations(start, len(rewards)), rewards, terminated, truncated, self._infos(payloads, envs)
 
     @guarded
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's result of the method `name` with `args` and `kwargs`, or its value of that attribute."""
+        """Returns each env's result of the method `name` with `args` and `kwargs`, or its value of that attribute."""
         return self._pool.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each env's value of the attribute `name`."""
+        """Returns each env's value of the attribute `name`."""
         return self.call(name)
 
     @guarded
@@ -347,7 +347,7 @@ class VectorEnv(gym.vector.VectorEnv):
     np_random_seed = property(lambda self: self.call("np_random_seed"))
 
     def close_extras(self, graceful: bool = True, **kwargs: Any) -> None:
-        """Any thread may close. One that is waiting for the envs gets a ClosedEnvironmentError."""
+        """Closes the envs, from any thread. A thread that is waiting for them gets a ClosedEnvironmentError."""
         self._closing.set()
         with self._in_use:
             self.closed = True
@@ -377,21 +377,22 @@ def make_vec(
     stall_limit: float | None = None,
     batched: bool = False,
 ) -> VectorEnv:
-    """A gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
+    """Returns a gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
 
     Args:
         env: a gymnasium id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of them with one
             for each env. A factory may return a PettingZoo game, each of whose agents then gets a row.
-        num_envs: 1 by default, or the list's length. For PettingZoo it counts games.
-        workers: processes; by default one for each usable core. 0 steps the envs in this process.
-        batch_size: how many rows `recv` waits for; all by default.
-        copy: False returns observations as views, valid until the next `step`, `reset` or `recv`.
-        autoreset_mode: as in gymnasium. A batched env keeps its own, and a game resets in the same step.
-        env_kwargs: passed to `gymnasium.make` or to the factory.
-        pin: binds each worker to one core.
-        stall_limit: seconds after which an env that has not returned raises WorkerError, with its stack.
-        batched: each worker builds one gymnasium VectorEnv for its share of `num_envs`, as `factory(num_envs=k)` or
-            from the id's `vector_entry_point`.
+        num_envs: the number of envs, or of PettingZoo games. The default is 1, or the length of a list.
+        workers: the number of processes. The default is one for each usable core; 0 steps the envs in this process.
+        batch_size: how many envs `recv` waits for. The default is all of them.
+        copy: whether to copy observations. If False they are views, valid until the next `step`, `reset` or `recv`.
+        autoreset_mode: when a finished env is reset, as in gymnasium. A batched env keeps its own mode, and a game
+            always resets in the same step.
+        env_kwargs: keyword arguments for `gymnasium.make` or for the factory.
+        pin: whether to bind each worker to one core.
+        stall_limit: the seconds that one call of an env may take. After that, a WorkerError shows the env's stack.
+        batched: whether each worker builds one gymnasium VectorEnv for its share of `num_envs`, as
+            `factory(num_envs=k)` or from the id's `vector_entry_point`.
     """
     factories = factories_for(env, num_envs, env_kwargs, batched)
     mode = AutoresetMode(autoreset_mode)
@@ -402,7 +403,7 @@ def make_vec(
         batch = batch_size or size
         if batch > size:
             raise ValueError(f"batch_size must be at most num_envs, {size}; got {batch}")
-        return 2 * -(-size // batch) * batch  # so that no batch wraps around the ring
+        return 2 * ceil_div(size, batch) * batch  # so that no batch wraps around the ring
 
     options = Options(batched=batched)
     pool = Pool(factories, workers, options=options, pin=pin, stall_limit=stall_limit, ring_rows=ring_rows)

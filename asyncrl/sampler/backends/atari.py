@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -30,7 +31,7 @@ def is_atari(spec: EnvSpec | None) -> bool:
 
 
 def area_weights(start: int, end: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `size` outputs: its first input, and the share that it takes from each input from there on."""
+    """Returns the weights of an area resize: each output pixel's first input, and its share of each from there."""
     edges = np.linspace(start, end, size + 1)
     taps = min(int(np.ceil((end - start) / size)) + 1, end - start)
     first = np.minimum(edges[:-1].astype(np.int64), end - taps)
@@ -54,59 +55,74 @@ def _load(ale: Any, game: str) -> None:
 
 @cache
 def _survey(game: str, full_action_space: bool) -> tuple[list[Any], tuple[int, int]]:
-    """Loading a ROM takes 0.2 s and seeding loads it again, so an env leaves it until its first reset."""
+    """Returns a game's actions and screen size. It is cached, so that an env loads its ROM (0.2 s) only to reset."""
     ale = _emulator()
     _load(ale, game)
     return ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet(), ale.getScreenDims()
 
 
-class Lives(Single):
-    """A lost life may end an episode for the learner, but a score is a whole game's."""
+@dataclass(frozen=True)
+class Preprocessing:
+    """The options that `make_atari` documents."""
+
+    size: int | tuple[int, int] = 84
+    crop: tuple[int, int, int, int] | None = None
+    stack: int = 4
+    frame_skip: int = 4
+    noop_max: int = 30
+    fire_on_reset: bool = False
+    life_loss: bool = False
+
+    def __post_init__(self) -> None:
+        if np.shape(self.size) not in ((), (1,), (2,)):
+            raise ValueError(f"size must be a side, or (height, width); got {self.size!r}")
+        if self.crop is not None:
+            if np.shape(self.crop) != (4,):
+                raise ValueError(f"crop must be four numbers, (top, bottom, left, right); got {self.crop!r}")
+            for edge in self.crop:
+                whole("each edge of crop", edge, 0)
+        for side in np.ravel(self.size):
+            whole("size", side)
+        whole("stack", self.stack)
+        whole("frame_skip", self.frame_skip)
+        whole("noop_max", self.noop_max, 0)
+
+
+class AtariBackend(Single):
+    """A lost life may end an episode for the learner, but the score that is reported is the whole game's."""
 
     @property
-    def goes_on(self) -> bool:
-        return self.env.unwrapped.game_goes_on
+    def life_lost(self) -> bool:
+        return self.env.unwrapped.life_lost
 
-    @goes_on.setter
-    def goes_on(self, value: bool) -> None:
-        self.env.unwrapped.game_goes_on = value
+    @life_lost.setter
+    def life_lost(self, value: bool) -> None:
+        self.env.unwrapped.life_lost = value
 
 
 class Atari(gym.Env[np.ndarray, int]):
     """For the same seed it plays the same game as gymnasium's AtariPreprocessing. It reuses its observation array."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
-    asyncrl_backend = Lives
+    asyncrl_backend = AtariBackend
 
-    def __init__(
-        self,
-        game: Mapping[str, Any],
-        size: tuple[int, int],
-        crop: tuple[int, int, int, int] | None,
-        stack: int,
-        frame_skip: int,
-        noop_max: int,
-        fire_on_reset: bool,
-        life_loss: bool,
-    ) -> None:
+    def __init__(self, game: Mapping[str, Any], options: Preprocessing) -> None:
+        size = tuple(np.broadcast_to(options.size, 2).tolist())
         self._actions, (height, width) = _survey(game["game"], game.get("full_action_space", False))
-        top, bottom, left, right = crop or (0, height, 0, width)
+        top, bottom, left, right = options.crop or (0, height, 0, width)
         if not (0 <= top <= bottom - size[0] <= height - size[0] and 0 <= left <= right - size[1] <= width - size[1]):
-            raise ValueError(f"size {size} must fit in crop {crop}, and that in the {height}×{width} screen")
+            raise ValueError(f"size {size} must fit in crop {options.crop}, and that in the {height}×{width} screen")
         self._tables = area_weights(top, bottom, size[0]), area_weights(left, right, size[1])
         self._game = game
-        self._stack = stack
-        self._skip = frame_skip
-        self._noop_max = noop_max
+        self._options = options
         self._noop = type(self._actions[0]).NOOP  # some games' action sets lack it
-        self._fire = [action for action in self._actions if fire_on_reset and action.name == "FIRE"]
-        self._life_loss = life_loss
-        self.game_goes_on = False
-        self.observation_space = gym.spaces.Box(0, 255, (stack, *size), np.uint8)
+        self._fire = [action for action in self._actions if options.fire_on_reset and action.name == "FIRE"]
+        self.life_lost = False
+        self.observation_space = gym.spaces.Box(0, 255, (options.stack, *size), np.uint8)
         self.action_space: gym.Space = gym.spaces.Discrete(len(self._actions))
         self.render_mode = game.get("render_mode")
         self.ale = _emulator()
-        self._frames: Any = None
+        self._frames: Frames  # made by the first reset
 
     def _power_on(self, seed: int | None) -> None:
         numpy_seed, emulator_seed = np.random.SeedSequence(seed).generate_state(2)
@@ -119,37 +135,38 @@ class Atari(gym.Env[np.ndarray, int]):
         for name, choose in (("mode", self.ale.setMode), ("difficulty", self.ale.setDifficulty)):
             if self._game.get(name) is not None:
                 choose(self._game[name])
-        self._frames = Frames(self.ale, *self._tables, self._stack)
+        self._frames = Frames(self.ale, *self._tables, self._options.stack)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict[str, Any]]:
         ale = self.ale
-        if seed is not None or self._frames is None:
+        if seed is not None or not hasattr(self, "_frames"):
             self._power_on(seed)
-        if seed is not None or not self.game_goes_on:
+        if seed is not None or not self.life_lost:
             ale.reset_game()
             self._score = 0.0
-            for _ in range(self.np_random.integers(1, self._noop_max + 1) if self._noop_max else 0):
+            noops = self.np_random.integers(1, self._options.noop_max + 1) if self._options.noop_max else 0
+            for _ in range(noops):
                 ale.act(self._noop)
                 if ale.game_over():
                     ale.reset_game()
-        self._owed = sum(ale.act(fire) for fire in self._fire * self._skip)  # paid with the next step
+        self._owed = sum(ale.act(fire) for fire in self._fire * self._options.frame_skip)  # paid with the next step
         self._lives = ale.lives()
-        self.game_goes_on = False
+        self.life_lost = False
         self._frames.restart()
         return self._frames.obs, self._info()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < len(self._actions) or isinstance(action, float | np.floating):
             raise Mismatch(f"the action {action} is not in its action space, {self.action_space}")
-        reward = self._frames.step(self._actions[action], self._skip) + self._owed
+        reward = self._frames.step(self._actions[action], self._options.frame_skip) + self._owed
         self._owed = 0
         self._score += reward
         terminated = self.ale.game_over(False)
         truncated = self.ale.game_truncated()
         lives = self.ale.lives()
-        self.game_goes_on = self._life_loss and 0 < lives < self._lives and not (terminated or truncated)
+        self.life_lost = self._options.life_loss and 0 < lives < self._lives and not (terminated or truncated)
         self._lives = lives
-        return self._frames.obs, reward, terminated or self.game_goes_on, truncated, self._info()
+        return self._frames.obs, reward, terminated or self.life_lost, truncated, self._info()
 
     def _info(self) -> dict[str, Any]:
         return {"lives": self._lives, "score": self._score, "game_over": self.ale.game_over()}
@@ -159,18 +176,9 @@ class Atari(gym.Env[np.ndarray, int]):
 
 
 def atari_factory(
-    env: EnvLike,
-    env_kwargs: Mapping[str, Any] | None = None,
-    *,
-    size: int | tuple[int, int] = 84,
-    crop: tuple[int, int, int, int] | None = None,
-    stack: int = 4,
-    frame_skip: int = 4,
-    noop_max: int = 30,
-    sticky: float | None = None,
-    fire_on_reset: bool = False,
-    life_loss: bool = False,
+    env: EnvLike, env_kwargs: Mapping[str, Any] | None = None, *, sticky: float | None = None, **preprocessing: Any
 ) -> Factory:
+    options = Preprocessing(**preprocessing)
     spec = find_spec(env)
     if spec is None or not is_atari(spec):
         raise ValueError(f"{env!r} is not an Atari id, such as 'ALE/Pong-v5'")
@@ -180,22 +188,14 @@ def atari_factory(
     game = {**spec.kwargs, **(env_kwargs or {}), **({} if sticky is None else {"repeat_action_probability": sticky})}
     if not 0 <= game["repeat_action_probability"] <= 1:
         raise ValueError(f"sticky must be from 0 to 1, got {game['repeat_action_probability']}")
-    if np.shape(size) not in ((), (1,), (2,)):
-        raise ValueError(f"size must be a side, or (height, width); got {size!r}")
-    if crop is not None:
-        if np.shape(crop) != (4,):
-            raise ValueError(f"crop must be four numbers, (top, bottom, left, right); got {crop!r}")
-        for edge in crop:
-            whole("each edge of crop", edge, 0)
     if isinstance(skips := game.get("frameskip"), tuple):
         warnings.warn(
-            f"{spec.id} skips {skips[0]} to {skips[1] - 1} frames at random, but here every step is {frame_skip} "
-            f"frames, as in {spec.name}NoFrameskip-v{spec.version}. For random dynamics use ALE/{spec.name}-v5.",
+            f"{spec.id} skips {skips[0]} to {skips[1] - 1} frames at random, but here every step is "
+            f"{options.frame_skip} frames, as in {spec.name}NoFrameskip-v{spec.version}. For random dynamics use "
+            f"ALE/{spec.name}-v5.",
             stacklevel=3,
         )
-    height, width = (whole("size", side) for side in np.broadcast_to(size, 2))
-    counts = whole("stack", stack), whole("frame_skip", frame_skip), whole("noop_max", noop_max, 0)
-    return partial(Atari, game, (height, width), crop, *counts, fire_on_reset, life_loss)
+    return partial(Atari, game, options)
 
 
 def make_atari(
@@ -212,32 +212,21 @@ def make_atari(
     env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> VectorEnv:
-    """`make_vec` for an Atari id, with uint8 observations of shape [stack, height, width]. Rewards are unclipped.
+    """Returns a vector env of Atari games, with uint8 observations [stack, height, width] and unclipped rewards.
 
     Args:
         env: any ale-py id, such as "ALE/Pong-v5".
-        size: a side, or (height, width).
-        crop: (top, bottom, left, right) in screen pixels, taken before the resize.
-        stack: frames in an observation, the oldest first.
-        frame_skip: emulator frames in a step. The last two are max-pooled.
-        noop_max: a game starts with 1 to this many idle frames.
-        sticky: the chance that a frame repeats the previous action; by default the id's own.
-        fire_on_reset: presses FIRE at the start of each episode.
-        life_loss: a lost life terminates the episode, and the next reset carries on with the same game.
+        size: the size of a resized frame, as the side of a square or as (height, width).
+        crop: the part of the screen to keep before resizing, as (top, bottom, left, right) in pixels.
+        stack: the number of frames in an observation. The oldest comes first.
+        frame_skip: the number of emulator frames that each action is repeated for. The last two are max-pooled.
+        noop_max: each game starts with a random number of no-op frames, from 1 to this. 0 turns them off.
+        sticky: the probability that a frame repeats the previous action. The default is the id's own.
+        fire_on_reset: whether to press FIRE at the start of each episode.
+        life_loss: whether a lost life terminates the episode. The next reset then carries on with the same game.
             `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
-        env_kwargs: mode, difficulty, full_action_space, max_num_frames_per_episode or render_mode.
-        options: num_envs, workers and the other options of `make_vec`.
+        env_kwargs: ale-py's own mode, difficulty, full_action_space, max_num_frames_per_episode or render_mode.
+        options: further arguments for `make_vec`, such as num_envs and workers.
     """
-    factory = atari_factory(
-        env,
-        env_kwargs,
-        size=size,
-        crop=crop,
-        stack=stack,
-        frame_skip=frame_skip,
-        noop_max=noop_max,
-        sticky=sticky,
-        fire_on_reset=fire_on_reset,
-        life_loss=life_loss,
-    )
-    return make_vec(factory, **options)
+    preprocessing = Preprocessing(size, crop, stack, frame_skip, noop_max, fire_on_reset, life_loss)
+    return make_vec(atari_factory(env, env_kwargs, sticky=sticky, **vars(preprocessing)), **options)

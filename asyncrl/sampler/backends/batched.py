@@ -10,18 +10,27 @@ from gymnasium.vector import AutoresetMode
 from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends.infos import Found, locate
-from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, reset_result, step_result
+from asyncrl.sampler.backends.slots import (
+    Info,
+    MultiSlotBackend,
+    Options,
+    Seed,
+    Step,
+    Traits,
+    reset_result,
+    step_result,
+)
 from asyncrl.sampler.layout import as_rows
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(float)
 
 
-class Batched(Batch):
-    """The env resets its copies in the mode that it declares.
+class VectorBackend(MultiSlotBackend):
+    """Steps a batched env, which resets its copies in the autoreset mode that it declares.
 
-    In next-step mode a copy is absent for the step that resets it: no env says whether it honours a `reset_mask`,
-    and one that does not would restart every copy. With `metadata["can_be_absent"]`, its info says who is absent.
+    In next-step mode a copy is absent for the step that resets it: no env says whether it honours a `reset_mask`, and
+    one that does not would restart every copy. With `metadata["can_be_absent"]`, its info says which slots are absent.
     """
 
     def __init__(self, env: gym.vector.VectorEnv, copies: int, options: Options) -> None:
@@ -44,9 +53,9 @@ class Batched(Batch):
             autoreset_mode=self.mode,
         )
         self.acting = np.ones(copies, bool)
-        self.lengths = np.zeros(copies, np.int64)  # counted only under a limit
+        self.lengths = np.zeros(copies, np.int64)  # counted only under max_episode_steps
 
-    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
+    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
         if not chosen.all():
             options = {**(options or {}), "reset_mask": chosen.copy()}
         obs, info = reset_result(self.env.reset(seed=seed, options=options))
@@ -88,16 +97,17 @@ class Batched(Batch):
         report = self.report(info, np.flatnonzero(over))
         # Copies, since the env may clear its own arrays as it resets.
         step = Step(rewards.copy(), terminated.copy(), truncated.copy(), self.present, report, finals)
-        if over.any() if self.mode is AutoresetMode.DISABLED else over.all() and not self.ended.all():
+        all_over_and_some_cut = over.all() and not self.ended.all()
+        if all_over_and_some_cut or (self.mode is AutoresetMode.DISABLED and over.any()):
             self.reset(over)
         elif self.mask and not self.marks_absence:
             self.obs[self.layout.mask_index][~self.acting] = 1
         return step
 
-    def _flags(self, name: str, values: Any) -> np.ndarray:
+    def _flags(self, name: str, values: object) -> np.ndarray:
         return conform(name, values, (self.num_slots,), BOOL)
 
-    def _leaves(self, obs: Any, info: dict[str, Any], needs_mask: np.ndarray) -> list[np.ndarray]:
+    def _leaves(self, obs: Any, info: Info, needs_mask: np.ndarray) -> list[np.ndarray]:
         carried = self.layout.carried
         parts = zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
         leaves = [as_rows(leaf, part, self.num_slots) for leaf, part in parts]
@@ -109,7 +119,7 @@ class Batched(Batch):
         masks = self.call(method)
         return np.fromiter(masks, object) if hasattr(self.env.unwrapped, "call") else masks[0]
 
-    def _finals(self, slots: np.ndarray, info: dict[str, Any]) -> tuple[np.ndarray, list[np.ndarray]] | None:
+    def _finals(self, slots: np.ndarray, info: Info) -> tuple[np.ndarray, list[np.ndarray]] | None:
         if not len(slots):
             return None
         finals = [leaf[slots] for leaf in self.obs]
@@ -118,7 +128,7 @@ class Batched(Batch):
                 final[replaced] = rows
         return slots, finals
 
-    def _from_final_obs(self, slots: np.ndarray, info: dict[str, Any]) -> list[np.ndarray]:
+    def _from_final_obs(self, slots: np.ndarray, info: Info) -> list[np.ndarray]:
         if "final_obs" not in info:
             raise Mismatch("it resets in the same step, so its info must have an ended episode's 'final_obs'")
         final_obs = info["final_obs"]
@@ -151,12 +161,12 @@ class Batched(Batch):
                 if len(slots):  # gymnasium keeps numpy's booleans in an array of objects
                     yield slots, np.array(values[slots].tolist()) if values.dtype == object else values[slots]
 
-    def first_info(self) -> dict[str, Any]:
+    def first_info(self) -> Info:
         info = reset_result(self.env.reset())[1]
         return {key: value for key, value in info.items() if not (key[:1] == "_" and key[1:] in info)}
 
     def seed_from(self, seeds: list[int | None]) -> Seed:
-        """One number stands for consecutive seeds, and is the only form that most batched envs take."""
+        """Passes consecutive seeds as their first, since one number is the only form that most batched envs take."""
         first = seeds[0]
         usual = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
         return first if seeds == usual else seeds
@@ -165,14 +175,15 @@ class Batched(Batch):
         return f"the batch of envs from {number}" if slot is None else f"env {number + slot}"
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """One result for each copy, if the env has a `call` of its own or renders; otherwise one for them all."""
+        """Returns a result for each copy if the env has its own `call`, or renders. Otherwise it returns just one."""
         if hasattr(self.env.unwrapped, "call"):
             return list(self.env.unwrapped.call(name, *args, **kwargs))
         results = super().call(name, *args, **kwargs)
         return list(results[0]) if name == "render" and results[0] is not None else results
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, value: object) -> None:
+        """A list has one value for each copy."""
         if hasattr(self.env.unwrapped, "set_attr"):
-            self.env.unwrapped.set_attr(name, values)
+            self.env.unwrapped.set_attr(name, value)
         else:
-            setattr(self._owner(name), name, np.array(values) if isinstance(values, list) else values)
+            super().set_attr(name, np.array(value) if isinstance(value, list) else value)

@@ -13,12 +13,21 @@ from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.spaces import nest
 from asyncrl.sampler._cinfo import batch_infos
 from asyncrl.sampler.backends.infos import Found, locate
-from asyncrl.sampler.backends.masks import SlotMismatch
-from asyncrl.sampler.backends.slots import Batch, Options, Seed, Step, Traits, as_reward, reset_result, step_result
+from asyncrl.sampler.backends.slots import (
+    Info,
+    MultiSlotBackend,
+    Options,
+    Seed,
+    Step,
+    Traits,
+    as_reward,
+    reset_result,
+    step_result,
+)
 from asyncrl.sampler.layout import Layout, blank, describe
 
 
-class Game(Batch):
+class Game(MultiSlotBackend):
     """A slot that has moved keeps its observation until the move's outcome arrives. A finished game resets at once."""
 
     holds = False
@@ -67,7 +76,7 @@ class Game(Batch):
         self.obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         self.final_obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         in_mask = self.mask.path if self.mask and self.mask.kind == "obs" else None
-        self.masks = [  # the ring's own, and the one that the observation holds
+        self.masks = [  # the flat mask in the ring, and any mask inside the observation
             rows
             for index, (leaf, rows) in enumerate(zip(layout.ring, self.obs, strict=True))
             if (self.mask and index == layout.mask_index) or (in_mask and leaf.path[: len(in_mask)] == in_mask)
@@ -85,8 +94,8 @@ class Game(Batch):
         """Truncates the episode of an agent that is waiting for an outcome."""
         self.arrive(agent, None, 0, False, True, {})
 
-    def arrive(self, agent: Hashable, obs: Any, reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
-        """A reward that comes before an agent's first move is paid with that move."""
+    def arrive(self, agent: Hashable, obs: Any, reward: object, terminated: bool, truncated: bool, info: Info) -> None:
+        """Takes what the game tells an agent. A reward that comes before its first move is paid with that move."""
         if agent not in self.slots:
             raise Mismatch(f"its agent {agent!r} is not one of its possible_agents")
         slot = self.slots[agent]
@@ -101,7 +110,7 @@ class Game(Batch):
             elif self.moved[slot]:
                 self._keep_as_final(slot)
         except Mismatch as error:
-            raise SlotMismatch(str(error), slot) from None
+            raise Mismatch(str(error), slot) from None
         if self.moved[slot]:
             self.moved[slot] = False
             self.lengths[slot] += 1
@@ -115,7 +124,7 @@ class Game(Batch):
             self.owed[slot] = 0
             self.lengths[slot] = 0
 
-    def _observe(self, into: list[np.ndarray], slot: int, obs: Any, info: Any) -> None:
+    def _observe(self, into: list[np.ndarray], slot: int, obs: Any, info: Info) -> None:
         carried = self.layout.carried
         values = [
             value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
@@ -134,15 +143,15 @@ class Game(Batch):
 
     def _begin(self, seed: Seed = None, options: dict[str, Any] | None = None) -> None:
         self.acting = np.zeros(self.num_slots, bool)
-        self.moved = np.zeros(self.num_slots, bool)  # and is waiting for the outcome
+        self.moved = np.zeros(self.num_slots, bool)  # The agent has moved, and waits for the outcome.
         self.owed = np.zeros(self.num_slots)
         self.lengths = np.zeros(self.num_slots, np.int64)
-        self.infos: dict[int, Any] = {}  # by slot: what came with the observation that it is to act on
+        self.infos: dict[int, Info] = {}  # by slot: the info of the observation that it is to act on
         self.start(seed, options)
         if not self.acting.any():
             raise Mismatch("its reset left no agent to move")
 
-    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
+    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
         if not chosen.all():
             raise Mismatch("a reset_mask must choose all of a game's agents, or none of them")
         self.log.take(np.flatnonzero(chosen))
@@ -162,7 +171,7 @@ class Game(Batch):
         if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
             self._cut()
         if not self.acting.any():
-            for slot in np.flatnonzero(self.moved).tolist():  # the game is over, and never told them
+            for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
                 self.arrive(self.agents[slot], None, 0, True, False, {})
             self._begin()
         self._unmask_absent()
@@ -178,11 +187,11 @@ class Game(Batch):
     def _clear_outcome(self) -> Step:
         terminated, truncated, present = np.zeros((3, self.num_slots), bool)
         self.outcome = Step(np.zeros(self.num_slots), terminated, truncated, present, None)
-        self.outcome_infos: dict[int, Any] = {}
+        self.outcome_infos: dict[int, Info] = {}
         return self.outcome
 
     def _cut(self) -> None:
-        """One agent has reached the limit, which ends the game for them all."""
+        """Truncates every agent's episode, because one of them has reached max_episode_steps."""
         arrived = self.acting & (self.lengths > 0)
         self.log.mark_cut(arrived | self.moved)
         self._keep_as_final(arrived)
@@ -195,14 +204,14 @@ class Game(Batch):
         for rows in self.masks:
             rows[~(self.acting | self.moved)] = 1
 
-    def _batched_info(self) -> dict[str, Any]:
-        notes: list[tuple[int, list[Any]]] = [(slot, [info]) for slot, info in self.infos.items()]
+    def _batched_info(self) -> Info:
+        payloads: list[tuple[int, list[Info]]] = [(slot, [info]) for slot, info in self.infos.items()]
         for slot in np.flatnonzero(self.outcome.terminated | self.outcome.truncated).tolist():
             obs = nest(self.layout.ring_tree, [rows[[slot]][0] for rows in self.final_obs])
-            notes.append((slot, [{"final_obs": obs, "final_info": self.outcome_infos[slot]}]))
+            payloads.append((slot, [{"final_obs": obs, "final_info": self.outcome_infos[slot]}]))
         batcher: gym.vector.VectorEnv = gym.vector.VectorEnv()
         batcher.num_envs = self.num_slots
-        return {**batch_infos(notes, batcher._add_info), "present": self.outcome.present, "acting": self.acting}
+        return {**batch_infos(payloads, batcher._add_info), "present": self.outcome.present, "acting": self.acting}
 
     def find(self, info: Any, key: str) -> Iterator[Found]:
         for slot, own in info.items():
@@ -227,7 +236,7 @@ class ParallelGame(Game):
             terminated = bool(terminations.get(agent)) or not (truncated or agent in playing)
             self.arrive(agent, obs.get(agent), rewards.get(agent, 0), terminated, truncated, infos.get(agent, {}))
 
-    def first_info(self) -> dict[str, Any]:
+    def first_info(self) -> Info:
         return next(iter(reset_result(self.env.reset())[1].values()), {})
 
 
@@ -257,6 +266,6 @@ class TurnBasedGame(Game):
         reward = env._cumulative_rewards[agent]  # what `last` would give at its turn
         return self.arrive(agent, env.observe(agent), reward, env.terminations[agent], True, env.infos[agent])
 
-    def first_info(self) -> dict[str, Any]:
+    def first_info(self) -> Info:
         self.env.reset()
         return self.env.infos[self.env.agent_selection]

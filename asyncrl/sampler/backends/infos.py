@@ -10,8 +10,8 @@ from asyncrl.core.checks import Mismatch
 Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
 
 
-def locate(info: Any, key: str) -> tuple[Mapping[str, Any], str] | None:
-    """The dict that holds a key, and the key's name there. A dot goes into a nested dict, or is part of a name."""
+def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
+    """Returns the dict that holds `key`, and its name there. A dot enters a nested dict, or is part of a name."""
     if not isinstance(info, Mapping):
         return None
     if key in info:
@@ -23,7 +23,7 @@ def locate(info: Any, key: str) -> tuple[Mapping[str, Any], str] | None:
 
 
 class EpisodeLog:
-    """For each slot's episode: the last value of some info keys, the sum of others, and whether it was cut."""
+    """Keeps, for each slot's episode, the last value of some info keys, the sum of others, and whether it was cut."""
 
     def __init__(self, last: Sequence[str], summed: Sequence[str], slots: int) -> None:
         self.keys = [*last, *summed]
@@ -47,7 +47,7 @@ class EpisodeLog:
         self.seen[slots, -1] = True
 
     def take(self, slots: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values and which of them count, each [slots, keys], and starts anew. A sum that was once seen stays."""
+        """Returns and clears the values and their seen flags, each [slots, keys]. A summed key, once seen, stays so."""
         taken = self.values[slots], self.seen[slots]
         self.values[slots] = 0
         self.seen[slots] &= self.summed

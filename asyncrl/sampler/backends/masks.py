@@ -1,4 +1,4 @@
-"""Action masks, from wherever an env keeps them to one flat row with an entry for each choice."""
+"""Reads action masks from wherever an env keeps them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
@@ -14,16 +14,8 @@ from asyncrl.sampler.backends.infos import locate
 from asyncrl.sampler.layout import Layout
 
 
-class SlotMismatch(Mismatch):
-    """A fault of one slot of a backend."""
-
-    def __init__(self, text: str, slot: int) -> None:
-        super().__init__(text)
-        self.slot = slot
-
-
 class ActionMask:
-    """The row covers the discrete parts of the action space, in order."""
+    """Turns an env's mask into one flat row, with an entry for each choice of each discrete action, in order."""
 
     def __init__(self, source: str, layout: Layout, action_space: gym.Space) -> None:
         self.kind, _, self.name = source.partition(":")
@@ -42,7 +34,7 @@ class ActionMask:
         self.discrete = Space(tuple(leaf for leaf in layout.actions.leaves if leaf.kind != "Box"), ())
 
     def read(self, obs: Any, info: Any, method: Callable[[str], Any], needed: np.ndarray) -> np.ndarray:
-        """int8 [len(needed), size]. A row that is not `needed` may be missing or all false, and is then all true."""
+        """Returns int8 [len(needed), size]. A row that is not `needed` becomes all true if missing or all false."""
         try:
             parts = self._parts(self._find(obs, info, method))
             mask = np.concatenate([np.reshape(part, (len(needed), -1)) for part in parts], 1) != 0
@@ -56,9 +48,7 @@ class ActionMask:
         if not usable.all():
             unusable = ~usable.all(1)
             if (unusable & needed).any():
-                raise SlotMismatch(
-                    "its action mask is all false: no action is legal", int((unusable & needed).argmax())
-                )
+                raise Mismatch("its action mask is all false: no action is legal", int((unusable & needed).argmax()))
             mask[unusable] = True
         return mask.view(np.int8)
 
@@ -79,7 +69,8 @@ class ActionMask:
             mask = tuple(self.discrete.split(mask, "its action mask"))
         if isinstance(mask, tuple):
             for part in mask:
-                yield from () if part is None else self._parts(part)
+                if part is not None:
+                    yield from self._parts(part)
         elif getattr(mask, "dtype", None) == np.dtype(object):  # how gymnasium batches lists and tuples
             yield [np.zeros(self.size) if row is None else np.hstack(row) for row in mask]
         else:

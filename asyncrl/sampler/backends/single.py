@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl.sampler.backends.infos import Found, locate
-from asyncrl.sampler.backends.slots import Backend, Options, Traits, reset_result, step_result
+from asyncrl.sampler.backends.slots import Backend, Info, Options, Traits, reset_result, step_result
 from asyncrl.sampler.layout import Layout
 
 
 class Single(Backend):
-    """`reset` and `step` are as gymnasium's, and `paths` lead from their observation to each of the ring's leaves."""
+    """Its `reset` and `step` are gymnasium's. Each of `paths` leads from their observation to one leaf of the ring."""
 
     def __init__(self, env: gym.Env, options: Options) -> None:
         super().__init__(env, options)
@@ -30,24 +30,24 @@ class Single(Backend):
         self.reset = self.env.reset if plain else self._reset
         self.step = self.env.step if plain else self._step
 
-    def _reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        if arguments.get("seed") is not None or not self.goes_on:
+    def _reset(self, **arguments: Any) -> tuple[Any, Info]:
+        if arguments.get("seed") is not None or not self.life_lost:
             self.length = 0
             self.log.take([0])
         obs, info = reset_result(self.env.reset(**arguments))
         return self._with_mask(obs, info, needed=True), info
 
-    def _step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def _step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
         obs, reward, terminated, truncated, info = step_result(self.env.step(action))
         self.log.add(info, self.find)
         self.length += 1
-        if self.length == self.options.max_episode_steps and (self.goes_on or not (terminated or truncated)):
+        if self.length == self.options.max_episode_steps and (self.life_lost or not (terminated or truncated)):
             truncated = True
-            self.goes_on = False
+            self.life_lost = False
             self.log.mark_cut(0)
         return self._with_mask(obs, info, needed=not (terminated or truncated)), reward, terminated, truncated, info
 
-    def _with_mask(self, obs: Any, info: dict[str, Any], needed: bool) -> Any:
+    def _with_mask(self, obs: Any, info: Info, needed: bool) -> Any:
         if not self.mask:
             return obs
         return obs, self.mask.read(obs, info, lambda name: self.call(name)[0], np.array([needed]))[0]
@@ -56,12 +56,11 @@ class Single(Backend):
         if found := locate(info, key):
             yield 0, getitem(*found)
 
-    def first_info(self) -> dict[str, Any]:
+    def first_info(self) -> Info:
         return reset_result(self.env.reset())[1]
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        value = self.env.get_wrapper_attr(name)
-        return [value(*args, **kwargs) if callable(value) else value]
+    def get_attr(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
-        self.env.set_wrapper_attr(name, values[0] if isinstance(values, list) else values)
+    def set_attr(self, name: str, value: object) -> None:
+        self.env.set_wrapper_attr(name, value)

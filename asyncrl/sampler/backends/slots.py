@@ -1,4 +1,4 @@
-"""What the sampler asks of every backend."""
+"""The interface that the sampler needs from every env backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,8 +15,9 @@ from asyncrl.sampler.backends.masks import ActionMask
 from asyncrl.sampler.layout import Layout
 
 Seed: TypeAlias = int | list[int | None] | None
-# For the collector: the logged values of the episodes that finished, and (key, slots, values) for its info keys.
-Report: TypeAlias = tuple[tuple[np.ndarray, np.ndarray] | None, list[tuple[str, int | np.ndarray, Any]]]
+Info: TypeAlias = dict[str, Any]
+# What a rollout keeps of an info: the logged values of finished episodes, and (key, slots, values) for `info_keys`.
+InfoValues: TypeAlias = tuple[tuple[np.ndarray, np.ndarray] | None, list[tuple[str, int | np.ndarray, Any]]]
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,15 @@ class Options:
     batched: bool = False  # each worker calls its first factory as factory(num_envs=k)
     strict: bool = False  # leaves out variable-size observations, and refuses values that a network cannot take
     mask: str = ""  # where the action mask is: obs:KEY, info:KEY or method:NAME
-    info_last: tuple[str, ...] = ()  # an episode gets the last value of each, as "info/KEY"; dots go into dicts
-    info_sum: tuple[str, ...] = ()  # likewise, the sum
-    max_episode_steps: int | None = None  # truncates an episode, which then has "cut": 1.0
+    info_last: tuple[str, ...] = ()  # info keys whose last value an episode logs, as "info/KEY"; dots nest
+    info_sum: tuple[str, ...] = ()  # info keys whose sum over an episode is logged in the same way
+    max_episode_steps: int | None = None  # truncates an episode at this length; it then logs "cut": 1.0
 
     @property
     def logged(self) -> list[str]:
         """The keys that an episode may have besides its return and length, in the order of an EpisodeLog."""
-        return [f"info/{key}" for key in (*self.info_last, *self.info_sum)] + ["cut"] * bool(self.max_episode_steps)
+        keys = [f"info/{key}" for key in (*self.info_last, *self.info_sum)]
+        return [*keys, "cut"] if self.max_episode_steps else keys
 
 
 class Traits(NamedTuple):
@@ -44,10 +46,10 @@ class Traits(NamedTuple):
     metadata: dict[str, Any]
     render_mode: str | None
     mask: str
-    agents: int = 1  # slots for each factory
+    agents: int = 1  # the number of slots that one factory's env fills
     can_be_absent: bool = False
-    holds: bool = False  # a move's outcome may come some steps later
-    autoreset_mode: AutoresetMode | None = None  # if the backend has only one
+    holds: bool = False  # a move's outcome may come some steps later, as in a turn-based game
+    autoreset_mode: AutoresetMode | None = None  # None if the backend supports every mode
 
     def require_same(self, other: "Traits", numbers: tuple[int, int]) -> None:
         for name in ("observation_space", "action_space", "agents", "mask", "autoreset_mode"):
@@ -59,45 +61,44 @@ class Traits(NamedTuple):
 
 
 class Backend(ABC):
-    """One env object, behind `num_slots` consecutive slots. Only its worker calls it."""
+    """Presents one env object as `num_slots` consecutive slots. Only the env's own worker calls it."""
 
     traits: Traits
     is_batch = False
     num_slots = 1
-    goes_on = False  # true if the last ending cut the learner's episode, but not the one that is scored
-    # What the collector wants besides the usual:
-    info_keys: Sequence[str] = ()
-    terminal_obs = False
+    life_lost = False  # The last episode ended with a lost life, so the game and its score carry on.
+    info_keys: Sequence[str] = ()  # the keys of each step's info that a rollout records
+    terminal_obs = False  # A rollout wants the last observations of terminated episodes, as of truncated ones.
 
     def __init__(self, env: Any, options: Options) -> None:
         self.env = env
         self.options = options
 
     def prepare(self, layout: Layout) -> None:
-        """Called once, before the first reset."""
+        """Takes the pool's layout. It is called once, before the first reset."""
         self.layout = layout
         self.mask = ActionMask(self.traits.mask, layout, self.traits.action_space) if self.traits.mask else None
         self.log = EpisodeLog(self.options.info_last, self.options.info_sum, self.num_slots)
 
     @abstractmethod
     def find(self, info: Any, key: str) -> Iterator[Found]:
-        """The values of a key in a step's info, for the slots whose transition the step completed."""
+        """Yields the values of a key in a step's info, for the slots whose transition the step completed."""
 
     @abstractmethod
-    def first_info(self) -> dict[str, Any]:
-        """Resets the env, and returns an info."""
+    def first_info(self) -> Info:
+        """Resets the env and returns its info, to show which keys it has."""
 
-    def report(self, info: Any, finished: Sequence[int] | np.ndarray) -> Report | None:
+    def report(self, info: Any, finished: Sequence[int] | np.ndarray) -> InfoValues | None:
         logged = self.log.take(finished) if len(finished) and self.options.logged else None
         picked = [(key, *found) for key in self.info_keys for found in self.find(info, key)]
         return (logged, picked) if logged or picked else None
 
     def seed_from(self, seeds: list[int | None]) -> Seed:
-        """What to reset the env with, given a seed for each slot."""
+        """Turns a seed for each slot into the `seed` argument of the env's `reset`."""
         return seeds[0]
 
     def who(self, number: int, slot: int | None) -> str:
-        """For an error. `number` is that of the env's factory."""
+        """Names the env, or one of its slots, for an error message. `number` is the index of the env's factory."""
         return f"env {number}"
 
     def _owner(self, name: str) -> Any:
@@ -107,27 +108,29 @@ class Backend(ABC):
             env = env.env
         return env if name in dir(env) else env.unwrapped
 
+    def get_attr(self, name: str) -> Any:
+        return getattr(self._owner(name), name)
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        value = getattr(self._owner(name), name)
+        value = self.get_attr(name)
         return [value(*args, **kwargs) if callable(value) else value]
 
-    def set_attr(self, name: str, values: Any) -> None:
-        """A list has one value for each of this backend's factories."""
-        setattr(self._owner(name), name, values[0] if isinstance(values, list) else values)
+    def set_attr(self, name: str, value: object) -> None:
+        setattr(self._owner(name), name, value)
 
 
 class Step(NamedTuple):
-    """The first four are [num_slots]: float64, then bool."""
+    """One step of a MultiSlotBackend. `rewards` is [num_slots] float64, and the three flags are [num_slots] bool."""
 
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     present: np.ndarray
-    info: dict[str, Any] | Report | None  # batched as gymnasium does it, or in a rollout a Report
+    info: Info | InfoValues | None  # batched as gymnasium does it, or InfoValues in a rollout
     finals: tuple[np.ndarray, list[np.ndarray]] | None = None  # slots that ended, and their last observations
 
 
-class Batch(Backend):
+class MultiSlotBackend(Backend):
     """A backend that steps its slots together. Each `reset` and `step` brings `obs` and `acting` up to date."""
 
     is_batch = True
@@ -135,31 +138,31 @@ class Batch(Backend):
     acting: np.ndarray
 
     @abstractmethod
-    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> dict[str, Any]:
+    def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
         """Resets the `chosen` slots, and returns a batched info."""
 
     @abstractmethod
     def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
-        """Takes the actions' leaves. In a rollout no slot is left waiting for a call of `reset`."""
+        """Steps with the actions' leaves. In a rollout, the backend itself resets the slots that need it."""
 
     def wanted_finals(self, terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
         return np.flatnonzero(terminated | truncated if self.terminal_obs else truncated & ~terminated)
 
 
-def as_reward(value: Any) -> float:
+def as_reward(value: object) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise Mismatch(f"its reward must be one number, got {value!r:.80}")
     return float(array.item())
 
 
-def reset_result(result: Any) -> tuple[Any, Any]:
+def reset_result(result: object) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Mismatch("its reset must return (observation, info)")
     return result[0], result[1]
 
 
-def step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+def step_result(result: object) -> tuple[Any, Any, Any, Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise Mismatch("its step must return (observation, reward, terminated, truncated, info)")
     return tuple(result)
