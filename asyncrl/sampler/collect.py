@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium as gym
 import numpy as np
 
-from asyncrl._csampler import Op, Tape
+from asyncrl._csampler import Op, RolloutWriter
 from asyncrl.core.checks import Mismatch, conform, same_keys, whole
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import nest
@@ -68,7 +68,7 @@ class Collector:
                 span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
                 columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
                 self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
-        self._writer: Tape | None = None
+        self._writer: RolloutWriter | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
         """Carries on from the envs' present state, and resets those that have none, or all of them."""
@@ -80,9 +80,9 @@ class Collector:
                 pool.wait()
                 pool.needs_reset = False
                 pool.move_obs(self.rows)
-                chosen = ~pool.board.cells["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
+                chosen = ~pool.buffers.env_states["started"].repeat(np.diff(pool.starts)) | restart | (seed is not None)
                 if not pool.can_be_absent:
-                    chosen |= ~pool.board.acting()
+                    chosen |= ~pool.buffers.acting()
                 if chosen.any():
                     envs = pool.reset(chosen, self.rows, Op.ROLLOUT_RESET, seeds)
                     pool.wait()
@@ -91,7 +91,7 @@ class Collector:
                     return
 
     def begin(self) -> None:
-        self._writer = Tape(self.pool.board, self.length, self.columns)
+        self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
 
     def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
         """Waits until `group.obs` is that of step t. Returns which slots begin an episode, and which of them act."""
@@ -113,31 +113,33 @@ class Collector:
             self.observe(self.length, group)
             for last, view in zip(last_obs, group.obs, strict=True):
                 last[group.columns] = view
-        tape, self._writer = self._writer, None
-        assert tape
+        writer, self._writer = self._writer, None
+        assert writer
         rollout = Rollout(
             obs=obs,
             actions=actions,
-            rewards=tape.rewards,
-            discounts=self.gamma * ~tape.terminated,
-            terminated=tape.terminated,
-            truncated=tape.truncated,
-            first=tape.first[:-1],
+            rewards=writer.rewards,
+            discounts=self.gamma * ~writer.terminated,
+            terminated=writer.terminated,
+            truncated=writer.truncated,
+            first=writer.first[:-1],
             last_obs=last_obs,
             final_obs=[last[:0] for last in last_obs],
             extras=extras,
-            episodes=tape.episodes,
-            present=tape.present,
+            episodes=writer.episodes,
+            present=writer.present,
         )
         if self.next_obs:
             rollout.next_obs = [np.concatenate([x[1:], last[None]]) for x, last in zip(obs, last_obs, strict=True)]
-        if tape.notes or self.info_keys:
-            self._add_finals(rollout, tape)
-            self._add_reports(rollout, tape)
+        if writer.payloads or self.info_keys:
+            self._add_finals(rollout, writer)
+            self._add_reports(rollout, writer)
         return rollout
 
-    def _add_finals(self, rollout: Rollout, tape: Tape) -> None:
-        noted = [(t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in tape.notes if finals]
+    def _add_finals(self, rollout: Rollout, writer: RolloutWriter) -> None:
+        noted = [
+            (t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in writer.payloads if finals
+        ]
         if not noted:
             return
         places = np.concatenate([start + slots for start, (slots, _) in noted])  # in the flattened [T, B]
@@ -149,11 +151,11 @@ class Collector:
             if self.next_obs:
                 rollout.next_obs[index][divmod(places, self.pool.size)] = rows
 
-    def _add_reports(self, rollout: Rollout, tape: Tape) -> None:
+    def _add_reports(self, rollout: Rollout, writer: RolloutWriter) -> None:
         shape = rollout.rewards.shape
         names = self.pool.options.logged
         infos: dict[Hashable, np.ndarray] = {f"_{key}": np.zeros(shape, bool) for key in self.info_keys}
-        for t, env, episode, (_, report) in tape.notes:
+        for t, env, episode, (_, report) in writer.payloads:
             logged, picked = report or (None, [])
             if logged:
                 values, seen = logged
