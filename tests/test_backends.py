@@ -318,3 +318,35 @@ def test_a_bad_value_names_its_copy_or_its_agent():
         rollout_of([Spoilt] * 4, 2, 1, lambda obs: np.zeros(len(obs), int), batched=True)
     with pytest.raises(WorkerError, match=r"^agent 'late' of env 0: its observation is not finite"):
         rollout_of([Blind], 0, 4, lambda obs: np.zeros(len(obs), int))
+
+
+class MaskedRelay(Relay):
+    """Only the agent `masked` has an action mask. The infos begin with a key that is no agent."""
+
+    def __init__(self, masked):
+        super().__init__()
+        self.masked = masked
+
+    def infos(self):
+        return {"common": {}} | {a: {"action_mask": [0, 1]} if a == self.masked else {} for a in self.agents}
+
+    def reset(self, seed=None, options=None):
+        return super().reset()[0], self.infos()
+
+    def step(self, actions):
+        return *super().step(actions)[:4], self.infos()
+
+
+@pytest.mark.parametrize(("masked", "mask"), [("early", ""), ("whole", ""), ("late", "info:action_mask")])
+def test_any_agents_info_mask_is_used_and_the_other_agents_are_free(masked, mask):
+    rollout = rollout_of([partial(MaskedRelay, masked)], 0, 6, lambda *_: [1] * 3, mask=mask)
+    for slot, agent in enumerate(Relay.possible_agents):
+        masks = rollout.obs[1][rollout.present[:, slot], slot]
+        assert np.unique(masks, axis=0).tolist() == [[0, 1] if agent == masked else [1, 1]]
+
+
+def test_a_mask_that_comes_late_is_warned_of_and_one_that_never_comes_is_refused():
+    with pytest.warns(UserWarning, match="'late' has an action_mask.*mask=info:action_mask"):
+        rollout_of([partial(MaskedRelay, "late")], 0, 6, lambda *_: [1] * 3)
+    with pytest.raises(WorkerError, match="no agent's info had one"):
+        rollout_of([Relay], 0, 6, lambda *_: [1] * 3, mask="info:action_mask")

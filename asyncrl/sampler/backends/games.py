@@ -1,5 +1,6 @@
 """PettingZoo's games: each possible agent is a slot, which is absent while the agent is out of the game."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from operator import getitem
@@ -25,6 +26,8 @@ from asyncrl.sampler.backends.slots import (
     step_result,
 )
 from asyncrl.sampler.layout import Layout, blank, describe
+
+INFO_MASK = "info:action_mask"
 
 
 class Game(MultiSlotBackend):
@@ -69,10 +72,11 @@ class Game(MultiSlotBackend):
             return ""
         if isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces:
             return "obs:action_mask"
-        return "info:action_mask" if "action_mask" in self.first_info() else ""
+        return INFO_MASK if "action_mask" in self.first_info() else ""
 
     def prepare(self, layout: Layout) -> None:
         super().prepare(layout)
+        self.saw_info_mask = False
         self.obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         self.final_obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         in_mask = self.mask.path if self.mask and self.mask.kind == "obs" else None
@@ -130,12 +134,25 @@ class Game(MultiSlotBackend):
             value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
             for leaf, value in zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
         ]
+        if "action_mask" in info:
+            self._notice_info_mask(slot)
+        elif self.mask and self.traits.mask == INFO_MASK:  # In PettingZoo, an agent with no mask may take any action.
+            info = {"action_mask": np.ones(self.mask.size, np.int8)}
         if self.mask:
             needed = np.array([into is self.obs])
             mask = self.mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
             values.insert(self.layout.mask_index, mask[0])
         for rows, value in zip(into, values, strict=True):
             rows[slot] = value
+
+    def _notice_info_mask(self, slot: int) -> None:
+        if self.options.strict and self.layout.choices and not (self.mask or self.saw_info_mask):
+            warnings.warn(
+                f"agent {self.agents[slot]!r} has an action_mask in its info, but no agent had one after the first "
+                f"reset, so actions are not masked. To use it, pass --set mask={INFO_MASK}.",
+                stacklevel=1,
+            )
+        self.saw_info_mask = True
 
     def _keep_as_final(self, slots: int | np.ndarray) -> None:
         for final, rows in zip(self.final_obs, self.obs, strict=True):
@@ -171,6 +188,8 @@ class Game(MultiSlotBackend):
         if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
             self._cut()
         if not self.acting.any():
+            if self.options.mask == INFO_MASK and not self.saw_info_mask:
+                raise Mismatch(f"mask={INFO_MASK} was asked for, but no agent's info had one in a whole game")
             for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
                 self.arrive(self.agents[slot], None, 0, True, False, {})
             self._begin()
@@ -237,7 +256,8 @@ class ParallelGame(Game):
             self.arrive(agent, obs.get(agent), rewards.get(agent, 0), terminated, truncated, infos.get(agent, {}))
 
     def first_info(self) -> Info:
-        return next(iter(reset_result(self.env.reset())[1].values()), {})
+        infos = reset_result(self.env.reset())[1]  # It may have keys that are not agents, such as "common".
+        return {key: value for agent in self.env.agents for key, value in infos.get(agent, {}).items()}
 
 
 class TurnBasedGame(Game):
@@ -268,4 +288,4 @@ class TurnBasedGame(Game):
 
     def first_info(self) -> Info:
         self.env.reset()
-        return self.env.infos[self.env.agent_selection]
+        return {key: value for agent in self.env.agents for key, value in self.env.infos.get(agent, {}).items()}
