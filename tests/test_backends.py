@@ -3,12 +3,15 @@
 import pickle
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
+from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec, turn_based_aec_to_parallel
 from toy_games import Counters, Nim, Relay
 
 from asyncrl import WorkerError, collect, make_vec
@@ -350,3 +353,28 @@ def test_a_mask_that_comes_late_is_warned_of_and_one_that_never_comes_is_refused
         rollout_of([partial(MaskedRelay, "late")], 0, 6, lambda *_: [1] * 3)
     with pytest.raises(WorkerError, match="no agent's info had one"):
         rollout_of([Relay], 0, 6, lambda *_: [1] * 3, mask="info:action_mask")
+
+
+class Levels(BaseWrapper):
+    level = 1
+
+    def legal_moves(self, agent):
+        return [1, 0]
+
+
+@pytest.mark.parametrize("convert", [aec_to_parallel, turn_based_aec_to_parallel, None])
+def test_attributes_and_methods_are_found_beneath_conversions_but_not_in_a_simulator(convert):
+    game = Nim()
+    game.metadata = {"is_parallelizable": True}
+    game.render_mode = None
+    game.env = SimpleNamespace(speed=0)
+    wrapper = Levels(game)
+    env = convert(wrapper) if convert else parallel_to_aec(BaseParallelWrapper(aec_to_parallel(wrapper)))
+    with closing(Pool([lambda: env], 0, options=Options(mask="method:legal_moves"))) as pool:
+        for name, value in {"level": 2, "speed": 3, "render_mode": "ansi"}.items():
+            pool.set_attr(name, value)
+            assert pool.call(name) == (value,)
+        assert (wrapper.level, game.speed, game.env.speed, game.render_mode) == (2, 3, 0, "ansi")
+        assert pool.call("legal_moves", "first") == ([1, 0],)
+        Collector(pool, 1, 1).resume(0)
+        assert pool.obs[-1][0].tolist() == [1, 0]

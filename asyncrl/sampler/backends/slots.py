@@ -1,5 +1,6 @@
 """The interface that the sampler needs from every env backend."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -101,22 +102,34 @@ class Backend(ABC):
         """Names the env, or one of its slots, for an error message. `number` is the index of the env's factory."""
         return f"env {number}"
 
-    def _owner(self, name: str) -> Any:
-        """The outermost wrapper that has the attribute, or else the env itself."""
+    def _layers(self) -> Iterator[Any]:
+        """Yields the env's wrappers, outermost first, and then the env. A simulator inside that is not included."""
+        kinds: list[type] = [gym.vector.VectorEnv]
+        if pettingzoo := sys.modules.get("pettingzoo"):
+            kinds += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
         env = self.env
-        while name not in dir(env) and "env" in getattr(env, "__dict__", ()):
-            env = env.env
-        return env if name in dir(env) else env.unwrapped
+        while isinstance(env, tuple(kinds)):
+            yield env
+            env = vars(env).get("aec_env", vars(env).get("env"))  # PettingZoo's conversions use either name.
+        yield self.env.unwrapped
+
+    def _owners(self, name: str) -> Iterator[Any]:
+        """Yields the layers that have an attribute, outermost first, and last the unwrapped env in any case."""
+        yield from (env for env in self._layers() if name in dir(env))
+        yield self.env.unwrapped
 
     def get_attr(self, name: str) -> Any:
-        return getattr(self._owner(name), name)
+        return getattr(next(self._owners(name)), name)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         value = self.get_attr(name)
         return [value(*args, **kwargs) if callable(value) else value]
 
     def set_attr(self, name: str, value: object) -> None:
-        setattr(self._owner(name), name, value)
+        for owner in self._owners(name):
+            setattr(owner, name, value)
+            if type(owner).__module__ != "pettingzoo.utils.conversions":  # These hold copies, as of render_mode.
+                return
 
 
 class Step(NamedTuple):
