@@ -378,3 +378,34 @@ def test_attributes_and_methods_are_found_beneath_conversions_but_not_in_a_simul
         assert pool.call("legal_moves", "first") == ([1, 0],)
         Collector(pool, 1, 1).resume(0)
         assert pool.obs[-1][0].tolist() == [1, 0]
+
+
+class ChosenRowsOnly(Counters):
+    """As EnvPool does, it returns only the rows that a reset_mask chose."""
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset(seed=seed, options=options)
+        rows = (options or {}).get("reset_mask", slice(None))
+        return obs[rows], {"stats": {"episode": obs[rows, 0]}, "legal": info["legal"][rows]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("env", [Counters, ChosenRowsOnly])
+def test_a_reset_mask_restarts_only_the_chosen_copies_and_the_info_says_which(env, workers):
+    chosen = np.array([False, True, False, False])
+    with make_vec(env, num_envs=4, workers=workers, batched=True) as envs:
+        envs.reset(seed=0)
+        envs.step([0] * 4)
+        obs, info = envs.reset(options={"reset_mask": chosen})
+    assert obs.tolist() == [[0, 1], [1, 0], [0, 1], [0, 1]]
+    assert info["_legal"].tolist() == chosen.tolist()
+    assert info["legal"][1].tolist() == [False, True, True]
+
+
+def test_a_reset_mask_that_the_env_ignores_is_refused_unless_it_takes_whole_workers():
+    with make_vec("CartPole-v1", num_envs=4, workers=2, batched=True) as envs:
+        before = envs.reset(seed=0)[0]
+        after = envs.reset(options={"reset_mask": np.arange(4) < 2})[0]
+        assert (before != after).any(1).tolist() == [True, True, False, False]
+        with pytest.raises(WorkerError, match="CartPoleVectorEnv ignores reset_mask"):
+            envs.reset(options={"reset_mask": np.arange(4) < 1})

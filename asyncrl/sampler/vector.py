@@ -81,7 +81,8 @@ class VectorEnv(gym.vector.VectorEnv):
         self._pending = np.zeros(len(self._all), bool)
         self._waiting = 0  # the count of pending slots
         self._awaited: Literal["reset", "step"] | None = None  # what `reset_async` or `step_async` has begun
-        self._resetting = self._all
+        self._chosen = np.ones(self.num_envs, bool)  # the slots of the last reset
+        self._resetting = self._all  # and their envs
         self._started = False
         self._scattered = False  # the newest observations are not one whole batch
         self._collector: object = None  # the collector that took the last step, if one did
@@ -131,6 +132,8 @@ class VectorEnv(gym.vector.VectorEnv):
         envs = self._resetting
         results = [(env, self._pool.dispatcher.results(envs[i : i + 1])[3]) for i, env in enumerate(envs)]
         infos = self._infos([(self._starts[env], payloads[0][1]) for env, payloads in results if payloads], self._all)
+        if self._pool.traits.autoreset_mode and not self._chosen.all():
+            infos = _with_masks(infos, self._chosen)
         return self._observations(self._rows[0], self.num_envs), infos
 
     @guarded
@@ -166,6 +169,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._pool.move_obs(self._rows)
         self._started = False
         self._collector = None
+        self._chosen = chosen
         self._resetting = self._pool.reset(chosen, self._rows, Op.RESET, seeds, options)
         self._awaited = "reset"
 
@@ -358,6 +362,13 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def __exit__(self, kind: object, *error: object) -> None:
         self.close(graceful=kind is None)
+
+
+def _with_masks(infos: Info, rows: np.ndarray) -> Info:
+    """Adds gymnasium's `_key` mask, true in `rows`, for each key that a batched env or a game gave without one."""
+    masks = {f"_{key}": rows.copy() for key in infos if not str(key).startswith("_")}
+    nested = {key: _with_masks(value, rows) for key, value in infos.items() if isinstance(value, dict)}
+    return masks | infos | nested
 
 
 def _first(infos: Info, count: int) -> Info:

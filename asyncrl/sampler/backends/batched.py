@@ -26,6 +26,19 @@ BOOL = np.dtype(bool)
 FLOAT = np.dtype(float)
 
 
+def _spread(value: Any, chosen: np.ndarray) -> Any:
+    """Gives each array in a nested value a row for every copy. The arrays come with rows for the `chosen` only."""
+    if isinstance(value, dict):
+        return {key: _spread(part, chosen) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_spread(part, chosen) for part in value)
+    if not isinstance(value, np.ndarray) or value.shape[:1] != (chosen.sum(),):
+        return value
+    rows = np.zeros((len(chosen), *value.shape[1:]), value.dtype)
+    rows[chosen] = value
+    return rows
+
+
 class VectorBackend(MultiSlotBackend):
     """Steps a batched env, which resets its copies in the autoreset mode that it declares.
 
@@ -56,12 +69,36 @@ class VectorBackend(MultiSlotBackend):
         self.lengths = np.zeros(copies, np.int64)  # counted only under max_episode_steps
 
     def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
+        if chosen.all() or self.env.metadata.get("honours_reset_mask"):
+            return self._reset(chosen, seed, options)
+        # No env declares that it ignores a reset_mask, but the other copies' observations show it.
+        before = self._bytes_of(~chosen)
+        info = self._reset(chosen, seed, options)
+        if self._bytes_of(~chosen) != before:
+            raise Mismatch(
+                f"{type(self.env.unwrapped).__name__} ignores reset_mask: it also restarted copies that were not "
+                "chosen. Reset all of a worker's copies together, or leave batched=True out. If it only drew their "
+                "observations anew, set its metadata['honours_reset_mask'] to True."
+            )
+        return info
+
+    def _bytes_of(self, slots: np.ndarray) -> list[bytes]:
+        return [leaf[slots].tobytes() for leaf in self.obs[: self.layout.mask_index]]
+
+    def _reset(self, chosen: np.ndarray, seed: Seed = None, options: Info | None = None) -> Info:
         if not chosen.all():
             options = {**(options or {}), "reset_mask": chosen.copy()}
         obs, info = reset_result(self.env.reset(seed=seed, options=options))
+        parts = self.layout.carried.split(obs, "its observation")
+        chosen_rows_only = not chosen.all() and all(len(part) == chosen.sum() for part in parts)  # as from EnvPool
+        if chosen_rows_only:
+            obs, info = _spread((obs, info), chosen)
         self.acting = self._flags("info['acting']", info["acting"]) if self.marks_absence else self.acting | chosen
         leaves = self._leaves(obs, info, self.acting & chosen)
-        if self.mask and not chosen.all():  # the info is of the chosen copies alone
+        if chosen_rows_only:
+            for leaf, old in zip(leaves, self.obs, strict=True):
+                leaf[~chosen] = old[~chosen]
+        elif self.mask and not chosen.all():  # the info is of the chosen copies alone
             leaves[self.layout.mask_index][~chosen] = self.obs[self.layout.mask_index][~chosen]
         self.obs = leaves
         self.lengths[chosen] = 0
@@ -99,7 +136,7 @@ class VectorBackend(MultiSlotBackend):
         step = Step(rewards.copy(), terminated.copy(), truncated.copy(), self.present, report, finals)
         all_over_and_some_cut = over.all() and not self.ended.all()
         if all_over_and_some_cut or (self.mode is AutoresetMode.DISABLED and over.any()):
-            self.reset(over)
+            self._reset(over)
         elif self.mask and not self.marks_absence:
             self.obs[self.layout.mask_index][~self.acting] = 1
         return step
