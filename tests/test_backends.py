@@ -409,3 +409,15 @@ def test_a_reset_mask_that_the_env_ignores_is_refused_unless_it_takes_whole_work
         assert (before != after).any(1).tolist() == [True, True, False, False]
         with pytest.raises(WorkerError, match="CartPoleVectorEnv ignores reset_mask"):
             envs.reset(options={"reset_mask": np.arange(4) < 1})
+
+
+def test_each_copy_of_ale_pys_vector_env_gets_its_own_seed():
+    def starts(envs, seed, **options):
+        return envs.reset(seed=seed, options=options)[1]["episode_frame_number"].tolist()
+
+    with make_vec("ALE/Pong-v5", num_envs=2, workers=0, batched=True, env_kwargs={"num_threads": 1}) as envs:
+        three, four = starts(envs, 3)
+        assert three != four
+        assert starts(envs, [4, 3]) == [four, three]
+        assert starts(envs, 3, reset_mask=np.array([False, True])) == [four, four]
+        assert starts(envs, [3, None])[0] == three

@@ -1,5 +1,6 @@
 """A gymnasium VectorEnv, which steps many copies in one call. Nothing here loops over the copies."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,7 +89,7 @@ class VectorBackend(MultiSlotBackend):
     def _reset(self, chosen: np.ndarray, seed: Seed = None, options: Info | None = None) -> Info:
         if not chosen.all():
             options = {**(options or {}), "reset_mask": chosen.copy()}
-        obs, info = reset_result(self.env.reset(seed=seed, options=options))
+        obs, info = reset_result(self.env.reset(seed=self._env_seed(seed, chosen), options=options))
         parts = self.layout.carried.split(obs, "its observation")
         chosen_rows_only = not chosen.all() and all(len(part) == chosen.sum() for part in parts)  # as from EnvPool
         if chosen_rows_only:
@@ -207,6 +208,14 @@ class VectorBackend(MultiSlotBackend):
         first = seeds[0]
         usual = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
         return first if seeds == usual else seeds
+
+    def _env_seed(self, seed: Seed, chosen: np.ndarray) -> Seed | np.ndarray:
+        """ale-py takes an array, with a seed for each copy that it resets and -1 for none. Other envs take `seed`."""
+        ale_py = sys.modules.get("ale_py.vector_env")
+        if seed is None or not (ale_py and isinstance(self.env.unwrapped, ale_py.AtariVectorEnv)):
+            return seed
+        seeds = range(seed, seed + self.num_slots) if isinstance(seed, int) else seed
+        return np.array([-1 if each is None else each for each in seeds])[chosen]
 
     def who(self, number: int, slot: int | None) -> str:
         return f"the batch of envs from {number}" if slot is None else f"env {number + slot}"
