@@ -1,6 +1,7 @@
 """Batched envs and games, against what they give when they are run directly."""
 
 import pickle
+import re
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
@@ -10,13 +11,15 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, wrappers
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec, turn_based_aec_to_parallel
 from toy_games import Counters, Nim, Relay
 
 from asyncrl import WorkerError, collect, make_vec
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.factories import factory_for, find_spec
 from asyncrl.sampler.pool import Pool
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -260,12 +263,12 @@ def test_cutting_a_game_truncates_everyone_in_it():
     assert (rollout.final_obs[1].tolist(), rollout.obs[1][4, 0]) == ([46, 46], 50)
 
 
-def test_connect_four_by_its_module_credits_the_last_move_of_each_player():
+def test_connect_four_by_its_id_credits_the_last_move_of_each_player():
     def act(obs):
         return (obs["action_mask"] * rng.random(obs["action_mask"].shape)).argmax(1), {}
 
     rng = np.random.default_rng(0)
-    with make_vec("pettingzoo.classic.connect_four_v3:env", num_envs=2, workers=0) as envs:
+    with make_vec("classic/connect_four-v3", num_envs=2, workers=0) as envs:
         rollout = next(collect(envs, act, length=100, seed=0, next_obs=True))
     present, over = rollout.present, rollout.terminated
     added = (rollout.next_obs["observation"] - rollout.obs["observation"]).sum((2, 3))  # [T, B, own and the other's]
@@ -421,3 +424,28 @@ def test_each_copy_of_ale_pys_vector_env_gets_its_own_seed():
         assert starts(envs, [4, 3]) == [four, three]
         assert starts(envs, 3, reset_mask=np.array([False, True])) == [four, four]
         assert starts(envs, [3, None])[0] == three
+
+
+def test_a_pettingzoo_id_is_parallel_if_it_can_be_unless_env_type_chooses():
+    assert find_spec("classic/tictactoe-v3") is None
+    for name in ("classic/tictactoe-v3", "classic/tictactoe_v3", "classic/tictactoe", "pettingzoo:classic/tictactoe"):
+        assert isinstance(factory_for(name)(), AECEnv)
+    assert isinstance(factory_for("classic/rps-v2")(), ParallelEnv)
+    game = factory_for("classic/rps-v2", {"env_type": "aec", "num_actions": 5})()
+    assert isinstance(game, AECEnv)
+    assert game.action_space("player_0").n == 5
+    for name, options, cause in (
+        ("classic/tictactoe-v3", {"env_kwargs": {"env_type": "parallel"}}, "must be 'aec'"),
+        ("classic/tictactoe-v3", {"batched": True}, "cannot be batched"),
+        ("classic/tictacto-v3", {}, "Did you mean 'classic/tictactoe-v3'"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            make_vec(name, **options)
+
+
+def test_the_error_for_unequal_spaces_names_wrappers_that_exist():
+    with pytest.raises(WorkerError) as caught:
+        make_vec(Unequal, workers=0)
+    names = re.findall(r"Pad\w+", str(caught.value))
+    assert len(names) == 4
+    assert set(names) <= set(dir(wrappers))

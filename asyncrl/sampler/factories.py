@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -78,8 +79,41 @@ def _package_of(spec: EnvSpec) -> str:
     return module.partition(".")[0]
 
 
+def _game_registries() -> dict[str, dict[str, Any]]:
+    """Returns PettingZoo's specs by kind and id, or none if it is not installed. The preferred kind comes first."""
+    pettingzoo = importlib.import_module("pettingzoo") if importlib.util.find_spec("pettingzoo") else None
+    return {kind: getattr(pettingzoo, f"{kind}_registry", {}) for kind in ("parallel", "aec")}
+
+
+def _registered_games(name: str) -> dict[str, Any]:
+    """Returns the spec of each kind that PettingZoo has for an id. An id without a version means the newest."""
+    name = re.sub(r"_v(\d+)$", r"-v\1", name)  # PettingZoo takes both spellings.
+    games = {}
+    for kind, registry in _game_registries().items():
+        if specs := [spec for spec in registry.values() if spec.id in (name, f"{name}-v{spec.version}")]:
+            games[kind] = max(specs, key=lambda spec: spec.version or 0)
+    return games
+
+
+def _game_factory(env: EnvLike, kwargs: Mapping[str, Any]) -> Factory | None:
+    """Returns a factory if `env`, which gymnasium's registry lacks, is an id in PettingZoo's."""
+    if not isinstance(env, str) or ".py:" in env:
+        return None
+    source, _, name = env.rpartition(":")
+    if (source and callable(getattr(_import(source, env), name, None))) or not (games := _registered_games(name)):
+        return None
+    kwargs = dict(kwargs)
+    kind = kwargs.pop("env_type", next(iter(games)))
+    if kind not in games:
+        raise ValueError(f"the env_type of {name} must be {' or '.join(map(repr, games))}; got {kind!r}")
+    return partial(sys.modules["pettingzoo"].make, kind, games[kind], **kwargs)
+
+
 def find_spec(env: EnvLike) -> EnvSpec | None:
-    """Returns gymnasium's spec for an id, or None for a factory. Unlike an id, a spec works in a fresh interpreter."""
+    """Returns gymnasium's spec for an id, or None for a factory or a PettingZoo id.
+
+    Unlike an id, a spec still works in a fresh interpreter.
+    """
     if not isinstance(env, str) or ".py:" in env:
         return env if isinstance(env, EnvSpec) else None
     source, _, name = env.rpartition(":")
@@ -87,9 +121,10 @@ def find_spec(env: EnvLike) -> EnvSpec | None:
     spec = _registered(name)
     if source and callable(getattr(module, name, None)):
         return spec if spec and _package_of(spec) == source.partition(".")[0] else None
-    if spec is None:
+    if spec is None and not _registered_games(name):
+        games = [game for registry in _game_registries().values() for game in registry]
         factories = [key for key, value in vars(module).items() if source and callable(value)]
-        text = unknown("env", name, [*gym.registry, *factories]).partition(" Choose from")[0]
+        text = unknown("env", name, [*gym.registry, *games, *factories]).partition(" Choose from")[0]
         raise ValueError(text if source else f"{text} If a module registers it, write module:{name}.")
     return spec
 
@@ -120,6 +155,10 @@ def factory_for(env: EnvLike, kwargs: Mapping[str, Any] | None = None, *, batche
         if spec.vector_entry_point is None:
             raise ValueError(f"{spec.id} has no vector_entry_point, so it cannot be batched: leave `batched` out")
         return partial(gym.make_vec, spec, vectorization_mode="vector_entry_point", **kwargs)
+    if game := _game_factory(env, kwargs):
+        if batched:
+            raise ValueError(f"{env} is a PettingZoo game, so it cannot be batched: leave `batched` out")
+        return game
     factory = load_object(env) if isinstance(env, str) else env
     if not callable(factory):
         raise TypeError(f"env must be an id or a function that builds an env, such as `lambda: MyEnv()`; got {env!r}")

@@ -391,8 +391,8 @@ def make_vec(
     """Returns a gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
 
     Args:
-        env: a gymnasium id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of them with one
-            for each env. A factory may return a PettingZoo game, each of whose agents then gets a row.
+        env: a gymnasium or PettingZoo id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of
+            them with one for each env. Each agent of a PettingZoo game gets a row.
         num_envs: the number of envs, or of PettingZoo games. The default is 1, or the length of a list.
         workers: the number of processes. The default is one for each usable core; 0 steps the envs in this process.
         batch_size: how many envs `recv` waits for. The default is all of them.

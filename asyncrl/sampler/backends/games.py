@@ -62,8 +62,9 @@ class Game(MultiSlotBackend):
             if space != first:
                 raise Mismatch(
                     f"its agents share one policy, but the {name} of {agent!r} is {space} and that of "
-                    f"{self.agents[0]!r} is {first}. Make them equal by padding, with the PadObservations and "
-                    "PadActionSpace wrappers in pettingzoo.utils.wrappers."
+                    f"{self.agents[0]!r} is {first}. Make them equal by padding, with PadObservationsV1 and "
+                    "PadActionSpaceV1 from pettingzoo.utils.wrappers, or for a parallel game with "
+                    "PadObservationsParallelV1 and PadActionSpaceParallelV1."
                 )
         return first
 
