@@ -1,9 +1,10 @@
 """What training asks of the pool and the collector."""
 
 import os
+import re
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 import gymnasium as gym
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from asyncrl import WorkerError
+from asyncrl import WorkerError, make_vec
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
@@ -172,3 +173,20 @@ def test_on_wait_can_end_any_wait(place):
     with pytest.raises(TimeoutError), closing(Pool([stuck], 1, on_wait=on_wait)) as pool:
         pool.call("pid")
         Collector(pool, 1, 1).rollout(lambda *_: ([[0]], {}))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_an_error_in_close_is_shown_and_hides_no_other(workers, fails_first, capfd):
+    class Recorder(Scripted):
+        def close(self):
+            raise OSError("the disk is full")
+
+    steps = [{"reward": "none" if fails_first else 1}]
+    earlier = pytest.raises(WorkerError, match="reward must be one number") if fails_first else nullcontext()
+    with earlier, make_vec(partial(Recorder, *steps), num_envs=4, workers=workers) as envs:
+        envs.reset()
+        envs.step([0] * 4)
+    shown = capfd.readouterr().err
+    assert sorted(re.findall(r"close\(\) of env (\d).* raised OSError: the disk is full", shown)) == list("0123")
+    assert shown.count("in close\n") == max(workers, 1)

@@ -1,7 +1,8 @@
 """The envs of one worker: building them, calling them by name, closing them, and naming the one at fault."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,6 +37,7 @@ class Shard:
         self.status = worker.status if worker else np.zeros(STATUS_WORDS, np.int64)
         self.reset_arguments: dict[int, dict[str, Any]] = {}
         self.backends: list[Backend] = []
+        self.close_errors: set[str] = set()
         with self._inside(0):
             self.traits = self._build(0).traits
 
@@ -43,9 +45,19 @@ class Shard:
         copies = len(self.factories)
         env = self.factories[index](**({"num_envs": copies} if self.options.batched else {}))
         if hasattr(env, "close"):
-            self.cleanup.callback(env.close)
+            self.cleanup.callback(self._close, index, env.close)
         self.backends.append(backend_for(env, copies, self.options))
         return self.backends[-1]
+
+    def _close(self, index: int, close: Callable[[], object]) -> None:
+        """Prints a failure, because raising it could hide an earlier error, and a worker has already reported."""
+        try:
+            close()
+        except Exception as error:
+            text = describe(f"asyncrl: the close() of {self._who(index)}", error)
+            repeated = repr(error) in self.close_errors  # One traceback is enough for envs that all fail alike.
+            self.close_errors.add(repr(error))
+            print(text.partition("\n")[0] if repeated else text, file=sys.stderr, flush=True)
 
     def prepare(self, layout: Layout) -> None:
         numbers: dict[int, int] = {}  # by the identity of each env
@@ -74,12 +86,13 @@ class Shard:
             raise self.blame(index, error) from error
         self.status[BUSY] = 0
 
-    def blame(self, index: int, error: Exception) -> WorkerError:
+    def _who(self, index: int, slot: int | None = None) -> str:
         number = self.first_number + index
-        slot = error.row if isinstance(error, Mismatch) else None
         who = self.backends[index].who(number, slot) if index < len(self.backends) else f"env {number}"
-        if self.worker:
-            who += f" (worker {self.worker.rank})"
+        return f"{who} (worker {self.worker.rank})" if self.worker else who
+
+    def blame(self, index: int, error: Exception) -> WorkerError:
+        who = self._who(index, error.row if isinstance(error, Mismatch) else None)
         return WorkerError(f"{who}: {error}" if isinstance(error, Mismatch) else describe(who, error))
 
     def answer(self, method: str, arguments: tuple[object, ...]) -> object:
