@@ -15,6 +15,9 @@ from asyncrl.core.store import Store
 
 __all__ = ["SharedAdam", "SharedRMSProp", "publish", "pull", "state_arrays"]
 
+# The options of torch's Adam and RMSprop that change an update. A group may not set one that its optimizer lacks.
+TORCH_OPTIONS = ("alpha", "amsgrad", "betas", "centered", "differentiable", "maximize", "momentum", "weight_decay")
+
 
 def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
@@ -53,7 +56,8 @@ class _SharedOptimizer(torch.optim.Optimizer):
     """The optimizer owns the shared weights, and the module in each process is a private copy of them.
 
     `step` applies this process's gradients to the shared weights and refreshes the copy; `pull` only refreshes it.
-    Make the optimizer before the workers, and hand it to them together with its module. Only `lr` may change later.
+    Make the optimizer before the workers, and hand it to them together with its module. A later change to an option
+    in `param_groups` applies to the steps of the process that makes it.
     """
 
     _core: Callable[..., optim.SharedOptimizer]
@@ -66,6 +70,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a `param_group`, as in torch, and shares its weights. Call it before the workers start."""
+        self._refuse_unknown_options(param_group)
         super().add_param_group(param_group)
         params = param_group["params"]
         if not all(param.is_cpu and param.dtype == torch.float32 for param in params):
@@ -74,6 +79,17 @@ class _SharedOptimizer(torch.optim.Optimizer):
         arrays = SharedArrays({str(index): param.detach().numpy() for index, param in enumerate(params)})
         self.shared.append(self._core(arrays, **{name: param_group[name] for name in self._options}))
 
+    def _refuse_unknown_options(self, group: dict[str, Any]) -> None:
+        for name in TORCH_OPTIONS:
+            if group.get(name) and name not in self._options:
+                raise ValueError(f"{type(self).__name__} has no {name}, but a parameter group sets it to {group[name]}")
+
+    def _apply_options(self) -> None:
+        for group, shared in zip(self.param_groups, self.shared, strict=True):
+            self._refuse_unknown_options(group)
+            for name in self._options:
+                setattr(shared, name, group[name])
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the shared weights and refreshes this process's, after calling `closure` if there is one.
 
@@ -81,13 +97,14 @@ class _SharedOptimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._apply_options()
         for group, shared in zip(self.param_groups, self.shared, strict=True):
             grads = {
                 str(index): param.grad.detach().to_dense().numpy()
                 for index, param in enumerate(group["params"])
                 if param.grad is not None
             }
-            shared.step(grads, lr=float(group["lr"]), max_norm=self.max_norm)
+            shared.step(grads, max_norm=group.get("max_norm", self.max_norm))
         self.pull()
         return loss
 
@@ -100,11 +117,16 @@ class _SharedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         states = [{name: torch.from_numpy(x) for name, x in shared.state_dict().items()} for shared in self.shared]
-        return {**super().state_dict(), "shared": states}
+        return {**super().state_dict(), "shared": states, "max_norm": self.max_norm}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a `state_dict`. This process's parameters become the shared weights, so load the module first."""
+        saved = state_dict["param_groups"]
+        if "shared" not in state_dict or not all(name in group for group in saved for name in self._options):
+            raise ValueError(f"this state_dict was not saved by a {type(self).__name__}")
         super().load_state_dict(state_dict)
+        self.max_norm = state_dict.get("max_norm", self.max_norm)
+        self._apply_options()
         for group, shared, state in zip(self.param_groups, self.shared, state_dict["shared"], strict=True):
             shared.load_state_dict({name: tensor.numpy() for name, tensor in state.items()})
             for name, param in zip(shared.params, group["params"], strict=True):

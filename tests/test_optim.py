@@ -134,3 +134,40 @@ def test_a_deep_copy_of_a_module_and_its_optimizer_learns_apart():
     twins_optimizer.step()
     optimizer.pull()
     torch.testing.assert_close((module.weight, twin.weight), (before, before - 0.5))
+
+
+@pytest.mark.parametrize("by", ["load_state_dict", "param_groups"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (asyncrl.torch.SharedAdam, {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.3, "max_norm": 2}),
+        (asyncrl.torch.SharedRMSProp, {"lr": 0.1, "alpha": 0.5, "eps": 0.3, "bias_correction": False, "max_norm": 2}),
+    ],
+)
+def test_options_that_come_later_act_as_if_given_at_the_start(kind, options, by):
+    weights = [torch.nn.Parameter(torch.ones(5)) for _ in range(2)]
+    given, later = kind(weights[:1], **options), kind(weights[1:])
+    if by == "load_state_dict":
+        later.load_state_dict(given.state_dict())
+    else:
+        later.param_groups[0].update(options)
+    for grad in draws(4, 5):
+        for weight, optimizer in zip(weights, (given, later), strict=True):
+            weight.grad = torch.from_numpy(3 * grad)
+            optimizer.step()
+    assert weights[0].tolist() == weights[1].tolist() != [1] * 5
+
+
+def test_an_option_that_cannot_be_obeyed_is_refused_by_name():
+    weight = torch.nn.Parameter(torch.ones(5))
+    weight.grad = torch.ones(5)
+    with pytest.raises(ValueError, match="no weight_decay"):
+        asyncrl.torch.SharedAdam([{"params": [weight], "weight_decay": 0.1}])
+    with pytest.raises(ValueError, match="not saved by a SharedAdam"):
+        asyncrl.torch.SharedAdam([weight]).load_state_dict(asyncrl.torch.SharedRMSProp([weight]).state_dict())
+    for name, value in {"betas": (0.9, 1), "eps": 0, "maximize": True}.items():
+        optimizer = asyncrl.torch.SharedAdam([weight])
+        optimizer.param_groups[0][name] = value
+        with pytest.raises(ValueError, match=name):
+            optimizer.step()
+    assert weight.tolist() == [1] * 5

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,12 +16,13 @@ Array = np.ndarray
 FLOAT = np.dtype(np.float32)
 FLOAT_MAX = 3.4e38  # the kernels take float32
 LEAST_EPS = 1e-30  # below this the divisor could be 0 in float32
+RANGES = {"lr": (0, FLOAT_MAX), "eps": (LEAST_EPS, FLOAT_MAX), "alpha": (0, 1)}
 
 
 def _within(name: str, value: float, least: float, below: float = FLOAT_MAX) -> float:
     if not least <= value < below:
         raise ValueError(f"{name} must be at least {least} and below {below}, got {value!r}")
-    return value
+    return float(value)
 
 
 class SharedOptimizer(Shared[dict[str, np.ndarray]]):
@@ -35,10 +37,18 @@ class SharedOptimizer(Shared[dict[str, np.ndarray]]):
             if array.dtype != FLOAT:
                 raise TypeError(f"shared optimizers need float32, and {name!r} is {array.dtype}")
         self.params = params
-        self.lr = _within("lr", lr, 0)
-        self.eps = _within("eps", eps, LEAST_EPS)
+        self.lr = lr
+        self.eps = eps
         self._shapes = {name: array.shape for name, array in params.items()}
         self._create("the optimizer")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Checks each option, since it may be changed between steps."""
+        if name == "betas":
+            value = _within("betas[0]", value[0], 0, 1), _within("betas[1]", value[1], 0, 1)
+        elif name in RANGES:
+            value = _within(name, value, *RANGES[name])
+        super().__setattr__(name, value)
 
     def _attach(self) -> dict[str, np.ndarray]:
         moments = {f"{kind}/{name}": (shape, FLOAT) for kind in self.MOMENTS for name, shape in self._shapes.items()}
@@ -110,7 +120,7 @@ class SharedRMSProp(SharedOptimizer):
         eps: float = 1e-10,
         bias_correction: bool = True,
     ) -> None:
-        self.alpha = _within("alpha", alpha, 0, 1)
+        self.alpha = alpha
         self.bias_correction = bias_correction
         super().__init__(params, lr, eps)
 
@@ -131,7 +141,7 @@ class SharedAdam(SharedOptimizer):
     def __init__(
         self, params: SharedArrays, *, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
     ) -> None:
-        self.betas = _within("betas[0]", betas[0], 0, 1), _within("betas[1]", betas[1], 0, 1)
+        self.betas = betas
         super().__init__(params, lr, eps)
 
     def _update(self, weight: Array, moments: list[Array], grad: Array, scale: float, lr: float, count: int) -> None:
