@@ -127,7 +127,7 @@ class VectorBackend(MultiSlotBackend):
         if self.options.max_episode_steps:
             self.lengths += self.present
             cut = (self.lengths == self.options.max_episode_steps) & ~over
-            self.log.mark_cut(cut)
+            self.log.mark("cut", cut)
             truncated = truncated | cut
             over |= cut
             self.lengths[over] = 0

@@ -193,6 +193,8 @@ class Game(MultiSlotBackend):
                 raise Mismatch(f"mask={INFO_MASK} was asked for, but no agent's info had one in a whole game")
             for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
                 self.arrive(self.agents[slot], None, 0, True, False, {})
+            if self.options.max_episode_steps:
+                self.log.mark("game_over", outcome.terminated | outcome.truncated)
             self._begin()
         self._unmask_absent()
         if not rollout:
@@ -213,7 +215,7 @@ class Game(MultiSlotBackend):
     def _cut(self) -> None:
         """Truncates every agent's episode, because one of them has reached max_episode_steps."""
         arrived = self.acting & (self.lengths > 0)
-        self.log.mark_cut(arrived | self.moved)
+        self.log.mark("cut", arrived | self.moved)
         self._keep_as_final(arrived)
         self.outcome.truncated[arrived] = True
         self.acting[:] = False

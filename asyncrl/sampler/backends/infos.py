@@ -8,6 +8,8 @@ import numpy as np
 from asyncrl.core.checks import Mismatch
 
 Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
+# An episode logs "cut": 1.0 if max_episode_steps ended it, and "game_over": 1.0 if its game ended on the same step.
+FLAGS = ("cut", "game_over")
 
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
@@ -23,11 +25,11 @@ def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
 
 
 class EpisodeLog:
-    """Keeps, for each slot's episode, the last value of some info keys, the sum of others, and whether it was cut."""
+    """Keeps, for each slot's episode, the last value of some info keys, the sum of others, and its FLAGS."""
 
     def __init__(self, last: Sequence[str], summed: Sequence[str], slots: int) -> None:
         self.keys = [*last, *summed]
-        self.summed = np.array([False] * len(last) + [True] * len(summed) + [False])
+        self.summed = np.array([False] * len(last) + [True] * len(summed) + [False] * len(FLAGS))
         self.values = np.zeros((slots, len(self.summed)))
         self.seen = np.zeros((slots, len(self.summed)), bool)
 
@@ -42,9 +44,10 @@ class EpisodeLog:
                 self.values[slots, index] = before + values.reshape(shape)
                 self.seen[slots, index] = True
 
-    def mark_cut(self, slots: int | np.ndarray) -> None:
-        self.values[slots, -1] = 1
-        self.seen[slots, -1] = True
+    def mark(self, flag: str, slots: int | np.ndarray) -> None:
+        index = len(self.keys) + FLAGS.index(flag)
+        self.values[slots, index] = 1
+        self.seen[slots, index] = True
 
     def take(self, slots: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns and clears the values and their seen flags, each [slots, keys]. A summed key, once seen, stays so."""

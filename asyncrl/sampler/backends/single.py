@@ -44,7 +44,7 @@ class Single(Backend):
         if self.length == self.options.max_episode_steps and (self.life_lost or not (terminated or truncated)):
             truncated = True
             self.life_lost = False
-            self.log.mark_cut(0)
+            self.log.mark("cut", 0)
         return self._with_mask(obs, info, needed=not (terminated or truncated)), reward, terminated, truncated, info
 
     def _with_mask(self, obs: Any, info: Info, needed: bool) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch
-from asyncrl.sampler.backends.infos import EpisodeLog, Found
+from asyncrl.sampler.backends.infos import FLAGS, EpisodeLog, Found
 from asyncrl.sampler.backends.masks import ActionMask
 from asyncrl.sampler.layout import Layout
 
@@ -30,13 +30,13 @@ class Options:
     mask: str = ""  # where the action mask is: obs:KEY, info:KEY or method:NAME
     info_last: tuple[str, ...] = ()  # info keys whose last value an episode logs, as "info/KEY"; dots nest
     info_sum: tuple[str, ...] = ()  # info keys whose sum over an episode is logged in the same way
-    max_episode_steps: int | None = None  # truncates an episode at this length; it then logs "cut": 1.0
+    max_episode_steps: int | None = None  # truncates an episode at this length, and makes episodes log their FLAGS
 
     @property
     def logged(self) -> list[str]:
         """The keys that an episode may have besides its return and length, in the order of an EpisodeLog."""
         keys = [f"info/{key}" for key in (*self.info_last, *self.info_sum)]
-        return [*keys, "cut"] if self.max_episode_steps else keys
+        return [*keys, *FLAGS] if self.max_episode_steps else keys
 
 
 class Traits(NamedTuple):
