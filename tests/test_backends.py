@@ -1,19 +1,25 @@
 """Batched envs and games, against what they give when they are run directly."""
 
 import pickle
+import re
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, wrappers
+from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec, turn_based_aec_to_parallel
 from toy_games import Counters, Nim, Relay
 
 from asyncrl import WorkerError, collect, make_vec
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.factories import factory_for, find_spec
 from asyncrl.sampler.pool import Pool
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -252,17 +258,17 @@ def test_a_turn_holds_until_its_outcome_which_gets_the_rewards_since_the_move(ma
 
 def test_cutting_a_game_truncates_everyone_in_it():
     rollout = rollout_of([partial(Nim, 50, 1)], 0, 5, lambda mask, heap, _: [0, 0], max_episode_steps=2)
-    assert rollout.episodes == [{"return": 2, "length": 2, "env": env, "cut": 1} for env in (0, 1)]
+    assert rollout.episodes == [{"return": 2, "length": 2, "env": env, "cut": 1, "game_over": 1} for env in (0, 1)]
     assert rollout.truncated.tolist() == [[t == 3] * 2 for t in range(5)]
     assert (rollout.final_obs[1].tolist(), rollout.obs[1][4, 0]) == ([46, 46], 50)
 
 
-def test_connect_four_by_its_module_credits_the_last_move_of_each_player():
+def test_connect_four_by_its_id_credits_the_last_move_of_each_player():
     def act(obs):
         return (obs["action_mask"] * rng.random(obs["action_mask"].shape)).argmax(1), {}
 
     rng = np.random.default_rng(0)
-    with make_vec("pettingzoo.classic.connect_four_v3:env", num_envs=2, workers=0) as envs:
+    with make_vec("classic/connect_four-v3", num_envs=2, workers=0) as envs:
         rollout = next(collect(envs, act, length=100, seed=0, next_obs=True))
     present, over = rollout.present, rollout.terminated
     added = (rollout.next_obs["observation"] - rollout.obs["observation"]).sum((2, 3))  # [T, B, own and the other's]
@@ -318,3 +324,135 @@ def test_a_bad_value_names_its_copy_or_its_agent():
         rollout_of([Spoilt] * 4, 2, 1, lambda obs: np.zeros(len(obs), int), batched=True)
     with pytest.raises(WorkerError, match=r"^agent 'late' of env 0: its observation is not finite"):
         rollout_of([Blind], 0, 4, lambda obs: np.zeros(len(obs), int))
+
+
+class MaskedRelay(Relay):
+    """Only the agent `masked` has an action mask. The infos begin with a key that is no agent."""
+
+    def __init__(self, masked):
+        super().__init__()
+        self.masked = masked
+
+    def infos(self):
+        return {"common": {}} | {a: {"action_mask": [0, 1]} if a == self.masked else {} for a in self.agents}
+
+    def reset(self, seed=None, options=None):
+        return super().reset()[0], self.infos()
+
+    def step(self, actions):
+        return *super().step(actions)[:4], self.infos()
+
+
+@pytest.mark.parametrize(("masked", "mask"), [("early", ""), ("whole", ""), ("late", "info:action_mask")])
+def test_any_agents_info_mask_is_used_and_the_other_agents_are_free(masked, mask):
+    rollout = rollout_of([partial(MaskedRelay, masked)], 0, 6, lambda *_: [1] * 3, mask=mask)
+    for slot, agent in enumerate(Relay.possible_agents):
+        masks = rollout.obs[1][rollout.present[:, slot], slot]
+        assert np.unique(masks, axis=0).tolist() == [[0, 1] if agent == masked else [1, 1]]
+
+
+def test_a_mask_that_comes_late_is_warned_of_and_one_that_never_comes_is_refused():
+    with pytest.warns(UserWarning, match="'late' has an action_mask.*mask=info:action_mask"):
+        rollout_of([partial(MaskedRelay, "late")], 0, 6, lambda *_: [1] * 3)
+    with pytest.raises(WorkerError, match="no agent's info had one"):
+        rollout_of([Relay], 0, 6, lambda *_: [1] * 3, mask="info:action_mask")
+
+
+class Levels(BaseWrapper):
+    level = 1
+
+    def legal_moves(self, agent):
+        return [1, 0]
+
+
+@pytest.mark.parametrize("convert", [aec_to_parallel, turn_based_aec_to_parallel, None])
+def test_attributes_and_methods_are_found_beneath_conversions_but_not_in_a_simulator(convert):
+    game = Nim()
+    game.metadata = {"is_parallelizable": True}
+    game.render_mode = None
+    game.env = SimpleNamespace(speed=0)
+    wrapper = Levels(game)
+    env = convert(wrapper) if convert else parallel_to_aec(BaseParallelWrapper(aec_to_parallel(wrapper)))
+    with closing(Pool([lambda: env], 0, options=Options(mask="method:legal_moves"))) as pool:
+        for name, value in {"level": 2, "speed": 3, "render_mode": "ansi"}.items():
+            pool.set_attr(name, value)
+            assert pool.call(name) == (value,)
+        assert (wrapper.level, game.speed, game.env.speed, game.render_mode) == (2, 3, 0, "ansi")
+        assert pool.call("legal_moves", "first") == ([1, 0],)
+        Collector(pool, 1, 1).resume(0)
+        assert pool.obs[-1][0].tolist() == [1, 0]
+
+
+class ChosenRowsOnly(Counters):
+    """As EnvPool does, it returns only the rows that a reset_mask chose."""
+
+    def reset(self, *, seed=None, options=None):
+        obs, info = super().reset(seed=seed, options=options)
+        rows = (options or {}).get("reset_mask", slice(None))
+        return obs[rows], {"stats": {"episode": obs[rows, 0]}, "legal": info["legal"][rows]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("env", [Counters, ChosenRowsOnly])
+def test_a_reset_mask_restarts_only_the_chosen_copies_and_the_info_says_which(env, workers):
+    chosen = np.array([False, True, False, False])
+    with make_vec(env, num_envs=4, workers=workers, batched=True) as envs:
+        envs.reset(seed=0)
+        envs.step([0] * 4)
+        obs, info = envs.reset(options={"reset_mask": chosen})
+    assert obs.tolist() == [[0, 1], [1, 0], [0, 1], [0, 1]]
+    assert info["_legal"].tolist() == chosen.tolist()
+    assert info["legal"][1].tolist() == [False, True, True]
+
+
+def test_a_reset_mask_that_the_env_ignores_is_refused_unless_it_takes_whole_workers():
+    with make_vec("CartPole-v1", num_envs=4, workers=2, batched=True) as envs:
+        before = envs.reset(seed=0)[0]
+        after = envs.reset(options={"reset_mask": np.arange(4) < 2})[0]
+        assert (before != after).any(1).tolist() == [True, True, False, False]
+        with pytest.raises(WorkerError, match="CartPoleVectorEnv ignores reset_mask"):
+            envs.reset(options={"reset_mask": np.arange(4) < 1})
+
+
+def test_each_copy_of_ale_pys_vector_env_gets_its_own_seed():
+    def starts(envs, seed, **options):
+        return envs.reset(seed=seed, options=options)[1]["episode_frame_number"].tolist()
+
+    with make_vec("ALE/Pong-v5", num_envs=2, workers=0, batched=True, env_kwargs={"num_threads": 1}) as envs:
+        three, four = starts(envs, 3)
+        assert three != four
+        assert starts(envs, [4, 3]) == [four, three]
+        assert starts(envs, 3, reset_mask=np.array([False, True])) == [four, four]
+        assert starts(envs, [3, None])[0] == three
+
+
+def test_a_pettingzoo_id_is_parallel_if_it_can_be_unless_env_type_chooses():
+    assert find_spec("classic/tictactoe-v3") is None
+    for name in ("classic/tictactoe-v3", "classic/tictactoe_v3", "classic/tictactoe", "pettingzoo:classic/tictactoe"):
+        assert isinstance(factory_for(name)(), AECEnv)
+    assert isinstance(factory_for("classic/rps-v2")(), ParallelEnv)
+    game = factory_for("classic/rps-v2", {"env_type": "aec", "num_actions": 5})()
+    assert isinstance(game, AECEnv)
+    assert game.action_space("player_0").n == 5
+    for name, options, cause in (
+        ("classic/tictactoe-v3", {"env_kwargs": {"env_type": "parallel"}}, "must be 'aec'"),
+        ("classic/tictactoe-v3", {"batched": True}, "cannot be batched"),
+        ("classic/tictacto-v3", {}, "Did you mean 'classic/tictactoe-v3'"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            make_vec(name, **options)
+
+
+def test_the_error_for_unequal_spaces_names_wrappers_that_exist():
+    with pytest.raises(WorkerError) as caught:
+        make_vec(Unequal, workers=0)
+    names = re.findall(r"Pad\w+", str(caught.value))
+    assert len(names) == 4
+    assert set(names) <= set(dir(wrappers))
+
+
+def test_under_a_step_limit_the_episodes_that_end_with_their_game_say_so():
+    episodes = rollout_of([Relay], 0, 12, lambda obs: [1] * 3, max_episode_steps=100).episodes
+    assert [(each["env"], each.get("game_over")) for each in episodes] == [(0, None), (1, 1), (2, 1)] * 2
+    episodes = rollout_of([partial(Nim, 2)], 0, 4, lambda *_: [0, 0], max_episode_steps=100).episodes
+    assert [(each.get("game_over"), each.get("cut")) for each in episodes] == [(1, None)] * 4
