@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find asyncrl -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: run test test-gpu lint bench bench-learn bench-scores bench-atari bench-gpu docs soak dist-check clean
+.PHONY: run check test test-gpu lint bench bench-learn bench-scores bench-atari bench-gpu docs soak dist-check clean
 
 run: $(VENV)/built
 	$(BIN)/asyncrl run CartPole-v1 --target-return 475
+
+# For the inner loop: lint, types, and the tests that start no training.
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m quick
 
 test: $(VENV)/built $(VENV)/with-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

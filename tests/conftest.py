@@ -1,8 +1,12 @@
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from support import descendants, has_gpu, named_segments, wait_until
+
+# These files start no training. `make check` runs them.
+QUICK = "api flat_optimizer kernel layers losses nets replay returns settings"
 
 # No shrinking: examples start processes, so it would take minutes.
 settings.register_profile(
@@ -15,17 +19,24 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins takes the core of the other test process.
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind():
+def nothing_left_behind(request):
     before = named_segments()
     yield
+    if request.node.get_closest_marker("quick"):
+        return
     assert descendants(os.getpid()) == []
     wait_until(lambda: named_segments() <= before, 2)  # a test in the other process may be making one
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Everything is imported by now, and a collection need not walk through torch again.
     for item in items:
+        if item.path.stem.removeprefix("test_") in QUICK.split():
+            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and torch sees none"))

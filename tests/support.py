@@ -1,18 +1,25 @@
 """Looking at processes, and running the command line."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TOYS = ROOT / "tests" / "toys.py"
+# Importing torch takes longer than most commands do, so they are forked from a server that has imported it once.
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["asyncrl.cli.launch", "torch._dynamo"])
 
 
 def processes():
@@ -25,12 +32,12 @@ def processes():
 
 
 def descendants(root):
-    """Python's resource tracker is left out: it lasts as long as the interpreter."""
+    """Python's resource tracker and its fork server are left out, since they last as long as the interpreter."""
     table = [(pid, parent) for pid, parent, _, command in processes() if b"resource_tracker" not in command]
     found = [root]
     for ancestor in found:
         found += [pid for pid, parent in table if parent == ancestor]
-    return found[1:]
+    return [pid for pid in found[1:] if pid != forkserver._forkserver._forkserver_pid]
 
 
 def in_session(leader):
@@ -61,12 +68,65 @@ def default_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
+def _run_program(args, module, cwd, outputs):
+    os.setsid()
+    default_signals()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.chdir(cwd)
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY), number)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = [module, *args] if module else args
+    if module:
+        runpy.run_module(module, run_name="__main__")
+    else:
+        sys.path.insert(0, str(Path(args[0]).parent))
+        runpy.run_path(args[0], run_name="__main__")
+
+
+class Forked:
+    """Runs a module or a script as `subprocess.Popen` would, but in a child of the fork server."""
+
+    def __init__(self, args, module, cwd=None):
+        self.files = [tempfile.NamedTemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        names = [file.name for file in self.files]
+        self.process = SERVER.Process(target=_run_program, args=(args, module, cwd or os.getcwd(), names))
+        self.process.start()
+        self.pid = self.process.pid
+        self.returncode = None
+
+    def wait(self, timeout=None):
+        wait_until(lambda: self.process.exitcode is not None, timeout or 30)
+        self.returncode = self.process.exitcode
+
+    def communicate(self, timeout):
+        self.wait(timeout)
+        return tuple(file.read() for file in self.files)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.wait()
+        self.process.close()
+        for file in self.files:
+            file.close()
+
+
 @contextmanager
-def launched(*args, module="asyncrl", **options):
-    """A command in a session of its own, which must be empty soon after the command ends."""
-    command = [sys.executable, *(["-m", module] if module else []), *map(str, args)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, preexec_fn=default_signals, **pipes, **options) as process:
+def launched(*args, module="asyncrl", fresh=False, **options):
+    """Runs a command in a session of its own, which must be empty soon after the command ends.
+
+    Python's own `-c`, other modules and a `fresh` command get a new interpreter.
+    """
+    args = list(map(str, args))
+    if fresh or args[0] == "-c" or module not in ("asyncrl", None):
+        command = [sys.executable, *(["-m", module] if module else []), *args]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, start_new_session=True, preexec_fn=default_signals, **pipes, **options)
+    else:
+        process = Forked(args, module, **options)
+    with process:
         try:
             yield process
             process.wait(30)

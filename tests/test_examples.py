@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, python, succeed
+from support import ROOT, succeed
 
 # The range of the last number that each example prints. inventory.py and td3.py have tests of their own.
 EXPECTED = {
@@ -30,7 +30,8 @@ def test_example(name):
 )
 def test_a_pages_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert python("\n".join([*blocks, "print('done')"]), cwd=tmp_path).endswith("done\n")
+    (tmp_path / "page.py").write_text("\n".join([*blocks, "print('done')"]))
+    assert succeed(tmp_path / "page.py", module=None, cwd=tmp_path).endswith("done\n")
 
 
 def test_every_link_leads_somewhere():

@@ -18,8 +18,8 @@ import asyncrl
 from asyncrl.core.host import alive
 from asyncrl.runs.metrics import read_metrics
 
-pytestmark = pytest.mark.parametrize("algo", ["a3c", "ppo"])
-SMALL = {"num_envs": 4, "rollout": 8, "log_seconds": 0}
+pytestmark = [pytest.mark.parametrize("algo", ["a3c", "ppo"]), pytest.mark.filterwarnings("ignore:the setting")]
+SMALL = {"num_envs": 4, "rollout": 8, "log_seconds": 0, "hidden": 8, "epochs": 1, "minibatches": 1}
 
 
 def assert_finite_checkpoint(folder):
@@ -203,7 +203,7 @@ def test_a_checkpoint_that_is_not_finite_never_replaces_a_good_one(tmp_path, alg
 @pytest.mark.parametrize("stage", ["importing", "building envs"])
 def test_ctrl_c_at_start_up(tmp_path, algo, stage):
     env = "tests/toys.py:Faulty", "--env-arg=fault=hang", "--env-arg=place=init", f"--env-arg=once={tmp_path}/once"
-    with launched("run", *env, "--algo", algo) as process:
+    with launched("run", *env, "--algo", algo, fresh=stage == "importing") as process:
         if stage == "importing":
             wait_until(lambda: "libtorch" in open(f"/proc/{process.pid}/maps").read())  # noqa: SIM115
         else:

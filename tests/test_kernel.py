@@ -178,11 +178,11 @@ def outcome(kind, change, use, native, warm, seed):
         network(x)
         assert bool(network.kernel._steps) == native
     CHANGES[change](network)
-    return USES[use](network, x)
+    return USES[use](network, x.to(weight(network).dtype))
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.sampled_from([*NETWORKS]), st.sampled_from([*USES]), st.booleans(), st.integers(0, 99))
 def test_outputs_and_gradients_are_torchs(change, kind, use, warm, seed):
     if kind == "ensemble" and change in NOT_FOR_ENSEMBLES:

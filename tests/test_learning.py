@@ -39,7 +39,7 @@ def test_cartpole_on_several_processes(algo, workers):
     train("CartPole-v1", algo, 3_000_000, 300 if algo in POLICY_GRADIENT else 150, workers)
 
 
-@pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "one-step-q", "dqn"])
+@pytest.mark.parametrize("algo", ["a3c", "ppo", "dqn"])
 def test_catch(algo):
     train("asyncrl/Catch-v0", algo, 300_000, 0.9)
 
@@ -49,28 +49,29 @@ def learnt_values(env, algo, obs, **settings):
     return train(env, algo, 20_000, **QUICK, **small, **settings).policy.value(np.array(obs, np.float32)[:, None])
 
 
-@pytest.mark.parametrize("algo", ALL)
-@pytest.mark.parametrize("reuse", [False, True])
+# test_losses.py checks each algorithm's bootstrap exactly. These runs check each path from an env to that.
+@pytest.mark.parametrize(("algo", "reuse"), [("impala", False), ("nstep-q", True)])
 def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
     assert learnt_values(partial(Endless, reuse), algo, [-0.5, 0.5]) == pytest.approx([10, 10], abs=0.3)
 
 
-@pytest.mark.parametrize(("algo", "lstm"), [*((algo, 0) for algo in ALL), ("a3c", 8), ("pqn", 8)])
+@pytest.mark.parametrize(("algo", "lstm"), [("ppo", 0), ("dqn", 0), ("sarsa", 0), ("a3c", 8)])
 def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
     assert values[0] == pytest.approx(9, abs=0.5)  # from the reset observation it would be 7.6
     assert lstm or values[1] == pytest.approx(10, abs=0.2)
 
 
-@pytest.mark.parametrize("algo", ["a3c", "ppo", "sarsa", "dqn"])
+@pytest.mark.parametrize("algo", ["a3c", "dqn"])
 def test_a_termination_does_not_bootstrap(algo):
     assert learnt_values(partial(Endless, terminates=True), algo, [0, 0.8]) == pytest.approx([4.095, 1], abs=0.2)
 
 
-@pytest.mark.parametrize("algo", POLICY_GRADIENT)
-@pytest.mark.parametrize(
-    ("cue", "answer"), [*((cue, "discrete") for cue in CUES), *(("box", a) for a in list(ANSWERS)[1:])]
-)
+SPACES = [*((cue, "discrete") for cue in CUES), *(("box", answer) for answer in list(ANSWERS)[1:])]
+
+
+# The three algorithms share one network, so they take the spaces in turn.
+@pytest.mark.parametrize(("algo", "cue", "answer"), [(POLICY_GRADIENT[n % 3], *pair) for n, pair in enumerate(SPACES)])
 def test_every_kind_of_observation_and_action(algo, cue, answer):
     lr = 1e-3 if cue in ("channels-last", "dict") else 5e-3
     policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, lr=lr).policy

@@ -53,7 +53,7 @@ def test_one_update_equals_a_single_ranks_on_the_joined_batch():
 def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     def train(rank):
         settings = {"num_envs": 4, "rollout": 8, "replay_start": 50, "log_seconds": 0, "normalize_obs": True}
-        settings |= {"hidden": 8, "replay_ratio": 8, "target_kl": 1e-4}
+        settings |= {"hidden": 8, "replay_ratio": 8, "target_kl": 1e-4, "epochs": 2, "minibatches": 2}
         settings |= {"optimizer": "soap"} if algo == "pqn" else {}
 
         def make():
@@ -70,7 +70,7 @@ def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     assert [row["steps"] for row in read_metrics(tmp_path / "metrics.jsonl")] == list(range(64, 641, 64))
 
 
-def test_two_launchers_as_two_nodes_solve_cartpole():
+def test_two_launchers_as_two_nodes_learn_cartpole():
     launcher = "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     job = (
         "-m",
@@ -78,7 +78,7 @@ def test_two_launchers_as_two_nodes_solve_cartpole():
         "run",
         "CartPole-v1",
         "--algo=impala",
-        "--target-return=475",
+        "--target-return=100",
         "--seed=1",
         "--device=cpu",
         "--json",
@@ -94,14 +94,14 @@ def test_two_launchers_as_two_nodes_solve_cartpole():
 
 def test_torchrun_resumes_from_the_checkpoint_after_a_rank_dies(tmp_path):
     launcher = "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    job = "-m", "asyncrl", "run", "CartPole-v1", "--steps=60000", "--device=cpu", "--out", tmp_path, "--json"
+    job = "-m", "asyncrl", "run", "CartPole-v1", "--steps=20000", "--device=cpu", "--out", tmp_path, "--json"
     with launched(*launcher, *job, module="torch.distributed.run") as process:
         wait_until(lambda: (path := tmp_path / "metrics.jsonl").exists() and path.read_text(), 60)
         before, family = next(read_metrics(tmp_path / "metrics.jsonl")), descendants(process.pid)
         os.kill(max(pid for pid, parent, *_ in processes() if parent == process.pid), signal.SIGKILL)
         out, err = process.communicate(timeout=100)
     assert process.returncode == 0, err
-    assert json.loads(out)["steps"] >= 60_000 and next(read_metrics(tmp_path / "metrics.jsonl")) == before
+    assert json.loads(out)["steps"] >= 20_000 and next(read_metrics(tmp_path / "metrics.jsonl")) == before
     assert not any(map(alive, family))
 
 

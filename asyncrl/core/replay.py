@@ -66,16 +66,16 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
     """A replay buffer in shared memory. It is divided into streams, each one env's steps in order, with one writer.
 
     Args:
-        capacity: the number of rows, split equally among the streams. A transition takes one row, and each episode
-            takes `stack` more. When a stream is full, its oldest rows are overwritten.
-        obs: the (shape, dtype) of an observation, or a dict of such pairs.
-        action: the (shape, dtype) of an action, or a dict of such pairs.
-        streams: the number of streams, which is usually the number of envs.
-        stack: the number of frames stacked on an observation's first axis. Each frame is then stored only once.
-        n_step: how many rewards a sample's return sums. A transition can be sampled once they have all arrived.
-        gamma: the discount factor of that return.
-        alpha: the exponent of prioritised replay, which samples in proportion to priority^alpha. 0 is uniform.
-        seed: seeds this process's sampling. Every other process that samples gets a generator of its own.
+        capacity: This is the number of rows, split equally among the streams. A transition takes one row, and each
+            episode takes `stack` more. When a stream is full, its oldest rows are overwritten.
+        obs: This is the (shape, dtype) of an observation, or a dict of such pairs.
+        action: This is the (shape, dtype) of an action, or a dict of such pairs.
+        streams: This is the number of streams, which is usually the number of envs.
+        stack: This is the number of frames stacked on an observation's first axis. Each frame is then stored only once.
+        n_step: This is how many rewards a sample's return sums. A transition can be sampled once they have all arrived.
+        gamma: This is the discount factor of that return.
+        alpha: This is the exponent of prioritised replay, which samples in proportion to priority^alpha. 0 is uniform.
+        seed: This seeds this process's sampling. Every other process that samples gets a generator of its own.
     """
 
     _TO_COPY = "Use sample() for copies of its transitions"

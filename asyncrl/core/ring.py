@@ -26,9 +26,9 @@ class Ring(Shared[Lanes]):
     """A queue in shared memory that carries records, which are dicts of arrays, from producers to one consumer.
 
     Args:
-        fields: maps each name in a record to its (shape, dtype).
-        slots: how many unread records a producer may have before it must wait.
-        producers: the number of producers. Each writes to a lane of its own, whose records arrive in order.
+        fields: This maps each name in a record to its (shape, dtype).
+        slots: This is how many unread records a producer may have before it must wait.
+        producers: This is the number of producers. Each writes to a lane of its own, whose records arrive in order.
     """
 
     _TO_COPY = "Take its records out with get()"

@@ -31,12 +31,13 @@ class Workers:
     """Runs a function in supervised processes, each with one maths thread.
 
     Args:
-        fn: the function, which each process calls as `fn(rank, *args)`.
-        count: the number of processes. Their ranks run from 0 to `count - 1`.
-        args: further arguments, the same for every process. They may include shared objects, such as a Ring.
-        seed: makes the processes' seeds for `random`, numpy and torch repeatable. Each process gets a different one.
-        start: "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks unless
-            this process has used torch in a way that a fork does not survive.
+        fn: This is the function, which each process calls as `fn(rank, *args)`.
+        count: This is the number of processes. Their ranks run from 0 to `count - 1`.
+        args: These are further arguments, the same for every process. They may include shared objects, such as a Ring.
+        seed: This makes the processes' seeds for `random`, numpy and torch repeatable. Each process gets a different
+            one.
+        start: This is "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks
+            unless this process has used torch in a way that a fork does not survive.
     """
 
     def __init__(

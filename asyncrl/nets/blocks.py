@@ -35,8 +35,9 @@ class Conv(nn.Conv2d):
         self.channels_first = channels_first
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last) if self.channels_first else x.permute(0, 3, 1, 2)
-        return super().forward(x).permute(0, 2, 3, 1)
+        if self.channels_first:
+            x = x.permute(0, 2, 3, 1).contiguous()
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 def stacked_mlps(activation: Callable[[Tensor], Tensor], x: Tensor, *params: Tensor) -> Tensor:

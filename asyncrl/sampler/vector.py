@@ -391,18 +391,20 @@ def make_vec(
     """Returns a gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
 
     Args:
-        env: a gymnasium or PettingZoo id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of
-            them with one for each env. Each agent of a PettingZoo game gets a row.
-        num_envs: the number of envs, or of PettingZoo games. The default is 1, or the length of a list.
-        workers: the number of processes. The default is one for each usable core; 0 steps the envs in this process.
-        batch_size: how many envs `recv` waits for. The default is all of them.
-        copy: whether to copy observations. If False they are views, valid until the next `step`, `reset` or `recv`.
-        autoreset_mode: when a finished env is reset, as in gymnasium. A batched env keeps its own mode, and a game
-            always resets in the same step.
-        env_kwargs: keyword arguments for `gymnasium.make` or for the factory.
-        pin: whether to bind each worker to one core.
-        stall_limit: the seconds that one call of an env may take. After that, a WorkerError shows the env's stack.
-        batched: whether each worker builds one gymnasium VectorEnv for its share of `num_envs`, as
+        env: This is a gymnasium or PettingZoo id, "module:Id", "module:factory", "file.py:factory", a factory, or a
+            list of them with one for each env. Each agent of a PettingZoo game gets a row.
+        num_envs: This is the number of envs, or of PettingZoo games. The default is 1, or the length of a list.
+        workers: This is the number of processes. The default is one for each usable core; 0 steps the envs in this
+            process.
+        batch_size: This is how many envs `recv` waits for. The default is all of them.
+        copy: Observations are copied if this is true. Otherwise they are views, valid until the next `step`, `reset` or
+            `recv`.
+        autoreset_mode: This says when a finished env is reset, as in gymnasium. A batched env keeps its own mode, and a
+            game always resets in the same step.
+        env_kwargs: These are keyword arguments for `gymnasium.make` or for the factory.
+        pin: If this is true, each worker is bound to one core.
+        stall_limit: One call of an env may take this many seconds. After that, a WorkerError shows the env's stack.
+        batched: If this is true, each worker builds one gymnasium VectorEnv for its share of `num_envs`, as
             `factory(num_envs=k)` or from the id's `vector_entry_point`.
     """
     factories = factories_for(env, num_envs, env_kwargs, batched)

@@ -215,18 +215,19 @@ def make_atari(
     """Returns a vector env of Atari games, with uint8 observations [stack, height, width] and unclipped rewards.
 
     Args:
-        env: any ale-py id, such as "ALE/Pong-v5".
-        size: the size of a resized frame, as the side of a square or as (height, width).
-        crop: the part of the screen to keep before resizing, as (top, bottom, left, right) in pixels.
-        stack: the number of frames in an observation. The oldest comes first.
-        frame_skip: the number of emulator frames that each action is repeated for. The last two are max-pooled.
-        noop_max: each game starts with a random number of no-op frames, from 1 to this. 0 turns them off.
-        sticky: the probability that a frame repeats the previous action. The default is the id's own.
-        fire_on_reset: whether to press FIRE at the start of each episode.
-        life_loss: whether a lost life terminates the episode. The next reset then carries on with the same game.
-            `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
-        env_kwargs: ale-py's own mode, difficulty, full_action_space, max_num_frames_per_episode or render_mode.
-        options: further arguments for `make_vec`, such as num_envs and workers.
+        env: This is any ale-py id, such as "ALE/Pong-v5".
+        size: This is the size of a resized frame, as the side of a square or as (height, width).
+        crop: This is the part of the screen to keep before resizing, as (top, bottom, left, right) in pixels.
+        stack: This is the number of frames in an observation. The oldest comes first.
+        frame_skip: This is the number of emulator frames that each action is repeated for. The last two are max-pooled.
+        noop_max: Each game starts with a random number of no-op frames, from 1 to this. 0 turns them off.
+        sticky: This is the probability that a frame repeats the previous action. The default is the id's own.
+        fire_on_reset: If this is true, FIRE is pressed at the start of each episode.
+        life_loss: If this is true, a lost life terminates the episode. The next reset then carries on with the same
+            game. `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
+        env_kwargs: These may be ale-py's own mode, difficulty, full_action_space, max_num_frames_per_episode or
+            render_mode.
+        options: These are further arguments for `make_vec`, such as num_envs and workers.
     """
     preprocessing = Preprocessing(size, crop, stack, frame_skip, noop_max, fire_on_reset, life_loss)
     return make_vec(atari_factory(env, env_kwargs, sticky=sticky, **vars(preprocessing)), **options)
