@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+from stepping import one_rollout
 
 from asyncrl import WorkerError, collect, make_vec
 from asyncrl.sampler.backends import Options
@@ -65,9 +66,9 @@ def test_a_lost_life_begins_an_episode_but_the_score_is_the_whole_games():
 def test_the_episode_limit_counts_a_whole_game_and_restarts_it():
     options = Options(info_last=("lives",), max_episode_steps=60)
     with closing(Pool([atari_factory("ALE/Breakout-v5", life_loss=True)], 0, options=options)) as pool:
-        collector = Collector(pool, 60, 1, record=False)
+        collector = Collector(pool, 60, 1)
         collector.resume(0)
-        rollout = collector.rollout(lambda *_: ([[1]], {}))
+        rollout = one_rollout(collector, lambda *_: [[1]])
         (episode,) = rollout.episodes
         assert (episode["length"], episode["cut"]) == (60, 1)
         assert episode["info/lives"] == 5 - rollout.terminated.sum() < 5 == pool.call("ale")[0].lives()

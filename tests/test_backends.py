@@ -14,11 +14,12 @@ from gymnasium.vector import SyncVectorEnv
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, wrappers
 from pettingzoo.utils.conversions import aec_to_parallel, parallel_to_aec, turn_based_aec_to_parallel
+from stepping import one_rollout
 from toy_games import Counters, Nim, Relay
 
 from asyncrl import WorkerError, collect, make_vec
 from asyncrl.sampler.backends import Options
-from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.collect import Caller, Collector
 from asyncrl.sampler.factories import factory_for, find_spec
 from asyncrl.sampler.pool import Pool
 
@@ -54,7 +55,7 @@ def rollout_of(factories, workers, length, act, **options):
     with closing(Pool(factories, workers, options=Options(strict=True, **options))) as pool:
         collector = Collector(pool, length, 0.5, by_env=True)
         collector.resume(0)
-        return collector.rollout(lambda obs, columns, first, acting, t: ([act(*obs)], {}))
+        return one_rollout(collector, lambda obs, *_: [act(*obs)])
 
 
 def require_counters_transitions(rollout, obs, final_obs, start=0):
@@ -227,16 +228,18 @@ def test_a_game_as_a_vector_env_says_who_is_there():
 def test_a_turn_holds_until_its_outcome_which_gets_the_rewards_since_the_move(mask_in):
     """The heap goes 4, 2, 1, 0: the first player takes two stones, and then each takes one."""
 
-    def act(obs, columns, first, acting, t):
-        seen.append((acting.tolist(), obs[-2].tolist(), obs[-1].tolist()))
-        return [np.where(acting, obs[-2] == 4, 1)], {"heap": np.where(acting, obs[-2], -1)}
+    def act(obs, slots, first):
+        seen.append((np.isin([0, 1], slots).tolist(), pool.obs[-2].tolist(), pool.obs[-1].tolist()))
+        heap = pool.obs[-2][slots]
+        return (heap == 4).astype(int), {"heap": heap}
 
     seen = []
     with closing(Pool([partial(Nim, 4, 0.125, mask_in)], 0, options=Options(strict=True))) as pool:
         assert (pool.mask, pool.size, pool.can_be_absent) == (f"{mask_in}:action_mask", 2, True)
         collector = Collector(pool, 1, 0.5)
         collector.resume(0)
-        rollouts = [collector.rollout(act) for _ in range(4)]
+        caller = Caller(collector, act, stateful=True, copy=True)
+        rollouts = [caller.rollout() for _ in range(4)]
 
     def over_time(read):
         return [read(rollout)[0].tolist() for rollout in rollouts]
@@ -251,7 +254,7 @@ def test_a_turn_holds_until_its_outcome_which_gets_the_rewards_since_the_move(ma
     assert over_time(lambda rollout: rollout.first) == [[1, 1], [1, 1], [0, 1], [1, 1]]
     assert over_time(lambda rollout: rollout.rewards) == [[0, 0], [0.125, 0], [1, 0.25 + 0.125 - 1], [0, 0]]
     assert over_time(lambda rollout: rollout.terminated) == [[0, 0], [0, 0], [1, 1], [0, 0]]
-    assert over_time(lambda rollout: rollout.actions[0])[1:3] == [[1, 0], [0, 0]]
+    assert over_time(lambda rollout: rollout.actions)[1:3] == [[1, 0], [0, 0]]
     assert over_time(lambda rollout: rollout.extras["heap"])[1:3] == [[4, 2], [1, 2]]
     assert rollouts[2].episodes == [{"return": 1.125, "length": 2, "env": 0}, {"return": -0.625, "length": 1, "env": 1}]
 

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stepping import one_rollout
 
 from asyncrl import WorkerError, make_vec
 from asyncrl.sampler.backends import Options
@@ -45,7 +46,7 @@ def play(factory, length=1, **options):
     with closing(Pool([factory], 0, options=Options(strict=True, **options))) as pool:
         collector = Collector(pool, length, 1)
         collector.resume(0)
-        return collector.rollout(lambda *_: ([np.zeros((1, *leaf.shape)) for leaf in pool.action_space.leaves], {}))
+        return one_rollout(collector, lambda *_: [np.zeros((1, *leaf.shape)) for leaf in pool.action_space.leaves])
 
 
 @pytest.mark.parametrize("ending", [False, True])
@@ -140,26 +141,26 @@ def test_a_replaced_worker_restarts_the_rollout_and_keeps_its_attributes(found_b
         calls.append((t, columns.start, columns.stop, first.tolist()))
         if found_by == "rollout" and len(calls) == 3:
             os.kill(pids[-1], signal.SIGKILL)
-        return [np.zeros(2, int)], {}
+        return [np.zeros(2, int)]
 
     calls, errors = [], []
     with closing(Pool([Scripted] * 4, 2, on_worker_error=errors.append)) as pool:
         pool.set_attr("level", [1, 2, 3, 4])
-        collector = Collector(pool, 2, 1, record=False)
+        collector = Collector(pool, 2, 1)
         collector.resume(0)
         pids = pool.call("pid")
         if found_by == "call":
-            collector.rollout(act)
+            one_rollout(collector, act)
             os.kill(pids[-1], signal.SIGKILL)
             assert pool.call("pid")[-1] != pids[-1]
-        rollout = collector.rollout(act)
+        rollout = one_rollout(collector, act)
         assert pool.call("level") == (1, 2, 3, 4)
     assert [error.rank for error in errors] == [1]
     assert pool.waited > 0
     with pytest.raises(ValueError, match="closed"):
         pool.call("level")
     assert calls[-4:] == [(t, start, start + 2, [False, t == 0]) for t in (0, 1) for start in (0, 2)]
-    assert (rollout.obs, rollout.actions, rollout.rewards.sum()) == ([], [], 8)
+    assert rollout.rewards.sum() == 8
 
 
 @pytest.mark.parametrize("place", ["__init__", "step", "pid"])
@@ -172,7 +173,7 @@ def test_on_wait_can_end_any_wait(place):
     deadline = time.monotonic() + 0.3
     with pytest.raises(TimeoutError), closing(Pool([stuck], 1, on_wait=on_wait)) as pool:
         pool.call("pid")
-        Collector(pool, 1, 1).rollout(lambda *_: ([[0]], {}))
+        one_rollout(Collector(pool, 1, 1), lambda *_: [[0]])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
