@@ -1,6 +1,7 @@
 """RMSProp, Adam and SOAP over one flat block of weights: shared in Hogwild mode, and averaged across ranks."""
 
 import math
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from asyncrl.core import _coptim
 from asyncrl.learning import soap
 from asyncrl.learning.device import Placement, relocate
+from asyncrl.nets.watch import Watch
 from asyncrl.settings.schema import OptimizerConfig
 
 ALPHA = 0.99  # RMSProp's mean square decays by this.
@@ -28,9 +30,12 @@ class Optimizer:
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
         self.flatten(torch.device("cpu"))
 
-    def parameters(self) -> list[Tensor]:
+    def _all_parameters(self) -> list[Tensor]:
         groups = (each.parameters() if isinstance(each, nn.Module) else [each] for each in self._sources)
-        return list(dict.fromkeys(param for group in groups for param in group if param.requires_grad))
+        return list(dict.fromkeys(param for group in groups for param in group))
+
+    def parameters(self) -> list[Tensor]:
+        return [param for param in self._all_parameters() if param.requires_grad]
 
     def flatten(self, place: torch.device) -> None:
         """Makes each parameter and its gradient a view into one flat tensor on `place`, and starts the moments at 0."""
@@ -42,11 +47,13 @@ class Optimizer:
         self.weights = torch.zeros(sum(sizes), device=place)
         self._grads = torch.zeros_like(self.weights)
         self.master = self.weights  # The updates go here. `share` replaces it.
-        for param, weight, grad in zip(self._params, self.weights.split(sizes), self._grads.split(sizes), strict=True):
-            if param.dtype != torch.float32:
-                raise ValueError(f"an optimizer needs float32 parameters, and one is {param.dtype}")
-            param.data = relocate(param, weight).copy_(param.detach())
-            param.grad = relocate(param, grad)
+        self._pulled: Tensor | None = None
+        self._spans = [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]
+        self._views = [
+            (relocate(param, self.weights[span]), relocate(param, self._grads[span]))
+            for param, span in zip(self._params, self._spans, strict=True)
+        ]
+        self._bind()
         self.state = {"updates": torch.tensor(0, device=place), "square": torch.zeros_like(self.weights)}
         if config.optimizer != "rmsprop":
             self.state["mean"] = torch.zeros_like(self.weights)
@@ -57,17 +64,52 @@ class Optimizer:
         decays = [torch.full((param.numel(),), config.weight_decay * (param.ndim > 1)) for param in self._params]
         self._decay = torch.cat(decays).to(place) if config.weight_decay else None
 
-    def share(self, master: Tensor) -> None:
+    def _bind(self) -> None:
+        for param, (weight, grad) in zip(self._params, self._views, strict=True):
+            if param.dtype != torch.float32:
+                raise ValueError(f"an optimizer needs float32 parameters, and one is {param.dtype}")
+            param.data = weight.copy_(param.detach().clone())
+            param.grad = grad
+        self._left_out = list(set(self._all_parameters()) - set(self._params))
+        self._watch = Watch((each for each in self._sources if isinstance(each, nn.Module)), self._params)
+
+    def _follow_changes(self) -> None:
+        """Takes in whatever the algorithm has done to the parameters since the last step."""
+        if self._watch.changed() or any(param.requires_grad for param in self._left_out):
+            still_there, known = set(self._all_parameters()), set(self._params)
+            newcomers = [param for param in self.parameters() if param not in known]
+            params = [old if old in still_there or not newcomers else newcomers.pop(0) for old in self._params]
+            shapes = [param.shape for param in params if param in still_there]
+            if newcomers or shapes != [weight.shape for weight, _ in self._views]:
+                raise ValueError(
+                    "an optimizer's parameters have changed since the algorithm was built: one was added, removed, "
+                    "resized or unfrozen. Give it all of them in the constructor, and freeze those that start later "
+                    "in learn."
+                )
+            self._params = params
+            self._bind()
+        for param, (_, grad) in zip(self._params, self._views, strict=True):
+            if param.grad is not grad:  # A module's `zero_grad` drops the view.
+                param.grad = grad
+        if self._pulled is not None and not torch.equal(self.weights, self._pulled):
+            written = self.weights != self._pulled
+            self.master[written] = self.weights[written]
+
+    def share(self, master: Tensor, *, expect_writes: bool) -> None:
         """Sends the updates to Hogwild's shared block, and keeps the parameters as a private copy of it.
 
-        Autograd would not notice another process writing a weight between the forward and the backward pass.
+        Autograd would not notice another process writing a weight between the forward and the backward pass. With
+        `expect_writes`, each step first looks for what the algorithm itself has written into the private copy.
         """
         self.master = master
+        self._pulled = torch.empty_like(master) if expect_writes else None
         self.pull()
 
     def pull(self) -> None:
         if self.master is not self.weights:
             self.weights.copy_(self.master)
+            if self._pulled is not None:
+                self._pulled.copy_(self.weights)
 
     def refresh(self, updates: int) -> None:
         """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
@@ -91,10 +133,18 @@ class Optimizer:
         Args:
             loss: The update lowers this scalar.
         """
+        self._follow_changes()
         self._grads.zero_()
-        loss.backward(inputs=self._params)
+        loss.backward(inputs=[param for param in self._params if param.requires_grad])
         self._peers.average(self._grads)
-        return torch.scalar_tensor(self._native_step()) if self._native else self._tensor_step()
+        # Momentum and weight decay would still move a parameter that has been frozen.
+        pairs = zip(self._params, self._spans, strict=True)
+        frozen = [(span, self.master[span].clone()) for param, span in pairs if not param.requires_grad]
+        norm = torch.scalar_tensor(self._native_step()) if self._native else self._tensor_step()
+        for span, values in frozen:
+            self.master[span] = values
+        self.pull()
+        return norm
 
     def _native_step(self) -> float:
         config, state = self._config, self.state
@@ -125,7 +175,6 @@ class Optimizer:
             )
         if self._soap:
             self.master += self._soap.project_back()
-        self.pull()
         return norm
 
     @torch.no_grad()

@@ -27,8 +27,9 @@ class Watch:
         self._dicts = [*registries, *(each for module in self._modules for each in (vars(module), *hooks_of(module)))]
         self._lengths = list(map(len, self._dicts))
         self._tensors = list(tensors)
-        self._aliases = [tensor.detach() for tensor in self._tensors]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._strides = list(map(Tensor.stride, self._tensors))
+        self._sizes = list(map(Tensor.size, self._tensors))
 
     def changed(self) -> bool:
         return not (
@@ -36,5 +37,6 @@ class Watch:
             and list(map(type, self._modules)) == self._types
             and all(map(is_, chain(*self._views), self._members))
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
+            and list(map(Tensor.stride, self._tensors)) == self._strides
+            and list(map(Tensor.size, self._tensors)) == self._sizes
         )

@@ -52,14 +52,14 @@ class SharedState:
     def _view(self, name: str, tensor: Tensor) -> Tensor:
         return relocate(tensor, torch.from_numpy(self.arrays[name]).view(tensor.dtype))
 
-    def attach(self, agent: Algorithm) -> None:
+    def attach(self, agent: Algorithm, own_code: bool) -> None:
         for name, tensor in self._shared(agent):
             tensor.data = self._view(name, tensor)
         for index, optimizer in enumerate(agent.context.optimizers):
-            optimizer.share(self._view(f"{index}/weights", optimizer.weights))
+            optimizer.share(self._view(f"{index}/weights", optimizer.weights), expect_writes=own_code)
 
     def push(self, agent: Algorithm) -> None:
-        """Copies in each buffer that the user's model has replaced, instead of changing it in place."""
+        """Copies in each buffer that the user's code has replaced, instead of changing it in place."""
         for name, buffer in agent.named_buffers():
             if name in self.arrays and buffer.data_ptr() != self.arrays[name].ctypes.data:
                 self._view(name, buffer).copy_(buffer.detach())
@@ -100,7 +100,7 @@ def act_and_learn(setup: Setup, agent: Algorithm, shared: SharedState, pool: Poo
         episodes += rollout.episodes
         row_due = run.log_steps and context.every(run.log_steps)
         if not run.workers or row_due or time.monotonic() >= report_at or counters["steps"] >= run.steps:
-            if setup.model:
+            if setup.own_code:
                 shared.push(agent)
             yield learner.report(episodes)
             episodes = []
@@ -117,7 +117,7 @@ def _work(setup: Setup, shared: SharedState, worker: Worker) -> None:
     worker.cleanup.callback(pool.close)
     with host_state_restored():  # Every worker builds the same agent, and then explores with a seed of its own.
         agent = setup.build_agent(Peers(), worker=worker.rank, steps=int(shared.counters["steps"]))
-    shared.attach(agent)
+    shared.attach(agent, setup.own_code)
     try:
         for report in act_and_learn(setup, agent, shared, pool):
             worker.send(report)
@@ -204,7 +204,7 @@ class Hogwild:
         run = setup.run
         self.agent = agent
         shared = cleanup.enter_context(closing(SharedState(agent, setup.steps)))
-        shared.attach(agent)
+        shared.attach(agent, setup.own_code)
         self.envs: LearnerProcesses | Pool
         if run.workers:
             seed = setup.env_seed(0, setup.steps)

@@ -54,6 +54,11 @@ class Setup:
         """The run had taken this many steps before this call."""
         return self.resumed["monitor"]["steps"] if self.resumed else 0
 
+    @property
+    def own_code(self) -> bool:
+        """The algorithm or the model is the user's."""
+        return self.model is not None or not user_code.is_built_in(self.algorithm)
+
     def env_seed(self, slot: int, steps: int) -> int:
         """The seed moves with the step count, so a resumed run sees new episodes.
 

@@ -24,7 +24,6 @@ from asyncrl.train.agent import restore, snapshot
 from asyncrl.train.distributed import local_share
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
-from asyncrl.train.user_code import is_built_in
 
 
 class TimeUp(Exception):
@@ -96,8 +95,7 @@ class Trainer:
         place, reason = cuda.choose_device(self.config.device, weights, local_share().rank)
         if self.peers.rank == 0:
             print(f"asyncrl: training on {place} ({reason})", file=sys.stderr)
-        built_in = is_built_in(type(agent)) and setup.model is None
-        graphs = built_in if self.config.graphs == "auto" else self.config.graphs
+        graphs = not setup.own_code if self.config.graphs == "auto" else self.config.graphs
         seed = agent.context.placement.seed
         device = cuda.open_device(place, ring=self.envs.obs, bf16=self.config.bf16, graphs=graphs, seed=seed)
         if device is None:

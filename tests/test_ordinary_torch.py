@@ -1,0 +1,86 @@
+"""Ordinary torch means in an algorithm, or in a model, what it means anywhere, or is refused by name."""
+
+import copy
+import warnings
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from parts import algorithm, weights
+from torch import nn
+from torch.nn.utils import prune
+from toys import Counter, Quiz
+
+import asyncrl
+from asyncrl.algos import A3C, DQN, PPO
+
+pytestmark = pytest.mark.filterwarnings("ignore:the setting", "ignore::RuntimeWarning")
+SMALL = {"num_envs": 4, "rollout": 8, "hidden": 8, "epochs": 1, "minibatches": 1, "replay_start": 40, "batch_size": 16}
+
+
+def train(algo, env=Counter, steps=128, workers=0, settings=(), **options):
+    return asyncrl.run(env, algo=algo, steps=steps, workers=workers, seed=1, settings=SMALL | dict(settings), **options)
+
+
+def reload(policy):
+    policy.load_state_dict({name: 0.5 * x for name, x in policy.state_dict().items()}, assign=True)
+
+
+def replace_layer(policy):
+    layer = nn.Linear(64, 64)
+    nn.init.constant_(layer.weight, 0.01)
+    nn.init.zeros_(layer.bias)
+    policy.actor.layer1 = layer
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.Module.zero_grad,
+        lambda policy: policy.actor.layer0.requires_grad_(False),
+        lambda policy: setattr(policy.actor.layer0.weight, "data", policy.actor.layer0.weight.data * 2),
+        lambda policy: prune.l1_unstructured(policy.actor.layer0, "weight", 0.5),
+        reload,
+        replace_layer,
+    ],
+)
+def test_the_optimizer_follows_what_is_done_to_its_parameters(change):
+    made = algorithm("a3c", optimizer="adam", lr=0.01, eps=1e-4, max_norm=1e9, native=True)
+    twin, obs = copy.deepcopy(made.policy), [torch.randn(9, 3)]
+    adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-4)
+    for count in range(4):
+        if count == 2:
+            before = list(twin.parameters())
+            change(made.policy), change(twin)
+            gone = [old for old in before if old not in set(twin.parameters())]
+            for old, new in zip(gone, (new for new in twin.parameters() if new not in set(before)), strict=True):
+                adam.state[new] = adam.state[old]  # A parameter that replaces another takes over its moments.
+            adam.param_groups[0]["params"] = list(twin.parameters())
+        made.optimizer.step(made.policy.predict(obs)[0].square().mean())
+        adam.zero_grad()
+        twin.predict(obs)[0].square().mean().backward()
+        adam.step()
+    torch.testing.assert_close(weights(made.policy), weights(twin), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("change", ["unfreeze", "resize"])
+def test_a_parameter_that_the_optimizer_has_no_room_for_is_named(change):
+    made = algorithm("a3c", model=lambda space: nn.Linear(3, 3).requires_grad_(False))
+    if change == "unfreeze":
+        made.policy.requires_grad_()
+    else:
+        made.policy.actor.layer2 = nn.Linear(64, 5)
+    with pytest.raises(ValueError, match="parameters have changed since the algorithm was built"):
+        made.optimizer.step(made.policy.predict([torch.randn(9, 3)])[0].sum())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_write_to_the_weights_reaches_hogwilds_shared_ones(workers):
+    class Clipped(A3C):
+        def learn(self, rollout):
+            self.policy.actor.layer0.weight.data.clamp_(-0.01, 0.01)
+            return super().learn(rollout)
+
+    assert train(Clipped, workers=workers, settings={"lr": 0}).policy.actor.layer0.weight.abs().max() == 0.01
