@@ -84,3 +84,62 @@ def test_a_write_to_the_weights_reaches_hogwilds_shared_ones(workers):
             return super().learn(rollout)
 
     assert train(Clipped, workers=workers, settings={"lr": 0}).policy.actor.layer0.weight.abs().max() == 0.01
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a3c"])
+def test_each_policy_that_a_run_hands_out_is_a_copy_of_its_own(algo):
+    kept = []
+    result = train(algo, settings={"log_steps": 32}, callback=lambda row, run: kept.append(run.policy))
+    found = [tuple(weights(policy).tolist()) for policy in kept]
+    assert len(set(found)) >= 3 and found[-1] == tuple(weights(result.policy).tolist())
+    assert result.policy is not kept[-1]
+
+
+def test_a_copy_that_is_made_while_learning_stays_as_it_was():
+    class Anchored(PPO):
+        def learn(self, rollout):
+            copies.append(copy.deepcopy(self.policy))
+            with torch.no_grad():
+                outputs.append([each.predict([torch.ones(1, 2)])[0] for each in (copies[0], self.policy)])
+            yield from super().learn(rollout)
+
+    copies, outputs = [], []
+    train(Anchored)
+    assert torch.equal(outputs[0][0], outputs[-1][0]) and not torch.equal(*outputs[-1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "nstep-q"])
+@pytest.mark.parametrize(
+    "convert", [torch.jit.script, nn.utils.weight_norm, partial(prune.l1_unstructured, name="weight", amount=0.5)]
+)
+def test_a_model_that_deepcopy_cannot_take_as_it_is_trains_and_loads(tmp_path, algo, convert):
+    def model(space):
+        return convert(nn.Linear(2, 4))
+
+    still, trained = (train(algo, model=model, settings={"lr": lr}, out=tmp_path / str(lr)) for lr in (0, 0.01))
+    assert not torch.equal(weights(still.policy.encoder), weights(trained.policy.encoder))
+    loaded = asyncrl.load(tmp_path / "0.01", checkpoint="latest", model=model)
+    assert loaded.value(np.ones(2)) == trained.policy.value(np.ones(2))
+
+
+def test_a_target_whose_source_has_other_parameters_says_so():
+    class Late(DQN):
+        def __init__(self, config, context):
+            super().__init__(config, context)
+            prune.identity(self.policy.actor.layer0, "weight")
+
+    with pytest.raises(ValueError, match="layer0.weight.* make the target after"):
+        train(Late, settings={"target_steps": 1})
+
+
+def test_a_policy_that_changes_its_form_in_mid_run_is_refused_and_spoils_no_checkpoint(tmp_path):
+    class Pruning(A3C):
+        def learn(self, rollout):
+            if self.context.steps == 64:
+                prune.identity(self.policy.actor.layer0, "weight")
+            return super().learn(rollout)
+
+    with pytest.raises(ValueError, match=r"actor\.layer0\.weight .* in the constructor"):
+        train(Pruning, out=tmp_path)
+    assert asyncrl.load(tmp_path, checkpoint="latest", algo=Pruning).act(np.ones(2))[0] in range(3)

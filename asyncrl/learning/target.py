@@ -5,9 +5,18 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@torch.no_grad()
+def copy_of(module: Module, shared: Iterable[nn.Module] = ()) -> Module:
+    """This is `deepcopy`, which by itself fails on a pruned weight, and ties a scripted module's copy to autograd."""
+    memo: dict[int, object] = {id(each): each for each in shared}
+    attributes = (value for each in module.modules() for value in vars(each).values())
+    memo |= {id(x): x.detach().clone() for x in attributes if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(module, memo)
 
 
 class Target(nn.Module, Generic[Module]):
@@ -15,7 +24,7 @@ class Target(nn.Module, Generic[Module]):
 
     def __init__(self, source: Module, normalizers: Iterable[nn.Module]) -> None:
         super().__init__()
-        self.module = copy.deepcopy(source, {id(each): each for each in normalizers}).requires_grad_(False).eval()
+        self.module = copy_of(source, normalizers).requires_grad_(False).eval()
         self._source = (source,)  # The tuple keeps it from being registered as a part of this module.
 
     def forward(self, *args: Any) -> Any:
@@ -28,7 +37,10 @@ class Target(nn.Module, Generic[Module]):
         Args:
             tau: Each parameter moves this fraction of the way, so 1 copies it.
         """
-        torch._foreach_lerp_(list(self.module.parameters()), list(self._source[0].parameters()), tau)
+        copies, sources = dict(self.module.named_parameters()), dict(self._source[0].named_parameters())
+        if strays := copies.keys() ^ sources.keys():
+            raise ValueError(f"a target and its source differ in {min(strays)}: make the target after that change")
+        torch._foreach_lerp_(list(copies.values()), [sources[name] for name in copies], tau)
         for ours, theirs in zip(self.module.buffers(), self._source[0].buffers(), strict=True):
             if ours is not theirs:
                 ours.copy_(theirs)

@@ -46,7 +46,9 @@ class Recorder:
         self._logged_steps = self.metrics.steps
         self._logged_at = -math.inf
         self._saved_at = time.monotonic()
-        self._always_infinite = not_finite(state())  # An attention mask is one such buffer.
+        first = state()
+        self._always_infinite = not_finite(first)  # An attention mask is one such buffer.
+        self._policy_names = set(first["policy"])
         # The folder gets this with the first step, so a run that cannot start leaves nothing in the next one's way.
         self._opening = self._checkpoint() if folder else None
         if folder and (lost := lost_keys(header.settings["env_kwargs"])):
@@ -57,6 +59,8 @@ class Recorder:
         agent, header, steps = self.state(), self.header, self.metrics.steps
         if spoiled := not_finite(agent) - self._always_infinite:
             raise FloatingPointError(f"{min(spoiled)} is not finite at step {steps:,}, so it was not saved")
+        if strays := self._policy_names ^ set(agent["policy"]):
+            raise ValueError(f"the policy has gained or lost {min(strays)} by step {steps:,}, so it was not saved")
         return Checkpoint(
             settings=header.settings,
             spaces=(space_to_plain(header.spaces[0]), space_to_plain(header.spaces[1])),
@@ -115,14 +119,14 @@ class Recorder:
     def finish(self, failed: bool) -> Row | None:
         """Writes the last checkpoint, and returns the last row if it is new.
 
-        If the run has `failed`, weights that are not finite are only reported, so as not to hide the first error.
+        If the run has `failed`, weights that cannot be saved are only reported, so as not to hide the first error.
         """
         try:
             try:
                 return self._log(True)
             finally:
                 self._save()
-        except FloatingPointError as error:
+        except (FloatingPointError, ValueError) as error:
             if not failed:
                 raise
             print(f"asyncrl: {error}", file=sys.stderr)

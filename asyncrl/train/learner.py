@@ -13,6 +13,7 @@ from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats, StatsBuffer
+from asyncrl.nets.watch import Watch
 from asyncrl.runs.metrics import Episode, Report
 from asyncrl.train.actor import Actor
 
@@ -43,6 +44,8 @@ class Learner:
         self._peaks: dict[str, int] = {}
         self._follows = False
         self._rewarded = False
+        self._policy_names = set(algorithm.policy.state_dict())
+        self._watch = Watch([algorithm], ())
         # Having freed one block this large, glibc keeps a batch's memory instead of faulting it in at every update.
         np.empty(31 << 20, np.uint8)
 
@@ -82,6 +85,7 @@ class Learner:
     def _learn(self, batch: Batch, acting_versions: list[int]) -> Iterator[Stats]:
         result = self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
+        self._check_policy()
         if self.context.replays:
             self.stats.add({"replay_ratio": self.context.replays[0].ratio()})
             return
@@ -89,6 +93,15 @@ class Learner:
         lags = [self._version - 1 - version for version in acting_versions]
         self.stats.add({"lag": sum(lags) / len(lags)})
         self._peaks["max_lag"] = max(lags[0], self._peaks.get("max_lag", 0))
+
+    def _check_policy(self) -> None:
+        if self._watch.changed():
+            self._watch = Watch([self.algorithm], ())
+            if strays := self._policy_names ^ set(self.algorithm.policy.state_dict()):
+                raise ValueError(
+                    f"the policy's {min(strays)} was added or removed during training, so no checkpoint could be "
+                    "loaded again. Prune, parametrize or add layers in the constructor."
+                )
 
     def update_during(self, t: int) -> None:
         """Makes the share of the updates that is due while the envs take step t of the next rollout."""

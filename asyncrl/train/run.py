@@ -1,6 +1,5 @@
 """`asyncrl.run`: resolve the settings, build the agent, train, and record."""
 
-import copy
 import hashlib
 import inspect
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.signals import Signals
+from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import checkpoint, toml
@@ -71,7 +71,7 @@ class Run:
     """
 
     def __init__(self, agent: Algorithm) -> None:
-        self._policy = copy.deepcopy(agent.policy).eval()
+        self._policy = copy_of(agent.policy).eval()
         use_kernel(self._policy, False)
         self._last_state = snapshot(agent)
         self._mode: Trainer | Hogwild | None = None
@@ -95,9 +95,10 @@ class Run:
 
     @property
     def policy(self) -> Policy:
-        """This is a copy of the policy with the newest weights, on the CPU."""
-        self._policy.load_state_dict(self._state()["policy"])
-        return self._policy
+        """This is a new copy of the policy with the newest weights, on the CPU."""
+        policy = copy_of(self._policy)
+        policy.load_state_dict(self._state()["policy"])
+        return policy
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute of each, and returns the results.
