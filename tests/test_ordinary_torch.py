@@ -143,3 +143,22 @@ def test_a_policy_that_changes_its_form_in_mid_run_is_refused_and_spoils_no_chec
     with pytest.raises(ValueError, match=r"actor\.layer0\.weight .* in the constructor"):
         train(Pruning, out=tmp_path)
     assert asyncrl.load(tmp_path, checkpoint="latest", algo=Pruning).act(np.ones(2))[0] in range(3)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a3c", "dqn"])
+def test_what_a_model_has_put_in_evaluation_mode_stays_there(algo):
+    def model(space):
+        return nn.Sequential(nn.BatchNorm1d(2).eval(), nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    frozen, _, learning = train(algo, model=model).policy.encoder.model
+    assert frozen.num_batches_tracked == 0 and frozen.running_var.tolist() == [1, 1]
+    assert 0 < learning.num_batches_tracked < 60  # It has seen the updates' batches, and none of the actor's.
+
+
+def test_an_algorithm_can_freeze_its_model_later():
+    class Freezing(A3C):
+        def learn(self, rollout):
+            self.policy.encoder.model.train(self.context.steps <= 64)
+            return super().learn(rollout)
+
+    assert train(Freezing, model=lambda space: nn.BatchNorm1d(2)).policy.encoder.model.num_batches_tracked == 2

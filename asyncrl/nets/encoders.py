@@ -56,13 +56,14 @@ class Encoder(nn.Module):
         self.inputs = nn.ModuleList(inputs)
         self.cnns = nn.ModuleDict({str(index): cnn for index, cnn in enumerate(cnns) if cnn})
         self.model = model
+        self._tracked = self._in_training_mode()
         with torch.no_grad():
             blank = [np.full((2, *leaf.shape), 0.0 if leaf.kind == "Box" else leaf.low) for leaf in space.leaves]
             self.size: int = self([torch.from_numpy(x) for x in blank]).shape[1]
 
     def forward(self, obs: Obs) -> Tensor:
         if self.model is not None:
-            return self._through_model(self.model, obs, self.training and torch.is_grad_enabled())
+            return self._through_model(self.model, obs, [] if torch.is_grad_enabled() else self._in_training_mode())
         parts, cnns = [], self.cnns
         for index, to_floats in enumerate(self.inputs):
             x = to_floats(obs[index])
@@ -72,20 +73,28 @@ class Encoder(nn.Module):
             parts.append(x)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _through_model(self, model: nn.Module, obs: Obs, training: bool) -> Tensor:
+    def _in_training_mode(self) -> list[nn.Module]:
+        return [] if self.model is None else [each for each in self.model.modules() if getattr(each, "training", False)]
+
+    def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:
+        """The `switched` modules are in their other mode for this pass only, so a mode that the user has set lasts."""
         values = [
             (x.long() if isinstance(to_floats, OneHot) else to_floats(x)).reshape(-1, *leaf.shape)
             for leaf, to_floats, x in zip(self.space.leaves, self.inputs, obs, strict=False)
         ]
-        if model.training != training:
-            model.train(training)
-        features = model(self.space.nest(values))
+        for module in switched:
+            module.training = not module.training
+        try:
+            features = model(self.space.nest(values))
+        finally:
+            for module in switched:
+                module.training = not module.training
         if not isinstance(features, Tensor) or features.ndim != 2 or features.shape[0] != values[0].shape[0]:
             raise ValueError(f"the model must return a [batch, features] tensor, got {getattr(features, 'shape', '')}")
         return features.float()
 
     @torch.no_grad()
     def track(self, obs: Obs) -> None:
-        """Updates the running statistics of the user's model, such as a BatchNorm's, and nothing else."""
+        """Updates running statistics, such as a BatchNorm's, in the parts of the model that came in training mode."""
         if self.model is not None and any(True for _ in self.model.buffers()):
-            self._through_model(self.model, obs, training=True)
+            self._through_model(self.model, obs, [module for module in self._tracked if not module.training])
