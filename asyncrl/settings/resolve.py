@@ -107,7 +107,9 @@ def resolve(
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
     _refuse_conflicts(algorithm, values, facts)
-    return Resolved(values, "the run's own" if resumed else reason, _guesses(values, facts))
+    return Resolved(
+        values, "the run's own" if resumed else reason, _guesses(values, facts) + _token_warnings(values, given, facts)
+    )
 
 
 def _with_checkpoint(
@@ -174,6 +176,17 @@ def _guesses(values: Settings, facts: Facts) -> list[str]:
         "taken for them. Set channels to first or last."
         for leaf in volumes
         if leaf.shape[1] >= LEAST_SIDE and not guess_channels(leaf.shape)
+    ]
+
+
+def _token_warnings(values: Settings, given: Settings, facts: Facts) -> list[str]:
+    if not (facts.spaces and facts.own_model and values["normalize_obs"]) or "normalize_obs" in given:
+        return []
+    return [
+        f"obs{leaf.label} holds whole numbers, and your model gets them standardised. If they are ids, as for an "
+        "embedding, set normalize_obs=false or declare them as MultiDiscrete."
+        for leaf in facts.spaces[0].leaves
+        if leaf.kind == "Box" and leaf.dtype.kind in "iu" and not (leaf.dtype == "uint8" and image_of(leaf, "auto"))
     ]
 
 
