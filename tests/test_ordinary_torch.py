@@ -182,3 +182,13 @@ def test_whole_numbers_that_a_model_may_take_for_ids_are_not_standardised_unanno
         warnings.filterwarnings("ignore", "the setting")
         train("ppo", tokens, model=model, settings={"normalize_obs": False})
     assert set(seen) == {0, 1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8])
+def test_a_state_for_another_number_of_envs_is_refused(rows):
+    policy = algorithm("ppo", lstm=4).policy
+    obs, state = torch.randn(4, 3), torch.zeros(rows, policy.state_size)
+    calls = policy.act, policy.value, policy, lambda obs, state: policy.features([obs], state, torch.ones(1, 4) > 0)
+    for call in calls:
+        with pytest.raises(ValueError, match=rf"state has shape \({rows}, 8\), and 4 envs need \(4, 8\)"):
+            call(obs, state)

@@ -71,9 +71,12 @@ class Policy(nn.Module):
         x = self.encoder(obs)
         if self.lstm is None:
             return x, None
-        assert state is not None
+        envs = x.shape[0] if first is None else first.shape[1]
+        if state is None or state.shape != (envs, self.state_size):
+            found = "is None" if state is None else f"has shape {tuple(state.shape)}"
+            raise ValueError(f"the LSTM's state {found}, and {envs} envs need {(envs, self.state_size)}")
         outputs = []
-        for t, step in enumerate(x.split(state.shape[0])):
+        for t, step in enumerate([x] if first is None else x.split(envs)):
             if first is not None:
                 state = state * ~first[t, :, None]
             h, c = self.lstm(step, state.chunk(2, 1))
