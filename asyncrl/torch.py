@@ -23,14 +23,22 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # numpy has no bfloat16
 
 
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    state = module.state_dict()
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise ValueError(f"the module's {name} is not a tensor, so it cannot be shared with another process")
+    return state
+
+
 def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
     """Returns the `module`'s parameters and buffers, on any device, as arrays to build a Store from."""
-    return {name: _bits(tensor).cpu().numpy() for name, tensor in module.state_dict().items()}
+    return {name: _bits(tensor).cpu().numpy() for name, tensor in _state(module).items()}
 
 
 def publish(store: Store, module: nn.Module) -> int:
     """Publishes the `module`'s parameters and buffers to `store` as one version, and returns its number."""
-    for name, tensor in module.state_dict().items():
+    for name, tensor in _state(module).items():
         if tensor.dtype == torch.bfloat16 and name in store.fields and store.fields[name][1] != np.int16:
             raise Mismatch(f"{name!r} is bfloat16 in the module and {store.fields[name][1]} in the Store")
     return store.publish(state_arrays(module))
@@ -41,7 +49,7 @@ def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, time
 
     Given a version number as `newer_than`, it first waits up to `timeout` seconds for a later version.
     """
-    state = {name: _bits(tensor) for name, tensor in module.state_dict().items()}
+    state = {name: _bits(tensor) for name, tensor in _state(module).items()}
     # A tensor on another device goes through one on the CPU, so the Store checks every shape and dtype.
     staged = {name: x if x.is_cpu else torch.empty_like(x, device="cpu") for name, x in state.items()}
     out = {name: tensor.numpy() for name, tensor in staged.items()}

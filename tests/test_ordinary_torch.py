@@ -192,3 +192,58 @@ def test_a_state_for_another_number_of_envs_is_refused(rows):
     for call in calls:
         with pytest.raises(ValueError, match=rf"state has shape \({rows}, 8\), and 4 envs need \(4, 8\)"):
             call(obs, state)
+
+
+class Remembering(nn.Linear):
+    """Counts its learning passes in Python, and keeps that count as extra state."""
+
+    def __init__(self, space=None, passes=0):
+        super().__init__(2, 2)
+        self.passes = passes
+
+    def forward(self, x):
+        self.passes += torch.is_grad_enabled()
+        return super().forward(x)
+
+    def get_extra_state(self):
+        return {"passes": self.passes}
+
+    def set_extra_state(self, state):
+        self.passes = state["passes"]
+
+
+class OwnAdam(asyncrl.Algorithm):
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.policy = context.policy()
+        self.adams = {"policy": torch.optim.Adam(self.policy.parameters())}
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.adams["policy"], 0.5)
+
+    def learn(self, rollout):
+        adam = self.adams["policy"]
+        adam.zero_grad()
+        self.policy.values(rollout.features(self.policy)).square().mean().backward()
+        adam.step()
+        self.schedule.step()
+        return {
+            "adam_steps": float(adam.state[self.policy.critic.layer0.bias]["step"]),
+            "rate": adam.param_groups[0]["lr"],
+        }
+
+
+def test_torchs_own_optimizers_schedules_and_extra_state_are_resumed(tmp_path):
+    first = train(OwnAdam, model=Remembering, out=tmp_path)
+    assert first.policy.encoder.model.passes == 4
+    second = train(OwnAdam, steps=192, model=Remembering, resume=tmp_path)
+    assert (second.metrics["adam_steps"], second.metrics["rate"]) == (6, 1e-3 / 2**6)
+    assert asyncrl.load(tmp_path, checkpoint="latest", model=Remembering, algo=OwnAdam).encoder.model.passes == 6
+
+
+def test_state_that_a_checkpoint_cannot_hold_is_named_before_training():
+    with pytest.raises(ValueError, match=r"policy\.encoder\.model\._extra_state .* tensors and Python's plain values"):
+        train("ppo", model=partial(Remembering, passes=np.zeros(1)), callback=pytest.fail)
+
+
+def test_hogwild_says_that_it_cannot_save_torchs_own_optimizer():
+    with pytest.warns(UserWarning, match=r"each Hogwild worker has its own adams\.policy"):
+        train(type("Wild", (OwnAdam,), {"hogwild": True}), workers=1)

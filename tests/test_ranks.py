@@ -139,3 +139,14 @@ def test_seeds_side_by_side(tmp_path):
     scores = as_json("eval", tmp_path, "--episodes=2")
     returns = [asyncrl.evaluate(tmp_path / name, episodes=2)["mean_return"] for name in ("seed-1", "seed-2")]
     assert [run["mean_return"] for run in scores["runs"]] == returns and scores["mean_return"] == sum(returns) / 2
+
+
+def test_an_optimizer_that_would_not_average_its_gradients_is_refused():
+    class Own(asyncrl.Algorithm):
+        def __init__(self, config, context):
+            super().__init__(config, context)
+            self.policy = context.policy()
+            self.sgd = torch.optim.SGD(self.policy.parameters())
+
+    with pytest.raises(asyncrl.WorkerError, match="sgd would not average its gradients"):
+        on_two_ranks(lambda rank: asyncrl.run(Slow, algo=Own, workers=0, seed=1))

@@ -20,7 +20,8 @@ from asyncrl.runs import checkpoint
 from asyncrl.runs.metrics import read_metrics
 from asyncrl.runs.plot import draw
 from asyncrl.runs.toml import read_settings
-from asyncrl.train.agent import build, restore
+from asyncrl.train.agent import build
+from asyncrl.train.state import restore
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 

@@ -11,7 +11,7 @@ from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
 from asyncrl.settings.presets import preset_for, preset_values
-from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, ReplayConfig
+from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
 
@@ -197,6 +197,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),
         "trainer": (("threads", "bf16", "graphs", "on_policy", "save_replay"), f"{name} runs in Hogwild mode"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
+        "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels", "pixel_floor"), "the observation has no image"),
         "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),

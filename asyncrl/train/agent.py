@@ -1,4 +1,4 @@
-"""An agent is an instance of an algorithm: building one, and moving what it has learnt to and from a checkpoint."""
+"""An agent is an instance of an algorithm. This builds one for the place where it will run."""
 
 import os
 import random
@@ -16,10 +16,8 @@ from asyncrl.learning.context import Context
 from asyncrl.learning.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
-from asyncrl.learning.target import Target
 from asyncrl.nets.native import use_kernel
 from asyncrl.nets.policy import Policy
-from asyncrl.runs.checkpoint import AgentState
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import NetworkConfig, OptimizerConfig, ReplayConfig, RewardConfig, RunConfig
@@ -74,43 +72,3 @@ def build(
             optimizer.flatten(device.place)
     use_kernel(agent, run.native and device.is_host)
     return agent
-
-
-def _live_tensors(agent: Algorithm) -> AgentState:
-    others = {name: x for name, x in agent.state_dict().items() if not name.startswith("policy.")}
-    optimizers = enumerate(agent.context.optimizers)
-    moments = {f"{index}/{name}": x for index, each in optimizers for name, x in each.state.items()}
-    return {"policy": agent.policy.state_dict(), "optimizer": moments, "tallies": others}
-
-
-def snapshot(agent: Algorithm) -> AgentState:
-    state, device = _live_tensors(agent), agent.context.device
-    with device.working():
-        copies = iter(device.download([x for part in state.values() for x in part.values()]))
-    return {key: {name: next(copies).clone() for name in part} for key, part in state.items()}
-
-
-def restore(agent: Algorithm, saved: AgentState, *, weights_only: bool = False, keep: str = "") -> None:
-    """With `weights_only`, it takes the policy and whatever else fits, and leaves the optimizers as they are.
-
-    The tensors whose names contain `keep` are left too.
-    """
-    with agent.context.device.working():
-        for key, part in _live_tensors(agent).items():
-            if weights_only and key == "optimizer":
-                continue
-            if key == "policy" and (strays := saved[key].keys() - part.keys()):
-                raise ValueError(f"the checkpoint's policy has {min(strays)}, unlike this one: has its code changed?")
-            for name, tensor in part.items():
-                found = saved[key].get(name)
-                if found is not None and found.shape == tensor.shape:
-                    if not (keep and keep in name):
-                        tensor.copy_(found)
-                elif key == "policy" or not weights_only:
-                    had = "lacks it" if found is None else f"has {tuple(found.shape)}"
-                    raise ValueError(
-                        f"{name} is {tuple(tensor.shape)}, and the checkpoint {had}: has its code changed?"
-                    )
-        for module in agent.modules():
-            if weights_only and isinstance(module, Target):
-                module.update()

@@ -33,9 +33,10 @@ from asyncrl.settings.schema import RunConfig
 from asyncrl.torch import publish, pull, state_arrays
 from asyncrl.train import user_code
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import build, host_state_restored, restore
+from asyncrl.train.agent import build, host_state_restored
 from asyncrl.train.envs import as_tasks, envs_for, remembered, space_difference
 from asyncrl.train.setup import Setup
+from asyncrl.train.state import restore_policy
 from asyncrl.train.user_code import Model
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
@@ -48,7 +49,7 @@ def _agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algori
     factory = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
     with host_state_restored():
         agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, Placement())
-        restore(agent, saved["agent"], weights_only=True)
+        restore_policy(agent.policy, saved["agent"])
     return agent.eval()
 
 

@@ -27,9 +27,10 @@ from asyncrl.runs.metrics import Episode, Report, Restarts
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import host_state_restored, snapshot
+from asyncrl.train.agent import host_state_restored
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
+from asyncrl.train.state import snapshot, tensors_of
 
 REPORT_SECONDS = 0.05
 
@@ -70,7 +71,7 @@ class SharedState:
         private = {id(param) for each in optimizers for param in each.parameters()}
         followers = {id(x) for each in agent.modules() if isinstance(each, Target) for x in each.parameters()}
         private |= {id(x) for x in agent.parameters() if not x.requires_grad} - followers  # These never change.
-        for name, tensor in agent.state_dict(keep_vars=True).items():
+        for name, tensor in tensors_of(agent, keep_vars=True).items():
             if id(tensor) not in private:
                 private.add(id(tensor))
                 yield name, tensor

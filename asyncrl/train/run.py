@@ -22,12 +22,13 @@ from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.recorder import Recorder
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
-from asyncrl.train.agent import host_state_restored, snapshot
+from asyncrl.train.agent import host_state_restored
 from asyncrl.train.distributed import LostRank, launch_id, peers_from_environment
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.setup import Setup, resolve_setup
+from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.trainer import TimeUp, Trainer
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 
@@ -97,7 +98,7 @@ class Run:
     def policy(self) -> Policy:
         """This is a new copy of the policy with the newest weights, on the CPU."""
         policy = copy_of(self._policy)
-        policy.load_state_dict(self._state()["policy"])
+        restore_policy(policy, self._state())
         return policy
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -176,6 +177,7 @@ def run(
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
 
         agent = setup.build_agent(peers)
+        setup.check_own_state(agent)
         unused = setup.unused_settings(agent)
         if peers.rank == 0:
             setup.announce(unused, [*given.maps, edits])

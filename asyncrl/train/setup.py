@@ -26,9 +26,10 @@ from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.resolve import Facts, cleaned, fields_for, lists_everything, resolve, unused_settings
 from asyncrl.settings.schema import EnvConfig, RunConfig
 from asyncrl.train import user_code
-from asyncrl.train.agent import build, restore
+from asyncrl.train.agent import build
 from asyncrl.train.distributed import local_share
 from asyncrl.train.envs import Envs, Probe, Tasks, as_tasks, envs_for, is_atari_game, remembered, space_difference
+from asyncrl.train.state import restore, restore_weights, stateful_objects, tensors_of
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 
 
@@ -83,9 +84,14 @@ class Setup:
                 raise ValueError(difference)
             if saved["head"] != agent.policy.head:
                 raise ValueError(f"this algorithm cannot start from the weights of {saved['settings']['algo']}")
+            state = saved["agent"]
             # Training may move to an env with other bounds, and its actions are then scaled to those.
-            other_bounds = space_difference(spaces, (spaces[0], spaces_in(saved)[1]), exact=True)
-            restore(agent, saved["agent"], weights_only=not self.resumed, keep="decoder." if other_bounds else "")
+            if space_difference(spaces, (spaces[0], spaces_in(saved)[1]), exact=True):
+                scaling = {
+                    name: x.clone() for name, x in tensors_of(agent.policy).items() if name.startswith("decoder.")
+                }
+                state = state | {"policy": state["policy"] | scaling}
+            (restore if self.resumed else restore_weights)(agent, state)
         return agent
 
     def unused_settings(self, agent: Algorithm) -> dict[str, str]:
@@ -94,12 +100,22 @@ class Setup:
             "atari": self.envs.atari,
             "trainer": not agent.hogwild,
             "replay": context.replays,
+            "optimizer": context.optimizers,
             "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves),
             "one-hot": not self.model and any(isinstance(part, OneHot) for part in context.networks.inputs),
             "cnn": agent.policy.encoder.cnns,
             "gaussian": any(isinstance(module, Gaussian) for module in agent.modules()),
         }
         return unused_settings(self.algorithm, self.settings, [part for part, found in has.items() if found])
+
+    def check_own_state(self, agent: Algorithm) -> None:
+        """What the context did not make is neither averaged over the ranks nor shared among Hogwild's workers."""
+        for name, each in stateful_objects(agent).items():
+            if each.is_optimizer and agent.context.placement.peers.size > 1:
+                raise ValueError(f"{name} would not average its gradients over the ranks: use context.optimizer")
+            if agent.hogwild and self.run.workers:
+                text = f"each Hogwild worker has its own {name}, so a checkpoint cannot hold it for a resume"
+                warnings.warn(text, stacklevel=2)
 
     def announce(self, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
         """Names the preset, and warns of each unused setting in the `sources` that the user has written."""

@@ -20,10 +20,10 @@ from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import restore, snapshot
 from asyncrl.train.distributed import local_share
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
+from asyncrl.train.state import restore, snapshot
 
 
 class TimeUp(Exception):
