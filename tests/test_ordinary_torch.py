@@ -247,3 +247,26 @@ def test_state_that_a_checkpoint_cannot_hold_is_named_before_training():
 def test_hogwild_says_that_it_cannot_save_torchs_own_optimizer():
     with pytest.warns(UserWarning, match=r"each Hogwild worker has its own adams\.policy"):
         train(type("Wild", (OwnAdam,), {"hogwild": True}), workers=1)
+
+
+@pytest.mark.parametrize("through", ["policy", "other", "table"])
+def test_acting_through_another_network_than_the_policy_is_named(through):
+    class Elsewhere(asyncrl.Algorithm):
+        def __init__(self, config, context):
+            super().__init__(config, context)
+            self.policy, self.other, self.table = context.policy(), context.policy(), nn.Parameter(torch.ones(1, 3))
+            self.optimizer = context.optimizer(self.table if through == "table" else self)
+
+        def act(self, obs, state):
+            if through == "table":
+                q = self.table.expand(len(obs[0]), 3)
+            else:  # The warm-up uses no network at all.
+                q = getattr(self, through).predict(obs)[0] if self.context.steps else torch.rand(len(obs[0]), 3)
+            return q.argmax(1, keepdim=True), state, {}
+
+        def learn(self, rollout):
+            return {}
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(Elsewhere, Quiz)
+    assert sum("does not go through self.policy" in str(each.message) for each in caught) == (through != "policy")

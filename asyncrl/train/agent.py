@@ -2,13 +2,14 @@
 
 import os
 import random
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.spaces import Space
@@ -16,11 +17,14 @@ from asyncrl.learning.context import Context
 from asyncrl.learning.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
+from asyncrl.nets.encoders import Obs
 from asyncrl.nets.native import use_kernel
-from asyncrl.nets.policy import Policy
+from asyncrl.nets.policy import Policy, State
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import NetworkConfig, OptimizerConfig, ReplayConfig, RewardConfig, RunConfig
+from asyncrl.train.actor import Act
+from asyncrl.train.state import stateful_objects
 from asyncrl.train.user_code import Model
 
 
@@ -72,3 +76,39 @@ def build(
             optimizer.flatten(device.place)
     use_kernel(agent, run.native and device.is_host)
     return agent
+
+
+def watched_act(agent: Algorithm) -> Act:
+    """Returns the agent's `act`. The user's own is watched now and then, in case it leaves the policy out."""
+    if agent.act.__module__.startswith("asyncrl."):
+        return agent.act
+    inside = set(agent.policy.modules())
+    others = [each for each in set(agent.modules()) - inside if any(x.requires_grad for x in each.parameters())]
+    learnt = {param for optimizer in agent.context.optimizers for param in optimizer.parameters()}
+    has_own_optimizer = any(each.is_optimizer for each in stateful_objects(agent).values())
+    only_others_learn = bool(learnt) and not has_own_optimizer and learnt.isdisjoint(agent.policy.parameters())
+    calls = 0
+    warned = False
+
+    @wraps(agent.act)
+    def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+        nonlocal calls, warned
+        calls += 1
+        if warned or calls.bit_count() > 1:  # Only calls 1, 2, 4 and so on are watched, which outlasts any warm-up.
+            return agent.act(obs, state)
+        called: set[nn.Module] = set()
+        with ExitStack() as hooks:
+            for module in [agent.policy.actor, *others]:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(lambda module, args: called.add(module)))
+            result = agent.act(obs, state)
+        if agent.policy.actor not in called and (called or only_others_learn):
+            warned = True
+            warnings.warn(
+                f"{type(agent).__name__}.act does not go through self.policy, which is what eval, load and an export "
+                "get, so their scores will not be those of training",
+                stacklevel=2,
+            )
+        return result
+
+    return act

@@ -27,7 +27,7 @@ from asyncrl.runs.metrics import Episode, Report, Restarts
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import host_state_restored
+from asyncrl.train.agent import host_state_restored, watched_act
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import snapshot, tensors_of
@@ -88,7 +88,7 @@ def act_and_learn(setup: Setup, agent: Algorithm, shared: SharedState, pool: Poo
     run, context, counters = setup.run, agent.context, shared.counters
     collector = Collector(pool, run.rollout, context.rewards.gamma)
     collector.resume(context.placement.seed)
-    actor = Actor(agent.act, agent.policy, collector, context.device)
+    actor = Actor(watched_act(agent), agent.policy, collector, context.device)
     learner = Learner(agent, run.algo, actor, counters)
     episodes: list[Episode] = []
     report_at = 0.0

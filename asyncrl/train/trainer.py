@@ -20,6 +20,7 @@ from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.actor import Actor
+from asyncrl.train.agent import watched_act
 from asyncrl.train.distributed import local_share
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
@@ -83,7 +84,7 @@ class Trainer:
         collector = Collector(pool, run.rollout, agent.context.rewards.gamma)
         collector.resume(seed)
         counters = cleanup.enter_context(SharedArrays({"steps": setup.steps, "updates": 0}))
-        self.actor = Actor(agent.act, agent.policy, collector, device)
+        self.actor = Actor(watched_act(agent), agent.policy, collector, device)
         self.learner = Learner(agent, run.algo, self.actor, counters)
         cleanup.callback(self.learner.close)
         torch.set_num_threads(self.config.threads)
