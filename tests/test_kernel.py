@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncrl.core.spaces import Image
 from asyncrl.nets.layers import CNN, MLP, Ensemble
-from asyncrl.nets.native import _cnet, use_kernel
+from asyncrl.nets.native import _cnet, lay_out, use_kernel
 
 NETWORKS = {
     "mlp": lambda: MLP([6, 6, 6, 6], "tanh", False, 1.0),
@@ -90,7 +90,7 @@ CHANGES = {
     "spectral norm": lambda network: nn.utils.spectral_norm(*owner(network)).eval(),
     "weight norm": lambda network: parametrizations.weight_norm(*owner(network)),
     "old weight norm": old_weight_norm,
-    "prune": lambda network: prune.l1_unstructured(*owner(network), 0.5),
+    "prune": lambda network: prune.ln_structured(*owner(network), 0.5, n=2, dim=0),
     "forward hook": lambda network: inner(network).register_forward_hook(lambda module, args, y: y * 3),
     "pre-hook": lambda network: inner(network).register_forward_pre_hook(lambda module, args: args[0] - 1),
     "backward hook": lambda network: inner(network).register_full_backward_hook(lambda m, dx, dy: (2 * dx[0],)),
@@ -172,6 +172,7 @@ NOT_WITH_BACKWARD_HOOKS = ("torch.func.grad", "torch.func.vmap", "forward mode")
 def outcome(kind, change, use, native, warm, seed):
     torch.manual_seed(seed)
     network = NETWORKS[kind]()
+    lay_out(network, for_kernel=True)
     use_kernel(network, native)
     x = torch.randn(5, *network.input_shape, requires_grad=True)
     if warm:  # The kernel has then planned its steps before the change.

@@ -41,7 +41,7 @@ def replace_layer(policy):
         nn.Module.zero_grad,
         lambda policy: policy.actor.layer0.requires_grad_(False),
         lambda policy: setattr(policy.actor.layer0.weight, "data", policy.actor.layer0.weight.data * 2),
-        lambda policy: prune.l1_unstructured(policy.actor.layer0, "weight", 0.5),
+        lambda policy: prune.ln_structured(policy.actor.layer0, "weight", 0.5, n=2, dim=0),
         reload,
         replace_layer,
     ],
@@ -129,7 +129,7 @@ def test_a_target_whose_source_has_other_parameters_says_so():
             super().__init__(config, context)
             prune.identity(self.policy.actor.layer0, "weight")
 
-    with pytest.raises(ValueError, match="layer0.weight.* make the target after"):
+    with pytest.raises(ValueError, match=r"layer0\.weight.* make the target after"):
         train(Late, settings={"target_steps": 1})
 
 
@@ -270,3 +270,15 @@ def test_acting_through_another_network_than_the_policy_is_named(through):
     with warnings.catch_warnings(record=True, action="always") as caught:
         train(Elsewhere, Quiz)
     assert sum("does not go through self.policy" in str(each.message) for each in caught) == (through != "policy")
+
+
+def test_torchs_utilities_take_the_weights_in_a_constructor_and_after_a_run(tmp_path):
+    class Pruned(PPO):
+        def __init__(self, config, context):
+            super().__init__(config, context)
+            prune.l1_unstructured(self.policy.actor.layer0, "weight", 0.5)
+
+    for policy in (train(Pruned, out=tmp_path).policy, asyncrl.load(tmp_path, algo=Pruned)):
+        policy.act(np.ones(2))
+        assert (policy.actor.layer0.weight == 0).sum() == 8
+        assert torch.equal(nn.utils.parameters_to_vector(policy.parameters()), weights(policy))

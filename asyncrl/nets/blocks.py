@@ -1,8 +1,4 @@
-"""Single layers, and how their weights start.
-
-A weight has torch's usual shape, but lies in memory as [inputs, outputs]. That is how the native kernel reads it, so
-acting always sees the live weights with no repacking.
-"""
+"""Single layers, and how their weights start."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +15,7 @@ def orthogonal(inputs: int, outputs: int, gain: float) -> Tensor:
 
 def linear(inputs: int, outputs: int, gain: float = GAIN) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, device="meta")
-    layer.weight = nn.Parameter(orthogonal(inputs, outputs, gain).T)
+    layer.weight = nn.Parameter(orthogonal(inputs, outputs, gain).T.contiguous())
     layer.bias = nn.Parameter(torch.zeros(outputs))
     return layer
 
@@ -30,7 +26,7 @@ class Conv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, channels_first: bool) -> None:
         super().__init__(inputs, outputs, kernel, stride, device="meta")
         weight = orthogonal(kernel * kernel * inputs, outputs, GAIN)
-        self.weight = nn.Parameter(weight.view(kernel, kernel, inputs, outputs).permute(3, 2, 0, 1))
+        self.weight = nn.Parameter(weight.view(kernel, kernel, inputs, outputs).permute(3, 2, 0, 1).contiguous())
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.channels_first = channels_first
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asyncrl.core.spaces import Image
 from asyncrl.nets.blocks import GAIN, Conv, linear, orthogonal, stacked_mlps
 from asyncrl.nets.native import Accelerated
+from asyncrl.nets.native.passes import from_memory_order, in_memory_order
 from asyncrl.nets.native.stack import Kernel, plan_ensemble, plan_sequence
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -39,6 +40,14 @@ class Stack(nn.Sequential, Accelerated):
         super().__init__(named(layers))
         self.input_shape = input_shape
         self.kernel = Kernel(plan_sequence)
+
+    def lay_out(self, for_kernel: bool) -> None:
+        """The kernel reads live weights as [inputs, outputs], and some of torch's utilities need them contiguous."""
+        for weight in (x for layer in self if isinstance(layer, nn.Linear | Conv) for x in layer.parameters()):
+            if not for_kernel:
+                weight.data = weight.data.contiguous()
+            elif weight.ndim in (2, 4):
+                weight.data = from_memory_order(in_memory_order(weight).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():

@@ -104,7 +104,7 @@ class Collector:
 
     def submit(self, group: EnvGroup, actions: Leaves) -> None:
         """The workers overwrite `group.obs` from now on."""
-        self.pool.dispatcher.submit(group.envs, group.rows, Op.ROLLOUT_STEP, actions)
+        self.pool.dispatcher.submit(group.envs, group.rows, Op.ROLLOUT_STEP, [*actions])
 
     def finish(self, obs: Sequence[Any], actions: object, extras: dict[str, Any]) -> Rollout:
         """Waits for the last step, and adds the envs' results to what the caller has recorded."""

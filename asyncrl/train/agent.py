@@ -18,7 +18,7 @@ from asyncrl.learning.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.nets.encoders import Obs
-from asyncrl.nets.native import use_kernel
+from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy, State
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
@@ -71,6 +71,7 @@ def build(
         agent = algorithm(pick(algorithm.Config, settings), context)
         if not isinstance(getattr(agent, "policy", None), Policy):
             raise ValueError(f"{algorithm.__name__} must set self.policy to what context.policy() returns")
+        lay_out(agent, for_kernel=True)  # On any device, since a checkpoint's flat moments are in this order.
         agent.to(device.place)
         for optimizer in context.optimizers:
             optimizer.flatten(device.place)

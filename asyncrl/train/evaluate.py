@@ -21,6 +21,7 @@ from asyncrl.core.host import cpu_count
 from asyncrl.core.store import Store
 from asyncrl.learning.device import CPU, Placement
 from asyncrl.nets.encoders import Obs
+from asyncrl.nets.native import lay_out
 from asyncrl.nets.policy import Policy, State
 from asyncrl.runs.checkpoint import Checkpoint, read, spaces_in
 from asyncrl.runs.folder import PathLike, checkpoint_path
@@ -50,6 +51,7 @@ def _agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algori
     with host_state_restored():
         agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, Placement())
         restore_policy(agent.policy, saved["agent"])
+    lay_out(agent, for_kernel=False)
     return agent.eval()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
-from asyncrl.nets.native import use_kernel
+from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import checkpoint, toml
 from asyncrl.runs.checkpoint import AgentState, Header
@@ -74,6 +74,7 @@ class Run:
     def __init__(self, agent: Algorithm) -> None:
         self._policy = copy_of(agent.policy).eval()
         use_kernel(self._policy, False)
+        lay_out(self._policy, for_kernel=False)
         self._last_state = snapshot(agent)
         self._mode: Trainer | Hogwild | None = None
 

@@ -28,10 +28,10 @@ class Stateful(NamedTuple):
 
 
 def stateful_objects(root: nn.Module, prefix: str = "") -> dict[str, Stateful]:
-    """Finds extra state, and torch's optimizers and schedulers in an attribute, or in a list or a dict that one holds."""
+    """Finds extra state, and torch's optimizers and schedulers in attributes, and in lists and dicts there."""
     found = {}
     for path, module in root.named_modules(prefix=prefix):
-        attributes = {}
+        attributes: dict[str, object] = {}
         for name, value in vars(module).items():
             items = value.items() if type(value) is dict else enumerate(value) if type(value) in (list, tuple) else ()
             attributes |= {name: value, **{f"{name}.{key}": item for key, item in items}}

@@ -22,8 +22,19 @@ class Accelerated(nn.Module):
 
     native = False
 
+    def lay_out(self, for_kernel: bool) -> None:
+        """Puts the weights' memory in the kernel's order, or back in torch's. Shapes and values stay as they are."""
+
+
+def lay_out(root: nn.Module, *, for_kernel: bool) -> None:
+    for module in root.modules():
+        if isinstance(module, Accelerated):
+            module.lay_out(for_kernel)
+
 
 def use_kernel(root: nn.Module, enabled: bool) -> None:
+    if enabled:
+        lay_out(root, for_kernel=True)
     for module in root.modules():
         if isinstance(module, Accelerated):
             module.native = enabled

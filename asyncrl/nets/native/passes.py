@@ -42,6 +42,10 @@ def in_memory_order(param: Tensor) -> Tensor:
     return param.detach().permute((2, 3, 1, 0) if param.ndim == 4 else tuple(reversed(range(param.ndim))))
 
 
+def from_memory_order(memory: Tensor) -> Tensor:
+    return memory.permute(3, 2, 0, 1) if memory.ndim == 4 else memory.t()
+
+
 def kernel_layer(weight_shape: Sequence[int], activation: nn.Module | None) -> _cnet.Layer:
     inputs, outputs = weight_shape
     return _cnet.Layer(inputs, np.zeros(1), np.arange(inputs), outputs, ACTIVATIONS.get(type(activation), 0))
