@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
-from asyncrl.settings.presets import preset_for, preset_values
+from asyncrl.settings.presets import PRESETS, preset_for, preset_values
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
@@ -83,6 +83,7 @@ def resolve(
     """
     fields = fields_for(algorithm)
     values = {name: field.default for name, field in fields.items()}
+    _check_presets(algorithm, {**other_fields, **fields})
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
@@ -110,6 +111,17 @@ def resolve(
     return Resolved(
         values, "the run's own" if resumed else reason, _guesses(values, facts) + _token_warnings(values, given, facts)
     )
+
+
+def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
+    """Every preset is checked, so that a mistake in one does not wait for the env that it is meant for."""
+    for each in algorithm.__mro__:
+        for name, values in vars(each).get("presets", {}).items():
+            if name != "all" and name not in PRESETS:
+                raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
+            for key in cleaned(values, fields):
+                if key in ("algo", "env", "model") or (key == "preset" and name != "all"):
+                    raise ValueError(f"a preset cannot give {key}, which is needed before {name!r} is read")
 
 
 def _with_checkpoint(
