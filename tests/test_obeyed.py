@@ -39,3 +39,13 @@ def test_a_presets_wrapper_and_mask_reach_the_envs():
     presets = {"vector": {"wrappers": (f"{TOYS}:Bonus",), "mask": "info:legal"}}
     result = train(f"{TOYS}:Auction", algo=type("Mine", (PPO,), {"presets": presets}))  # An illegal action would raise.
     assert result.mean_return >= 400 and result.policy.mask_source == "info:legal"
+
+
+def test_horizon_lasts_through_a_resume_beside_a_replay_memory(tmp_path):
+    class Both(PPO):
+        def __init__(self, config, context):
+            super().__init__(config, context)
+            self.replay = context.replay()
+
+    train(algo=Both, out=tmp_path)
+    assert train(algo=Both, steps=96, resume=tmp_path).metrics["gamma"] < 0.95

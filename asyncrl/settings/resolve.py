@@ -217,8 +217,8 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     }
     unused = {key: f"{name} does not use it" for key in values if key not in SHARED}
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
-    if "replay" in parts:
-        unused["horizon"] = f"{name} learns from a replay memory"
+    if "replay" in parts and values["horizon"]:
+        unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
     if values["optimizer"] != "rmsprop":
         unused["bias_correction"] = "the optimizer is not RMSProp"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

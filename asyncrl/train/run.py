@@ -184,7 +184,8 @@ def run(
             setup.announce(unused, [*given.maps, edits])
 
         handle = Run(agent)
-        used = {name: value for name, value in setup.settings.items() if name not in unused}
+        # A replay memory ignores `horizon`, but the rollouts of the same algorithm do not.
+        used = {name: value for name, value in setup.settings.items() if name not in unused.keys() - {"horizon"}}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, resumed, restarts, folder)
