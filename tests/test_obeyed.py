@@ -49,3 +49,35 @@ def test_horizon_lasts_through_a_resume_beside_a_replay_memory(tmp_path):
 
     train(algo=Both, out=tmp_path)
     assert train(algo=Both, steps=96, resume=tmp_path).metrics["gamma"] < 0.95
+
+
+def test_init_takes_no_steered_learning_rate_and_no_temperature(tmp_path):
+    train(steps=256, settings={"steer_kl": 1e-12, "epochs": 2}, out=tmp_path / "ppo")
+    assert train(steps=1, init=tmp_path / "ppo", settings={"lr": 0.01}).metrics["lr"] == pytest.approx(0.01)
+
+    sac = partial(train, "Pendulum-v1", algo="sac")
+    sac(settings={"replay_ratio": 4}, out=tmp_path / "sac")
+    result = sac(init=tmp_path / "sac", settings={"temperature": 5, "lr": 0, "replay_ratio": 4}, out=tmp_path / "next")
+    assert result.metrics["temperature"] == pytest.approx(5)
+    critics = (torch.load(tmp_path / name / "latest.pt")["agent"]["tallies"] for name in ("sac", "next"))
+    assert torch.equal(*(each["critics.heads.weights.0"] for each in critics))
+
+
+@pytest.mark.parametrize("how", ["init", "resume"])
+def test_rewards_are_not_scaled_once_normalize_returns_is_off(tmp_path, how):
+    class Watching(DQN):
+        def learn(self, rollout):
+            rewards.update(x for batch in self.replay.batches() for x in batch.rewards.tolist())
+
+    rewards = set()
+    train(algo=Watching, settings={"n_step": 1}, out=tmp_path)
+    assert not rewards <= {0, 1, 2}
+    rewards.clear()
+    result = train(algo=Watching, steps=192, settings={"normalize_returns": False, "n_step": 1}, **{how: tmp_path})
+    assert rewards == {0, 1, 2} and result.policy.reward_normalizer.scale == 1
+
+
+def test_action_std_is_said_to_come_with_the_weights(tmp_path):
+    train("Pendulum-v1", out=tmp_path)
+    with pytest.warns(UserWarning, match="action_std has no effect: the checkpoint's weights include"):
+        train("Pendulum-v1", init=tmp_path, settings={"action_std": 0.1})

@@ -107,6 +107,11 @@ class RewardNormalizer(Normalizer):
     def refresh(self) -> None:
         self.scale.copy_(inverse_root(self.var.addcmul(self.mean, self.mean), torch.float32)[0])
 
+    def forget_unless_adaptive(self) -> None:
+        """A checkpoint may bring the scale of a run that did normalise its rewards."""
+        if not self.adaptive:
+            self.scale.fill_(1)
+
     def forward(self, rewards: Tensor, summed: int = 1) -> Tensor:
         """Each of `rewards` may be the sum of several steps', and is then clipped as far out."""
         scaled = rewards * self.scale

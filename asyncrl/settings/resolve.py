@@ -108,9 +108,11 @@ def resolve(
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
     _refuse_conflicts(algorithm, values, facts)
-    return Resolved(
-        values, "the run's own" if resumed else reason, _guesses(values, facts) + _token_warnings(values, given, facts)
-    )
+    warnings = _guesses(values, facts) + _token_warnings(values, given, facts)
+    saved_std = (resumed or initial or {}).get("action_std")
+    if saved_std and given.get("action_std", saved_std) != saved_std:
+        warnings.append("action_std has no effect: the checkpoint's weights include the standard deviation")
+    return Resolved(values, "the run's own" if resumed else reason, warnings)
 
 
 def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:

@@ -92,6 +92,7 @@ class Setup:
                 }
                 state = state | {"policy": state["policy"] | scaling}
             (restore if self.resumed else restore_weights)(agent, state)
+            agent.context.rewards.normalizer.forget_unless_adaptive()
         return agent
 
     def unused_settings(self, agent: Algorithm) -> dict[str, str]:

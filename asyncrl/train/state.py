@@ -122,11 +122,17 @@ def restore(agent: Algorithm, saved: AgentState) -> None:
 
 
 def restore_weights(agent: Algorithm, saved: AgentState) -> None:
-    """Takes the policy and whichever of the other networks fit, for a new run."""
+    """Takes the policy and whichever of the other networks fit, for a new run.
+
+    The algorithm's own buffers and single numbers, such as a temperature, are no networks, and start as they are set.
+    """
+    own_buffers = dict(agent.named_buffers(recurse=False))
+    numbers = {name for name, param in agent.named_parameters() if param.ndim == 0}
     with agent.context.device.working():
         restore_policy(agent.policy, saved)
         for name, tensor in _live_tensors(agent)["tallies"].items():
-            if (found := saved["tallies"].get(name)) is not None and found.shape == tensor.shape:
+            found = saved["tallies"].get(name)
+            if found is not None and found.shape == tensor.shape and name not in own_buffers and name not in numbers:
                 tensor.copy_(found)
         for module in agent.modules():
             if isinstance(module, Target):
