@@ -262,8 +262,8 @@ def test_the_papers_preset_has_its_network_and_its_first_update():
     shapes = [tuple(param.shape) for param in policy.parameters() if param.ndim > 1]
     assert shapes == [(16, 4, 8, 8), (32, 16, 4, 4), (256, 32 * 9 * 9), (6, 256), (1, 256)]
     (shape, grad, change), (_, _, last) = steps
-    torch.testing.assert_close(change, 0.5 * 7e-4 * grad / (0.01 * grad**2 + 0.1).sqrt(), atol=1e-7, rtol=1e-3)
-    assert shape == (5, 1) and change.abs().max() > 1e-5 and not last.any()  # the rate has fallen to 0
+    torch.testing.assert_close(change, 7e-4 * grad / (0.01 * grad**2 + 0.1).sqrt(), atol=1e-7, rtol=1e-3)
+    assert shape == (5, 1) and change.abs().max() > 1e-5 and last.any()
 
 
 def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):

@@ -81,3 +81,9 @@ def test_action_std_is_said_to_come_with_the_weights(tmp_path):
     train("Pendulum-v1", out=tmp_path)
     with pytest.warns(UserWarning, match="action_std has no effect: the checkpoint's weights include"):
         train("Pendulum-v1", init=tmp_path, settings={"action_std": 0.1})
+
+
+def test_a_decaying_learning_rate_starts_whole_and_is_not_0_for_the_last_rollout():
+    rows, settings = [], {"lr": 0.004, "lr_decay": True, "lr_halving_steps": 0, "log_seconds": 0}
+    train(algo="a3c", steps=128, settings=settings, callback=rows.append)
+    assert [row["lr"] for row in rows] == pytest.approx([0.004, 0.003, 0.002, 0.001])

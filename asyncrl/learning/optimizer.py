@@ -116,9 +116,10 @@ class Optimizer:
         if self._soap and self._soap.recompute(updates):
             self._peers.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
 
-    def schedule(self, steps: int, total: int) -> float:
+    def schedule(self, steps: int, total: int, newest: int = 0) -> float:
+        """Sets the learning rate for the `newest` of the `steps`. It decays by the steps that came before those."""
         config = self._config
-        lr = config.lr * max(1 - steps / total, 0) if config.lr_decay else config.lr
+        lr = config.lr * max(1 - (steps - newest) / total, 0) if config.lr_decay else config.lr
         if config.lr_halving_steps:
             lr /= 1 + steps / config.lr_halving_steps
         self.lr.fill_(lr)

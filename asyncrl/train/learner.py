@@ -70,7 +70,7 @@ class Learner:
                 replay.count(steps / self.peers.size, min(context.steps / context.total_steps, 1))
             for optimizer in context.optimizers:
                 optimizer.refresh(self._made)
-            rates = [optimizer.schedule(context.steps, context.total_steps) for optimizer in context.optimizers]
+            rates = [optimizer.schedule(context.steps, context.total_steps, steps) for optimizer in context.optimizers]
         if context.rewards.config.horizon:
             self.stats.add({"gamma": context.rewards.adapted_gamma})
         if rates:
