@@ -87,3 +87,14 @@ def test_a_decaying_learning_rate_starts_whole_and_is_not_0_for_the_last_rollout
     rows, settings = [], {"lr": 0.004, "lr_decay": True, "lr_halving_steps": 0, "log_seconds": 0}
     train(algo="a3c", steps=128, settings=settings, callback=rows.append)
     assert [row["lr"] for row in rows] == pytest.approx([0.004, 0.003, 0.002, 0.001])
+
+
+def test_a_period_ends_once_however_many_hogwild_workers_there_are():
+    class Counting(A3C):
+        def learn(self, rollout):
+            counts.add("periods", int(self.context.every(320)))
+            return super().learn(rollout)
+
+    with asyncrl.SharedArrays({"periods": 0}) as counts:
+        steps = train(algo=Counting, steps=6400, workers=3).steps
+        assert counts["periods"] == steps // 320

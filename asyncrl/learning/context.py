@@ -108,6 +108,8 @@ class Context:
     def every(self, steps: int) -> bool:
         """Tells whether the newest rollout took the run's count of env steps past a multiple of a period.
 
+        In Hogwild mode this is true for just one worker in each period.
+
         Args:
             steps: The period is this many env steps.
         """
@@ -121,7 +123,7 @@ class Context:
         """
         return self.placement.peers.average(tensor.detach().clone())
 
-    def advance(self, steps: int) -> None:
-        """The run calls this with its new count of steps, after each rollout."""
-        self.previous_steps = self.steps
+    def advance(self, steps: int, newest: int) -> None:
+        """The run has now taken `steps` steps. The `newest` are this learner's, and Hogwild's others have the rest."""
+        self.previous_steps = steps - newest
         self.steps = steps

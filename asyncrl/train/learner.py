@@ -58,7 +58,7 @@ class Learner:
         """Counts a finished rollout and makes it the one to learn from. The last one's updates must be over."""
         began, context = time.perf_counter(), self.context
         steps = self.peers.total(int(np.count_nonzero(rollout.present)))
-        context.advance(increment(self.counters["steps"], steps))
+        context.advance(increment(self.counters["steps"], steps), steps)
         self._rewarded = self._rewarded or bool(rollout.rewards.any())
         batch = self.actor.on_device(rollout)
         with self.device.working(), torch.no_grad():
