@@ -49,8 +49,9 @@ class Rewards:
 
     def _adapt_gamma(self, rollout: Rollout) -> None:
         """A discount that looks far beyond an episode's end hides the gain of finishing sooner in the noise."""
-        ends = int(np.count_nonzero(rollout.terminated | rollout.truncated))
-        steps = int(np.count_nonzero(rollout.present))
+        peers = self._placement.peers
+        ends = peers.total(int(np.count_nonzero(rollout.terminated | rollout.truncated)))
+        steps = peers.total(int(np.count_nonzero(rollout.present)))
         self._recent_ends = LENGTH_DECAY * self._recent_ends + ends
         self._recent_steps = LENGTH_DECAY * self._recent_steps + steps
         gamma = 1 - self._recent_ends / max(self._recent_steps, 1) / self.config.horizon
