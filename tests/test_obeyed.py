@@ -98,3 +98,23 @@ def test_a_period_ends_once_however_many_hogwild_workers_there_are():
     with asyncrl.SharedArrays({"periods": 0}) as counts:
         steps = train(algo=Counting, steps=6400, workers=3).steps
         assert counts["periods"] == steps // 320
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [({"optimizer": "muon"}, "unknown optimizer 'muon'"), ({"newer": 1}, "unknown setting 'newer'")],
+)
+def test_a_checkpoints_settings_are_checked_wherever_it_is_read(tmp_path, stored, message):
+    train("CartPole-v1", out=tmp_path)
+    saved = torch.load(tmp_path / "latest.pt")
+    torch.save(saved | {"settings": saved["settings"] | stored}, tmp_path / "latest.pt")
+    for name in ("settings.toml", "best.pt"):
+        (tmp_path / name).unlink()
+    for read in (
+        asyncrl.load,
+        asyncrl.evaluate,
+        lambda x: asyncrl.run(resume=x),
+        lambda x: train("CartPole-v1", init=x),
+    ):
+        with pytest.raises(ValueError, match=f"newer release.*{message}"):
+            read(tmp_path)

@@ -47,6 +47,7 @@ MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
 def _agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
     settings = saved["settings"]
     algorithm = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
+    user_code.check_stored(settings, algorithm)
     factory = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
     with host_state_restored():
         agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, Placement())

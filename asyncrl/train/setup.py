@@ -144,6 +144,8 @@ def resolve_setup(
     tasks = tasks or as_tasks(given.get("env"))
     model = model or given.get("model")
     saved = resumed or initial
+    if saved:
+        user_code.check_stored(saved["settings"], algorithm)
     stored_model = (stored if resumed else saved["settings"]).get("model", "") if saved else ""
     factory = user_code.find_model(model, stored_model, saved["own_model"] if saved else None)
     if resumed:

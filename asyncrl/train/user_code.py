@@ -19,8 +19,8 @@ from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import unknown
 from asyncrl.sampler.factories import find_spec, load_object
 from asyncrl.settings.fields import Settings
-from asyncrl.settings.resolve import fields_for
-from asyncrl.settings.schema import RETIRED, RunConfig
+from asyncrl.settings.resolve import cleaned, fields_for
+from asyncrl.settings.schema import RETIRED, SHARED, RunConfig
 
 Kind: TypeAlias = Literal["env", "wrapper", "algo", "model"]
 Model: TypeAlias = Callable[[Any], nn.Module]
@@ -97,6 +97,18 @@ def algorithm_for(asked: str | type[Algorithm] | None, resumed: str, edits: Sett
         if resumed and re.split("[:.]", name)[-1] != re.split("[:.]", resumed)[-1]:
             raise ValueError(f"algo is {resumed!r} in the checkpoint, and cannot be {name!r}")
     return algorithm
+
+
+def check_stored(settings: Settings, algorithm: type[Algorithm]) -> None:
+    """Refuses a checkpoint's settings that this release cannot obey. The user's algorithm may have dropped a key."""
+    own = fields_for(algorithm) if algorithm_name(algorithm) == settings["algo"] else SHARED
+    try:
+        if settings["algo"] in BUILT_IN:
+            cleaned(settings, BUILT_IN_FIELDS)
+        else:
+            cleaned({key: value for key, value in settings.items() if key in own}, own)
+    except ValueError as error:
+        raise ValueError(f"this checkpoint may be from a newer release, since it has a bad setting: {error}") from None
 
 
 def find_model(model: Model | str | None, stored: str, own_model: bool | None) -> Model | None:
