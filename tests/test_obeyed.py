@@ -118,3 +118,13 @@ def test_a_checkpoints_settings_are_checked_wherever_it_is_read(tmp_path, stored
     ):
         with pytest.raises(ValueError, match=f"newer release.*{message}"):
             read(tmp_path)
+
+
+def test_a_line_that_is_deleted_from_the_settings_is_said_to_come_back(tmp_path, capsys):
+    train("CartPole-v1", settings={"clip": 0.1}, out=tmp_path)
+    asyncrl.run(resume=tmp_path)
+    assert "settings.toml" not in capsys.readouterr().err
+    path = tmp_path / "settings.toml"
+    path.write_text(path.read_text().replace("clip = 0.1\n", ""))
+    assert asyncrl.run(resume=tmp_path).settings["clip"] == 0.1
+    assert "settings.toml has no line for clip; keeping" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Settings as TOML."""
 
 import json
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,8 +39,8 @@ def to_toml(settings: Mapping[str, Any]) -> str:
     return "".join(f"{name} = {_toml(encode(value))}\n" for name, value in exact.items() if value is not None)
 
 
-def edits(path: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """What a run's settings.toml says that its checkpoint does not."""
+def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, Any]:
+    """Returns what a run's settings.toml says that its checkpoint does not. A deleted line changes only a limit."""
 
     def same(a: Any, b: Any) -> bool:
         return _toml(encode(_untupled(a))) == _toml(encode(_untupled(b)))
@@ -51,4 +52,9 @@ def edits(path: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(kwargs := changed.get("env_kwargs"), dict):  # the untouched ones keep their tuples
         before = saved["env_kwargs"]
         changed["env_kwargs"] = {k: before[k] if k in before and same(v, before[k]) else v for k, v in kwargs.items()}
+    deleted = [name for name, value in saved.items() if name not in written and value is not None]
+    if announce and changed:
+        print(f"asyncrl: {path.name} has been edited; taking its {', '.join(changed)}", file=sys.stderr)
+    if announce and deleted:
+        print(f"asyncrl: {path.name} has no line for {', '.join(deleted)}; keeping the run's value", file=sys.stderr)
     return changed

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -171,9 +170,7 @@ def run(
     launch = _launch_mark(tasks, given)
     with Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
-        edits = toml.edits(path / SETTINGS, resumed["settings"]) if path and resumed else {}
-        if edits and folder:
-            print(f"asyncrl: {SETTINGS} has been edited; taking its {', '.join(edits)}", file=sys.stderr)
+        edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
         initial = checkpoint.read(checkpoint_path(init, "best")) if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
 
