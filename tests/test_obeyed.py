@@ -128,3 +128,9 @@ def test_a_line_that_is_deleted_from_the_settings_is_said_to_come_back(tmp_path,
     path.write_text(path.read_text().replace("clip = 0.1\n", ""))
     assert asyncrl.run(resume=tmp_path).settings["clip"] == 0.1
     assert "settings.toml has no line for clip; keeping" in capsys.readouterr().err
+
+
+def test_the_seed_that_several_ranks_report_repeats_their_run():
+    flags = "run", "CartPole-v1", "--ranks=2", "--workers=0", "--steps=2000", "--device=cpu", "--set=epochs=1"
+    first = as_json(*flags)
+    assert as_json(*flags, "--seed", first["seed"])["mean_return"] == first["mean_return"]

@@ -18,6 +18,10 @@ class Peers:
     size = 1
     waited = 0.0  # It has waited this many seconds for the others.
 
+    def agree(self, seed: int, timeout: float) -> int:
+        """Returns one of the learners' seeds, the same in all of them. This may come before `join`."""
+        return seed
+
     def join(self, device: torch.device, timeout: float) -> None:
         """Connects to the others, once this process has forked its workers."""
 

@@ -52,16 +52,28 @@ class Distributed(Peers):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self._store: distributed.Store | None = None
         self._own_group = False
         self._nccl: distributed.ProcessGroup | None = None  # It carries GPU tensors, if each rank has its own GPU.
+
+    def _open_store(self, limit: timedelta) -> distributed.Store:
+        if self._store is None:
+            self._store, _, _ = next(distributed.rendezvous("env://", self.rank, self.size, timeout=limit))
+            if self.size == local_share().size:  # A restart finds the old addresses in the launcher's store.
+                attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+                self._store = distributed.PrefixStore(f"attempt{attempt}", self._store)
+        return self._store
+
+    def agree(self, seed: int, timeout: float) -> int:
+        if distributed.is_initialized():
+            return self.gather(seed)[0]
+        return int(self._open_store(timedelta(seconds=timeout)).compare_set("seed", "", str(seed)))
 
     def join(self, device: torch.device, timeout: float) -> None:
         """This comes after the fork, since a child would hold the sockets open, and so hide this rank's death."""
         limit = timedelta(seconds=timeout)
         if not distributed.is_initialized():
-            store, _, _ = next(distributed.rendezvous("env://", self.rank, self.size, timeout=limit))
-            if self.size == local_share().size:  # A restart finds the old addresses in the launcher's store.
-                store = distributed.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store = self._open_store(limit)
             distributed.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=limit)
             self._own_group = True
         gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
@@ -104,6 +116,7 @@ class Distributed(Peers):
         if self._own_group:
             distributed.destroy_process_group()
             self._own_group = False
+        self._store = None
 
 
 def can_use_nccl(gpus: list[str]) -> bool:

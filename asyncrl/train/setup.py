@@ -169,6 +169,8 @@ def resolve_setup(
     settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
     draft = settings_for(facts).values
     _check_machine(draft)
+    if draft["seed"] == facts.random_seed:
+        facts = facts._replace(random_seed=peers.agree(facts.random_seed, 2 * draft["stall_limit"]))
     if draft["pin"] and share.size > 1:
         bind(share.rank, share.size)
     earlier_restarts = resumed["restarts"] if resumed else 0
