@@ -108,17 +108,21 @@ def test_torchrun_resumes_from_the_checkpoint_after_a_rank_dies(tmp_path):
 
 @pytest.mark.parametrize("job", ["none", "job-1"])
 def test_only_the_same_torchrun_job_resumes_a_folder_unasked(tmp_path, monkeypatch, job):
-    def attempt(launcher, restarts, job=job, seed=1):
+    def attempt(launcher, restarts, job=job, seed=1, **more):
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"{tmp_path}/{launcher}/attempt_{restarts}/0/error.json")
-        return asyncrl.run("CartPole-v1", workers=0, seed=seed, out=tmp_path / "run", callback=lambda row: True).steps
+        return asyncrl.run(
+            "CartPole-v1", workers=0, seed=seed, out=tmp_path / "run", callback=lambda row: True, **more
+        ).steps
 
     first = attempt("a", 0)
     assert [attempt("a", 1), attempt("a", 0)] == [2 * first, 3 * first]  # a change of membership counts no restart
-    for other in ({"job": "none" if job == "none" else "job-2"}, {"seed": 2}):
+    with pytest.raises(FileExistsError, match="holds another run"):
+        attempt("b", 1, job="none" if job == "none" else "job-2")
+    for other in ({"seed": 2}, {"env_kwargs": {"max_episode_steps": 9}}, {"settings": {"info_sum": ["a"]}}):
         with pytest.raises(FileExistsError, match="holds another run"):
-            attempt("b", 1, **other)
+            attempt("a", 1, **other)
 
 
 def test_ranks_with_no_launcher_and_one_that_fails(tmp_path):

@@ -74,8 +74,9 @@ def encode(value: Any) -> Any:
         return {"$literal": ascii(value)}
     if kind is list:
         return [encode(item) for item in value]
-    if kind in (tuple, set, frozenset):
-        return {f"${kind.__name__}": [encode(item) for item in value]}
+    if kind in (tuple, set, frozenset):  # A set is sorted, so that equal values are encoded alike in any process.
+        items = [encode(item) for item in value]
+        return {f"${kind.__name__}": items if kind is tuple else sorted(items, key=repr)}
     if kind is range:
         return {"$range": [value.start, value.stop, value.step]}
     if isinstance(value, Mapping):

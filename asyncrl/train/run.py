@@ -18,6 +18,7 @@ from asyncrl.runs import checkpoint, toml
 from asyncrl.runs.checkpoint import AgentState, Header
 from asyncrl.runs.folder import SETTINGS, PathLike, checkpoint_path, open_run, replay_path
 from asyncrl.runs.metrics import Restarts, Row
+from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
@@ -29,7 +30,7 @@ from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.trainer import TimeUp, Trainer
-from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
+from asyncrl.train.user_code import BUILT_IN_FIELDS, Model, name_of
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def run(
     given = ChainMap({name: value for name, value in named.items() if value is not None}, *sources)
     tasks = as_tasks(env)
     peers = peers_from_environment()
-    launch = _launch_mark(tasks, given)
+    launch = _launch_mark(tasks, given, model, init)
     with Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
@@ -275,8 +276,10 @@ def _memory_errors() -> Iterator[None]:
         raise MemoryError(f"the network or its batch is too large. {remedy}. {str(error).splitlines()[0]}") from None
 
 
-def _launch_mark(tasks: Tasks, given: Mapping[str, object]) -> str:
+def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: PathLike | None) -> str:
     """Marks a folder as one torchrun job's own, which that job's restarts may resume unasked."""
-    plain = {key: value for key, value in given.items() if isinstance(value, str | float | int)}
-    command = [task for task in tasks if isinstance(task, str)], sorted({**plain, "steps": 0}.items())
-    return (job := launch_id()) and hashlib.sha256(repr((job, command)).encode()).hexdigest()
+    if not (job := launch_id()):
+        return ""
+    code = [name_of(each) for each in (*tasks, given.get("algo"), model)]
+    settings = sorted((key, repr(encode(value))) for key, value in given.items() if key != "steps")
+    return hashlib.sha256(repr((job, code, settings, str(init))).encode()).hexdigest()
