@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias, TypedDict
+from typing import IO, Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class Checkpoint(TypedDict):
     monitor: Progress
     restarts: int
     best: tuple[int, float]
+    folder: NotRequired[str]
 
 
 def spaces_in(saved: Checkpoint) -> tuple[Space, Space]:
@@ -86,7 +87,7 @@ def _damaged(path: Path, error: Exception) -> OSError:
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
     settings = {**checkpoint["settings"], "env_kwargs": encode(checkpoint["settings"]["env_kwargs"])}
-    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": settings})
+    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": settings, "folder": os.path.abspath(path.parent)})
 
 
 def read(path: Path) -> Checkpoint:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import warnings
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,6 +42,30 @@ def checkpoint_path(run: PathLike, which: str) -> Path:
     path = Path(run)
     best = which == "best" and (path / BEST).exists()  # a run killed before its first periodic save has none
     return path if path.is_file() else path / (BEST if best else LATEST)
+
+
+def with_local_code(saved: Checkpoint, folder: Path) -> Checkpoint:
+    """Points a checkpoint, which is now in `folder`, at the files that were moved or copied along with it."""
+
+    def located(name: str) -> str:
+        file, _, attribute = name.rpartition(":")
+        if not file.endswith(".py"):
+            return name
+        moved = Path(os.path.abspath(folder / os.path.relpath(file, saved.get("folder", folder))))
+        used = moved if moved.is_file() else Path(file)
+        other = Path(file) if used != Path(file) else Path.cwd() / used.name
+        if used.is_file() and other.is_file() and used.read_bytes() != other.read_bytes():
+            warnings.warn(f"this run uses {used}, which differs from {other}", stacklevel=2)
+        return f"{used}:{attribute}"
+
+    names = {key: saved["settings"][key] for key in ("env", "wrappers", "algo", "model") if key in saved["settings"]}
+    found = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
+    return {**saved, "settings": saved["settings"] | found}
+
+
+def read_run(run: PathLike, which: str) -> Checkpoint:
+    path = checkpoint_path(run, which)
+    return with_local_code(checkpoint.read(path), path.parent)
 
 
 class RunFolder:

@@ -23,8 +23,8 @@ from asyncrl.learning.device import CPU, Placement
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.native import lay_out
 from asyncrl.nets.policy import Policy, State
-from asyncrl.runs.checkpoint import Checkpoint, read, spaces_in
-from asyncrl.runs.folder import PathLike, checkpoint_path
+from asyncrl.runs.checkpoint import Checkpoint, spaces_in
+from asyncrl.runs.folder import PathLike, read_run
 from asyncrl.runs.metrics import Episode, Row, episode_means
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
@@ -71,7 +71,7 @@ def load(
         model: Pass the run's own model again if it had one that cannot be found by its name.
         algo: Pass the run's own algorithm again if it cannot be found by its name.
     """
-    return _agent(read(checkpoint_path(run, checkpoint)), model, algo).policy
+    return _agent(read_run(run, checkpoint), model, algo).policy
 
 
 def evaluate(
@@ -113,7 +113,7 @@ def evaluate(
     """
     episodes = whole("episodes", episodes)
     seed = whole("seed", seed, 0)
-    saved = read(checkpoint_path(run, checkpoint))
+    saved = read_run(run, checkpoint)
     agent = _agent(saved, model, algo)
     config = pick(RunConfig, saved["settings"])
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}

@@ -14,9 +14,9 @@ from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
-from asyncrl.runs import checkpoint, toml
+from asyncrl.runs import toml
 from asyncrl.runs.checkpoint import AgentState, Header
-from asyncrl.runs.folder import SETTINGS, PathLike, checkpoint_path, open_run, replay_path
+from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_path, with_local_code
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
@@ -172,7 +172,8 @@ def run(
     with Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
-        initial = checkpoint.read(checkpoint_path(init, "best")) if init and not resumed else None
+        resumed = with_local_code(resumed, path) if path and resumed else None
+        initial = read_run(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
 
         agent = setup.build_agent(peers)
