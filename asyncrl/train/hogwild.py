@@ -186,11 +186,12 @@ class LearnerProcesses:
 
     def set_attr(self, name: str, values: Any) -> None:
         each, workers = self.num_envs, len(self.group.inbox)
-        if not isinstance(values, list | tuple):
-            values = [values] * (each * workers)
-        if len(values) != each * workers:
-            raise ValueError(f"set_attr needs one value for each of the {each * workers} envs, got {len(values)}")
-        self._ask("set_attr", [(name, values[rank * each : (rank + 1) * each]) for rank in range(workers)], {})
+        shares = [values] * workers
+        if isinstance(values, list | tuple):
+            if len(values) != each * workers:
+                raise ValueError(f"set_attr needs one value for each of the {each * workers} envs, got {len(values)}")
+            shares = [values[rank * each : (rank + 1) * each] for rank in range(workers)]
+        self._ask("set_attr", [(name, share) for share in shares], {})
 
 
 class Hogwild:
