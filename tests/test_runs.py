@@ -199,11 +199,9 @@ def test_a_full_disk_names_the_file_and_leaves_a_whole_checkpoint(folder, file):
 def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume(tmp_path):
     options = {"algo": "a3c", "workers": 0, "seed": 1, "settings": {"log_seconds": 0}}
     good = asyncrl.run(f"{TOYS}:Quiz", steps=40_000, out=tmp_path, **options)
-    assert (
-        asyncrl.run(resume=tmp_path, steps=50_000, env_kwargs={"cue": "offset"}, settings={"lr": 0}).mean_return < 0.5
-    )
+    assert asyncrl.run(resume=tmp_path, steps=good.steps + 8000, settings={"lr": 10}).mean_return < 0.9
     best = torch.load(tmp_path / "best.pt", weights_only=True)
-    assert best["monitor"]["steps"] <= good.steps
+    assert best["monitor"]["steps"] <= good.steps + 2048
     assert asyncrl.evaluate(tmp_path)["mean_return"] == 1
 
 

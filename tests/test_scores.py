@@ -34,3 +34,77 @@ def test_one_value_is_set_as_it_is_in_a_batched_env(algo, workers):
     found = []
     train(Counters, 10**6, workers, {"batched": True}, algo=algo, callback=look)
     assert found and all(type(level) is str for level in found)
+
+
+class Wages(Counter):
+    """Pays its `wage`, which it reads when an episode begins, for each of 5 steps."""
+
+    def __init__(self, wage=1.0):
+        super().__init__()
+        self.wage = wage
+
+    def set_wage(self, wage):
+        self.wage = wage
+
+    def reset(self, **options):
+        self.paid = self.wage
+        return super().reset(**options)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.paid, *rest
+
+
+@pytest.mark.filterwarnings("ignore:what the env's set_wage")
+@pytest.mark.parametrize(
+    ("algo", "workers", "how"), [("ppo", 0, "set_attr"), ("a3c", 2, "set_attr"), ("ppo", 1, "call")]
+)
+def test_an_earlier_tasks_episodes_decide_neither_the_best_checkpoint_nor_the_target(tmp_path, algo, workers, how):
+    def curriculum(row, run):
+        if row["episodes"] >= 90:
+            run.set_attr("wage", 0.5) if how == "set_attr" else run.call("set_wage", 0.5)
+
+    options = {"target_return": None if algo == "a3c" else 4, "callback": curriculum, "out": tmp_path, "algo": algo}
+    assert not train(Wages, 12_000 if algo == "a3c" else 1400, workers, **options).reached_target
+    assert {episode["return"] for episode in torch.load(tmp_path / "best.pt")["monitor"]["recent"]} == {2.5}
+
+
+def test_a_task_that_never_settles_is_said_to_keep_the_target_away():
+    with pytest.warns(RuntimeWarning, match="target_return does not count as reached"):
+        result = train(Wages, 800, target_return=1, callback=lambda row, run: run.set_attr("clock", row["steps"]))
+    assert result.steps == 800
+
+
+def test_a_resume_with_other_env_arguments_starts_its_scores_again_and_keeps_the_old_best(tmp_path):
+    train(Wages, 600, out=tmp_path)
+    assert train(Wages, 640, resume=tmp_path, target_return=4).steps == 600
+    old = (tmp_path / "best.pt").read_bytes()
+    result = train(Wages, 1200, resume=tmp_path, env_kwargs={"wage": -1.0}, target_return=4)
+    assert (result.steps, result.mean_return, result.reached_target) == (1200, -5, False)
+    assert torch.load(tmp_path / "best.pt")["best"] == (100, -5) and (tmp_path / "best-600.pt").read_bytes() == old
+
+
+@pytest.mark.parametrize(("algo", "workers"), [("ppo", 1), ("a3c", 0), ("a3c", 1)])
+def test_what_a_callback_has_set_lasts_through_a_resume_of_the_same_task(tmp_path, algo, workers):
+    run = partial(train, Wages, algo=algo, workers=workers)
+    steps = run(10**9, out=tmp_path, callback=lambda row, run: run.set_attr("wage", [3, 3, 3, 3]) or True).steps
+    seen = set()
+    steps = run(steps + 600, resume=tmp_path, callback=lambda row: seen.add(row["mean_return"])).steps
+    assert 15 in seen
+    with pytest.warns(UserWarning, match="without what the run's callback had set: wage"):
+        assert asyncrl.evaluate(tmp_path, checkpoint="latest", env=Wages)["mean_return"] == 5
+    with pytest.warns(UserWarning, match="wage, which the run's callback had set, is not set again"):
+        assert run(steps + 80, resume=tmp_path, env_kwargs={"wage": 2}).mean_return == 10
+
+
+def test_a_hogwild_workers_replacement_gets_what_a_callback_has_set():
+    def disturb(row, run):
+        if not killed:
+            run.set_attr("wage", 3)
+            killed.append(os.kill(descendants(os.getpid())[-1], signal.SIGKILL))
+        wages.extend(run.call("wage") if row["restarts"] else ())
+        return bool(wages)
+
+    killed, wages = [], []
+    train(Wages, 10**9, 1, {"max_restarts": 1}, algo="a3c", callback=disturb)
+    assert wages == [3] * 4

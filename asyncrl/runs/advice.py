@@ -20,8 +20,13 @@ class Advisor:
 
     def add(self, row: Row) -> None:
         self.first = {key: value for key, value in row.items() if value is not None} | self.first
-        if row["episodes"] >= WINDOW and row["mean_return"] >= self.peak.get("mean_return", row["mean_return"]):
+        if self.metrics.on_task >= WINDOW and row["mean_return"] >= self.peak.get("mean_return", row["mean_return"]):
             self.peak = row
+
+    def forget_peak(self) -> None:
+        """The task has changed, so the returns so far say nothing about those to come."""
+        self.peak = {}
+        self.is_new_run = False
 
     def _trouble(self, row: Row) -> str:
         if self.first and not self.metrics.rewarded:
@@ -43,5 +48,10 @@ class Advisor:
         unseen = [repr(key) for key in self.info_keys if f"info/{key}" not in self.first]
         if unseen and "mean_return" in self.first:
             warnings.warn(f"no episode's info has had {', '.join(unseen)}, so it is not logged", stacklevel=2)
+        target = self.metrics.target
+        mixed = self.metrics.on_task < WINDOW <= len(self.metrics.recent)
+        if mixed and target is not None and row["mean_return"] >= target:
+            text = f"target_return does not count as reached: a callback changed the envs in the last {WINDOW} episodes"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
         trouble = self._trouble(row)
         return [trouble, *advise({key: value for key, value in row.items() if value is not None})] if trouble else []

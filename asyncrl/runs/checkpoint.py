@@ -17,6 +17,7 @@ from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain
 from asyncrl.settings.fields import Settings
 
 FORMAT = 2
+NO_BEST = (-1, 0.0)  # Any row's (episodes in the mean, mean return) beats this.
 AgentState: TypeAlias = dict[str, dict[str, Tensor]]  # The format names the parts "policy", "optimizer" and "tallies".
 
 
@@ -41,6 +42,7 @@ class Checkpoint(TypedDict):
     restarts: int
     best: tuple[int, float]
     folder: NotRequired[str]
+    attributes: NotRequired[Settings]  # A callback has set these in the envs. They are encoded as plain values.
 
 
 def spaces_in(saved: Checkpoint) -> tuple[Space, Space]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from asyncrl.core.checks import unknown
 from asyncrl.runs import checkpoint
-from asyncrl.runs.checkpoint import Checkpoint, write_atomically
+from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, write_atomically
 from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.toml import to_toml
 
@@ -92,6 +92,8 @@ class RunFolder:
         """In a new folder the checkpoint comes first, so that one that holds a run can always be resumed. In an old
         one it comes last, since settings that were older than it would read as an edit."""
         steps = state["monitor"]["steps"]
+        if state["best"] == NO_BEST and (self.path / BEST).exists():  # That one is the best at an earlier task.
+            (self.path / BEST).rename(self.path / f"best-{steps}.pt")
         if fresh := not holds_run(self.path):
             checkpoint.save(self.path / LATEST, state)
         write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(state["settings"]).encode()))

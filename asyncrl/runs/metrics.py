@@ -4,10 +4,11 @@ import json
 import math
 import os
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 from asyncrl.core.checks import WorkerError
 
@@ -37,6 +38,7 @@ class Progress(TypedDict):
     seconds: float
     episodes: int
     recent: list[Episode]
+    on_task: NotRequired[int]
 
 
 class Restarts:
@@ -79,6 +81,9 @@ class Metrics:
         self.steps = state["steps"]
         self.episodes = state["episodes"]
         self.recent: deque[Episode] = deque(state["recent"], WINDOW)
+        self.on_task = state.get("on_task", len(self.recent))  # The last this many episodes are of the present task.
+        self._task_changed_at = -math.inf
+        self._renewed: set[tuple[int, float]] | None = None  # These envs have begun an episode since that change.
         self.gauges: dict[str, float | None] = {}
         self.rewarded = False
         self.began = math.inf
@@ -88,7 +93,23 @@ class Metrics:
         self._means: dict[str, float | None] = {}
         self._phases: dict[int, dict[str, float]] = {}  # by learner
 
+    def change_task(self) -> None:
+        """From now on, the episodes that have already begun count for neither the target nor the best checkpoint."""
+        self.on_task = 0
+        self._task_changed_at = time.monotonic()
+        self._renewed = set()
+
+    def _count_on_task(self, report: Report) -> None:
+        if self._renewed is None:
+            self.on_task += len(report.episodes)
+        elif report.ended > self._task_changed_at:
+            for episode in report.episodes:
+                env = report.learner, episode["env"]
+                self.on_task = self.on_task + 1 if env in self._renewed else 0
+                self._renewed.add(env)
+
     def add(self, report: Report) -> None:
+        self._count_on_task(report)
         self.steps = max(self.steps, report.steps)
         self.episodes += len(report.episodes)
         self.began = min(self.began, report.began)
@@ -113,7 +134,7 @@ class Metrics:
 
     @property
     def reached_target(self) -> bool:
-        if self.target is None or len(self.recent) < WINDOW:
+        if self.target is None or self.on_task < WINDOW:
             return False
         return sum(episode["return"] for episode in self.recent) / WINDOW >= self.target
 
@@ -137,7 +158,10 @@ class Metrics:
         return {phase: seconds / (sum(totals.values()) or 1) for phase, seconds in totals.items()}
 
     def state(self) -> Progress:
-        return {"steps": self.steps, "seconds": self.seconds, "episodes": self.episodes, "recent": list(self.recent)}
+        recent = list(self.recent)
+        return Progress(
+            steps=self.steps, seconds=self.seconds, episodes=self.episodes, recent=recent, on_task=self.on_task
+        )
 
 
 def _rows(path: Path) -> Iterator[tuple[Row, int]]:

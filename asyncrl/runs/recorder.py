@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 
 from asyncrl.runs.advice import Advisor
-from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
+from asyncrl.runs.checkpoint import NO_BEST, AgentState, Checkpoint, Header
 from asyncrl.runs.folder import BEST, LATEST, RunFolder
 from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row
-from asyncrl.runs.plain import lost_keys, space_to_plain
-from asyncrl.settings.fields import pick
+from asyncrl.runs.plain import encode, lost_keys, space_to_plain
+from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
 
 
@@ -40,7 +40,9 @@ class Recorder:
         self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None)
         self.advisor = Advisor(self.metrics, pick(EnvConfig, header.settings))
         # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
-        self._best = (resumed["best"][0], resumed["best"][1]) if resumed else (-1, 0.0)
+        self._best = (resumed["best"][0], resumed["best"][1]) if resumed else NO_BEST
+        self.attributes = dict(resumed.get("attributes", {})) if resumed else {}
+        self._setter_calls: Settings = {}
         self._unsaved_best: Checkpoint | None = None
         self._first_steps = self.metrics.steps
         self._logged_steps = self.metrics.steps
@@ -71,10 +73,34 @@ class Recorder:
             monitor=self.metrics.state(),
             restarts=self.restarts.count,
             best=self._best,
+            attributes=dict(self.attributes),
         )
 
     def row(self) -> Row:
         return {**self.metrics.row(), "total_steps": self.config.steps, "restarts": self.restarts.count}
+
+    def note_attribute(self, name: str, value: object) -> None:
+        """A callback has set an attribute of the envs. Unless it had that value already, the task has changed."""
+        if self._is_new(self.attributes, name, value):
+            self._change_task()
+
+    def note_setter(self, name: str, arguments: object) -> None:
+        """A callback has called a method of the envs that took arguments and returned nothing, as a setter does."""
+        if self.folder and name not in self._setter_calls:
+            warnings.warn(f"what the env's {name} changes is not done again on a resume: use set_attr", stacklevel=3)
+        if self._is_new(self._setter_calls, name, arguments):
+            self._change_task()
+
+    @staticmethod
+    def _is_new(known: Settings, name: str, value: object) -> bool:
+        before = known.get(name)
+        known[name] = encode(value)
+        return known[name] != before or bool(lost_keys({name: value}))
+
+    def _change_task(self) -> None:
+        self.metrics.change_task()
+        self.advisor.forget_peak()
+        self._best = NO_BEST
 
     def time_is_up(self) -> bool:
         return time.monotonic() - self.metrics.began >= (self.config.time_limit or math.inf)
@@ -102,7 +128,7 @@ class Recorder:
         self.advisor.add(row)
         if self.folder:
             self.folder.log(row)
-            score = min(row["episodes"], WINDOW), row["mean_return"] or 0.0
+            score = min(self.metrics.on_task, WINDOW), row["mean_return"] or 0.0
             if score >= self._best or score[0] < WINDOW:
                 self._unsaved_best = self._checkpoint()
                 self._unsaved_best["best"] = self._best = score

@@ -1,5 +1,6 @@
 """The envs as a run sees them: Atari preprocessed, wrapped as the user asked, and with training's checks."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncrl.core.spaces import Leaf, Space
+from asyncrl.runs.checkpoint import NO_BEST, Checkpoint
 from asyncrl.runs.metrics import Restarts
-from asyncrl.runs.plain import lost_keys
+from asyncrl.runs.plain import decode, encode, lost_keys
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, is_atari
 from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
@@ -118,6 +120,31 @@ def remembered(saved: Settings, tasks: Tasks, given: Settings) -> tuple[Tasks, S
     if (wrappers := given.get("wrappers")) is None:
         wrappers = tuple(user_code.trusted(name, "wrapper") for name in before.wrappers)
     return tasks, {"env_kwargs": {**kwargs, **given.get("env_kwargs", {})}, "wrappers": wrappers}
+
+
+def _task(settings: Settings) -> object:
+    """Two runs are on the same task if this is equal. A file that has only moved to another folder is the same."""
+    config = pick(EnvConfig, settings)
+    names = map(str, (*as_tasks(config.env), *config.wrappers))
+    return [os.path.basename(name) if ".py:" in name else name for name in names], encode(dict(config.env_kwargs))
+
+
+def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Checkpoint:
+    """Returns the checkpoint without the scores, and the envs' attributes, that do not hold for the run's envs now."""
+    same_task = _task(resumed["settings"]) == _task(settings)
+    attributes = {}
+    for name, encoded in resumed.get("attributes", {}).items():
+        value = decode(encoded)
+        fits = not isinstance(value, list | tuple) or len(value) == env_count
+        if same_task and fits and not lost_keys({name: value}):
+            attributes[name] = encoded
+        else:
+            reason = "the envs have changed" if not (same_task and fits) else "a checkpoint cannot hold it"
+            warnings.warn(f"{name}, which the run's callback had set, is not set again: {reason}", stacklevel=2)
+    if same_task and attributes == resumed.get("attributes", {}):
+        return resumed
+    monitor = resumed["monitor"] | {"recent": [], "on_task": 0}
+    return resumed | {"monitor": monitor, "best": NO_BEST, "attributes": attributes}
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -116,6 +117,8 @@ def evaluate(
     saved = read_run(run, checkpoint)
     agent = _agent(saved, model, algo)
     config = pick(RunConfig, saved["settings"])
+    if names := ", ".join(saved.get("attributes", {})):
+        warnings.warn(f"the envs are scored without what the run's callback had set: {names}", stacklevel=2)
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)

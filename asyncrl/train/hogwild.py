@@ -26,6 +26,7 @@ from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Episode, Report, Restarts
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
+from asyncrl.settings.fields import Settings
 from asyncrl.train.actor import Actor
 from asyncrl.train.agent import host_state_restored, watched_act
 from asyncrl.train.learner import Learner
@@ -116,6 +117,8 @@ def _work(setup: Setup, shared: SharedState, worker: Worker) -> None:
     first = worker.rank * setup.run.num_envs
     pool = setup.envs.open(setup.run.num_envs, 0, first=first, inside=worker, first_number=first)
     worker.cleanup.callback(pool.close)
+    for name, value in pickle.loads(worker.channel.recv_bytes()).items():
+        pool.set_attr(name, value)
     with host_state_restored():  # Every worker builds the same agent, and then explores with a seed of its own.
         agent = setup.build_agent(Peers(), worker=worker.rank, steps=int(shared.counters["steps"]))
     shared.attach(agent, setup.own_code)
@@ -140,12 +143,22 @@ def _answer(pool: Pool, worker: Worker) -> tuple[str, Any]:
 class LearnerProcesses:
     """The parent's side of the workers: it takes their reports, replaces those that fail, and reaches their envs."""
 
-    def __init__(self, group: Group, num_envs: int, restarts: Restarts) -> None:
+    def __init__(self, group: Group, num_envs: int, restarts: Restarts, attributes: Settings) -> None:
         self.group = group
         self.num_envs = num_envs
         self.restarts = restarts
         self._reports: deque[Report] = deque()
         self._answers: dict[int, tuple[str, Any]] = {}
+        self._attributes = dict(attributes)
+        for rank in group.channels:
+            self._send_attributes(rank)
+
+    def _send_attributes(self, rank: int) -> None:
+        """A worker waits for these before its first reset."""
+        self.group.send(rank, dumps({name: self._share(values, rank) for name, values in self._attributes.items()}))
+
+    def _share(self, values: Any, rank: int) -> Any:
+        return values[rank * self.num_envs : (rank + 1) * self.num_envs] if isinstance(values, list | tuple) else values
 
     def reports(self) -> Iterator[Report]:
         while self.group.channels or self._reports:
@@ -160,6 +173,7 @@ class LearnerProcesses:
         except WorkerError as error:
             self.restarts.on_worker_error(error)
             self.group.start(error.rank or 0)
+            self._send_attributes(error.rank or 0)
             self._answers[error.rank or 0] = "", ()
         for rank, inbox in enumerate(self.group.inbox):
             while inbox:
@@ -185,13 +199,14 @@ class LearnerProcesses:
         return tuple(value for part in parts for value in part)
 
     def set_attr(self, name: str, values: Any) -> None:
-        each, workers = self.num_envs, len(self.group.inbox)
-        shares = [values] * workers
-        if isinstance(values, list | tuple):
-            if len(values) != each * workers:
-                raise ValueError(f"set_attr needs one value for each of the {each * workers} envs, got {len(values)}")
-            shares = [values[rank * each : (rank + 1) * each] for rank in range(workers)]
-        self._ask("set_attr", [(name, share) for share in shares], {})
+        workers = len(self.group.inbox)
+        if isinstance(values, list | tuple) and len(values) != self.num_envs * workers:
+            raise ValueError(f"set_attr needs one value for each of {self.num_envs * workers} envs, got {len(values)}")
+        replaced = self.restarts.count
+        self._ask("set_attr", [(name, self._share(values, rank)) for rank in range(workers)], {})
+        self._attributes[name] = values
+        if self.restarts.count > replaced:  # A worker that was replaced meanwhile has missed it.
+            self.set_attr(name, values)
 
 
 class Hogwild:
@@ -212,10 +227,12 @@ class Hogwild:
             seed = setup.env_seed(0, setup.steps)
             group = Group(partial(_work, setup, shared), run.workers, seed=seed, start="auto", stall=run.stall_limit)
             processes.push(lambda kind, *_: group.close(graceful=kind is None))
-            self.envs = LearnerProcesses(group, run.num_envs, restarts)
+            self.envs = LearnerProcesses(group, run.num_envs, restarts, setup.attributes)
             self._reports = self.envs.reports()
         else:
             self.envs = processes.enter_context(closing(setup.envs.open(run.num_envs, 0)))
+            for name, value in setup.attributes.items():
+                self.envs.set_attr(name, value)
             self._reports = processes.enter_context(closing(act_and_learn(setup, agent, shared, self.envs)))
 
     def train(self) -> Iterator[Report]:

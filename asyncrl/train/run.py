@@ -77,11 +77,15 @@ class Run:
         lay_out(self._policy, for_kernel=False)
         self._last_state = snapshot(agent)
         self._mode: Trainer | Hogwild | None = None
+        self._recorder: Recorder | None = None
 
     @contextmanager
-    def _attached(self, mode: Trainer | Hogwild, processes: ExitStack, signals: Signals) -> Iterator[None]:
+    def _attached(
+        self, mode: Trainer | Hogwild, recorder: Recorder, processes: ExitStack, signals: Signals
+    ) -> Iterator[None]:
         """However the block ends, the workers are ended, and only then are the last weights taken."""
         self._mode = mode
+        self._recorder = recorder
         try:
             with processes:
                 try:
@@ -89,7 +93,7 @@ class Run:
                 finally:
                     signals.hold()
         finally:
-            self._mode = None
+            self._mode = self._recorder = None
             self._last_state = mode.state()
 
     def _state(self) -> AgentState:
@@ -110,17 +114,23 @@ class Run:
             args: The method gets these positional arguments.
             kwargs: The method gets these keyword arguments.
         """
-        return self._mode.envs.call(name, *args, **kwargs) if self._mode else ()
+        if not (self._mode and self._recorder):
+            return ()
+        results = self._mode.envs.call(name, *args, **kwargs)
+        if (args or kwargs) and all(result is None for result in results):
+            self._recorder.note_setter(name, (args, kwargs))
+        return results
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of every env.
+        """Sets an attribute of every env. It is set again after a resume, and in a worker that is replaced.
 
         Args:
             name: This is the name of the attribute.
             values: A list or a tuple gives each env its own value. Anything else is given to all of them.
         """
-        if self._mode:
+        if self._mode and self._recorder:
             self._mode.envs.set_attr(name, values)
+            self._recorder.note_attribute(name, values)
 
 
 def run(
@@ -187,7 +197,7 @@ def run(
         used = {name: value for name, value in setup.settings.items() if name not in unused.keys() - {"horizon"}}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
-        recorder = Recorder(header, handle._state, resumed, restarts, folder)
+        recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
         replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
         if not recorder.metrics.reached_target and setup.steps < setup.run.steps:
             _train(setup, agent, recorder, handle, _with_run(callback, handle), replay_file, signals, cleanup)
@@ -229,12 +239,10 @@ def _train(
             mode.restore_replay(replay_file)
         failed = True
         try:
-            with handle._attached(mode, processes, signals):
+            with handle._attached(mode, recorder, processes, signals):
                 for report in mode.train():
                     row = recorder.record(report)
-                    stop = recorder.metrics.reached_target or recorder.time_is_up()
-                    if row and callback(row):
-                        stop = True
+                    stop = bool(row and callback(row)) or recorder.metrics.reached_target or recorder.time_is_up()
                     if row and evaluator:
                         recorder.metrics.set_gauges(evaluator.exchange(mode.state()["policy"]))
                     if peers.total(int(stop)):

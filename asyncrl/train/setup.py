@@ -22,13 +22,24 @@ from asyncrl.nets.distributions import Gaussian
 from asyncrl.nets.encoders import OneHot
 from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.metrics import Restarts
+from asyncrl.runs.plain import decode
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.resolve import Facts, cleaned, fields_for, lists_everything, resolve, unused_settings
 from asyncrl.settings.schema import EnvConfig, RunConfig
 from asyncrl.train import user_code
 from asyncrl.train.agent import build
 from asyncrl.train.distributed import local_share
-from asyncrl.train.envs import Envs, Probe, Tasks, as_tasks, envs_for, is_atari_game, remembered, space_difference
+from asyncrl.train.envs import (
+    Envs,
+    Probe,
+    Tasks,
+    as_tasks,
+    carried_over,
+    envs_for,
+    is_atari_game,
+    remembered,
+    space_difference,
+)
 from asyncrl.train.state import restore, restore_weights, stateful_objects, tensors_of
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 
@@ -59,6 +70,11 @@ class Setup:
     def own_code(self) -> bool:
         """The algorithm or the model is the user's."""
         return self.model is not None or not user_code.is_built_in(self.algorithm)
+
+    @property
+    def attributes(self) -> Settings:
+        """A callback had set these in the envs before the run was resumed."""
+        return decode(self.resumed.get("attributes", {})) if self.resumed else {}
 
     def env_seed(self, slot: int, steps: int) -> int:
         """The seed moves with the step count, so a resumed run sees new episodes.
@@ -187,6 +203,9 @@ def resolve_setup(
     if peers.rank == 0:
         for text in [*probe.warnings, *guesses]:
             warnings.warn(text, stacklevel=2)
+    if resumed:
+        learners = max(settings["workers"], 1) if algorithm.hogwild else 1
+        resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
     return Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial)
 
 

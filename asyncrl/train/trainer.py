@@ -81,6 +81,8 @@ class Trainer:
         if peers.size > 1:
             restore(agent, peers.gather({} if peers.rank else snapshot(agent))[0])
 
+        for name, value in setup.attributes.items():
+            pool.set_attr(name, value)
         collector = Collector(pool, run.rollout, agent.context.rewards.gamma)
         collector.resume(seed)
         counters = cleanup.enter_context(SharedArrays({"steps": setup.steps, "updates": 0}))
@@ -123,7 +125,9 @@ class Trainer:
             at_an_end = is_first or context.steps >= self.run.steps
             if at_an_end or self.config.on_policy:
                 learner.update()
-            episodes = [episode for part in self.peers.gather(rollout.episodes) for episode in part]
+            first_slot = self.peers.rank * self.envs.size
+            own = [each | {"env": each["env"] + first_slot} for each in rollout.episodes]
+            episodes = [episode for part in self.peers.gather(own) for episode in part]
             yield learner.report(episodes, wait=at_an_end)
 
     def state(self) -> AgentState:
