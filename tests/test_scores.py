@@ -108,3 +108,10 @@ def test_a_hogwild_workers_replacement_gets_what_a_callback_has_set():
     killed, wages = [], []
     train(Wages, 10**9, 1, {"max_restarts": 1}, algo="a3c", callback=disturb)
     assert wages == [3] * 4
+
+
+@pytest.mark.parametrize(("episodes", "games"), [(1, 1), (3, 1), (4, 2), (30, 10)])
+def test_a_game_is_scored_whole_with_every_agent(tmp_path, episodes, games):
+    train(Relay, 1, out=tmp_path)
+    scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=episodes, workers=0)
+    assert scores["episodes"] == 3 * games and scores["mean_length"] == pytest.approx(11 / 3)

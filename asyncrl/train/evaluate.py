@@ -98,7 +98,8 @@ def evaluate(
 
     Args:
         run: This is a run folder, or a checkpoint file.
-        episodes: This many episodes are shared out in advance over up to 8 envs.
+        episodes: This many episodes are shared out in advance over up to 8 envs. In a game each agent has its own
+            episode, and the number is rounded up to whole games.
         seed: This seeds the envs, and the policy's sampling.
         checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
         deterministic: The policy takes its best action if this is true, and otherwise samples one.
@@ -169,33 +170,41 @@ def _play(
     deterministic: bool,
     on_step: Callable[[list[list[Episode]], int], object] = lambda played, steps: None,
 ) -> Row:
-    """Each slot plays a fixed quota, since taking the first episodes to end would favour short ones.
+    """Each env plays a fixed quota, since taking the first episodes to end would favour short ones.
 
-    Before each step, `on_step` gets each slot's episodes so far, and the steps that they have all taken.
+    A game is played to its end, so that every agent counts. Before each step, `on_step` gets each env's episodes so
+    far, and the steps that they have all taken.
     """
 
     def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         outputs, state = policy.predict(obs, state)
         return policy.distribution.mode(outputs) if deterministic else policy.distribution.sample(outputs)[0], state, {}
 
-    quotas = [len(range(slot, episodes, pool.size)) for slot in range(pool.size)]
+    agents = pool.traits.agents
+    envs = pool.size // agents
+    quotas = [agents * len(range(env, math.ceil(episodes / agents), envs)) for env in range(envs)]
     played: list[list[Episode]] = [[] for _ in quotas]
+    playing = {env for env in range(envs) if quotas[env]}
     torch.default_generator.manual_seed(seed)
     actor = Actor(act, policy, Collector(pool, 1, 1.0), CPU)
     actor.collector.resume(seed)
     steps = 0
-    while any(len(done) < quota for done, quota in zip(played, quotas, strict=True)):
+    while playing:
         on_step(played, steps)
         steps += pool.size
         actor.step(0)
+        overdue = steps > pool.size * (pool.options.max_episode_steps or MAX_EPISODE_STEPS)
+        at_an_end = set()
         for episode in actor.finish().episodes:
-            slot = int(episode["env"])
-            if len(played[slot]) < quotas[slot]:
-                played[slot].append(episode)
-            elif pool.can_be_absent and steps > pool.size * (pool.options.max_episode_steps or MAX_EPISODE_STEPS):
-                # An agent that has never joined a game in all this time hands its quota on.
-                for other in (other for other, done in enumerate(played) if not done):
-                    quotas[slot], quotas[other] = quotas[slot] + quotas[other], 0
+            env = int(episode["env"]) // agents
+            if env in playing:
+                played[env].append(episode)
+                if agents == 1 or episode.get("game_over") or overdue:
+                    at_an_end.add(env)
+            elif overdue and pool.can_be_absent and (idle := [other for other in playing if not played[other]]):
+                quotas[env] = len(played[env]) + sum(quotas[other] for other in idle)  # They may never join.
+                playing = playing - set(idle) | {env}
+        playing -= {env for env in at_an_end if len(played[env]) >= quotas[env]}
     kept = [episode for done in played for episode in done]
     returns = [episode["return"] for episode in kept]
     spread = {"std_return": float(np.std(returns)), "returns": returns}
