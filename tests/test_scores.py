@@ -115,3 +115,11 @@ def test_a_game_is_scored_whole_with_every_agent(tmp_path, episodes, games):
     train(Relay, 1, out=tmp_path)
     scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=episodes, workers=0)
     assert scores["episodes"] == 3 * games and scores["mean_length"] == pytest.approx(11 / 3)
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_a_wrapper_whose_statistics_are_not_kept_is_named(tmp_path, name):
+    with pytest.warns(UserWarning, match=f"{name}.* normalize_"):
+        train(lambda: gym.wrappers.TimeLimit(getattr(gym.wrappers, name)(Counter()), 9), out=tmp_path)
+    with pytest.warns(UserWarning, match=f"{name}.* normalize_"):
+        asyncrl.evaluate(tmp_path, env=Counter, wrappers=f"gymnasium.wrappers:{name}", episodes=1)

@@ -259,6 +259,10 @@ class Pool:
     def render_first(self) -> np.ndarray:
         return self.ask("render_first", lambda *_: (), first_only=True)[0]
 
+    def has_attr(self, name: str) -> bool:
+        """Tells whether the first env, or one of its wrappers, has an attribute."""
+        return self.ask("has_attr", lambda *_: (name,), first_only=True)[0]
+
     def info_keys(self) -> set[str]:
         """Returns the keys of the first env's info. It resets that env, so its episode is lost."""
         return self.ask("info_keys", lambda *_: (), first_only=True)[0]

@@ -148,6 +148,13 @@ class Shard:
             self._enter(index)
             backend.set_attr(name, values[index] if isinstance(values, list) and not self.options.batched else values)
 
+    def has_attr(self, name: str) -> bool:
+        try:
+            self.backends[0].get_attr(name)
+        except AttributeError:
+            return False
+        return True
+
     def render_first(self) -> np.ndarray:
         self._enter(0)
         frame = self.backends[0].call("render")[0]

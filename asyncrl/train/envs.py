@@ -57,13 +57,25 @@ class Envs:
         options = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": restarts.on_worker_error}
         with closing(self.open(1, min(run.workers, 1), first=0, **options)) as pool:
             spaces = pool.observation_space, pool.action_space
-            unseen = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
+            warn_of = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
+            warn_of += normalizer_warnings(pool)
             advice = []
             maskable = not pool.mask and all(leaf.kind != "Box" for leaf in spaces[1].leaves)
             if maskable and "action_mask" in pool.info_keys():
                 advice.append("The env's info has an action_mask that is not used: try --set mask=info:action_mask.")
             pool.close(graceful=True)
-        return Probe(spaces, pool.mask, pool.traits.agents, unseen, advice, restarts)
+        return Probe(spaces, pool.mask, pool.traits.agents, warn_of, advice, restarts)
+
+
+def normalizer_warnings(pool: Pool) -> list[str]:
+    """gymnasium's normalising wrappers keep running statistics in each env, where no checkpoint holds them."""
+    texts = {
+        "obs_rms": "the statistics of the env's NormalizeObservation wrapper are not saved, so a resumed or evaluated "
+        "policy sees other inputs than it learnt on. Remove the wrapper, and set normalize_obs=true.",
+        "return_rms": "the env's NormalizeReward wrapper rescales the returns that are reported, by statistics that "
+        "are not saved. Remove the wrapper, and set normalize_returns=true.",
+    }
+    return [text for name, text in texts.items() if pool.has_attr(name)]
 
 
 def as_tasks(env: EnvLike | Tasks | None) -> Tasks:

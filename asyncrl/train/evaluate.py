@@ -36,7 +36,7 @@ from asyncrl.torch import publish, pull, state_arrays
 from asyncrl.train import user_code
 from asyncrl.train.actor import Actor
 from asyncrl.train.agent import build, host_state_restored
-from asyncrl.train.envs import as_tasks, envs_for, remembered, space_difference
+from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, remembered, space_difference
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore_policy
 from asyncrl.train.user_code import Model
@@ -133,6 +133,8 @@ def evaluate(
         cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
         if difference := space_difference((pool.observation_space, pool.action_space), spaces_in(saved), exact=True):
             raise ValueError(difference)
+        for text in normalizer_warnings(pool):
+            warnings.warn(text, stacklevel=2)
         writer = (
             cleanup.enter_context(_video_writer(Path(video), pool.metadata.get("render_fps", 30))) if video else None
         )
