@@ -123,3 +123,27 @@ def test_a_wrapper_whose_statistics_are_not_kept_is_named(tmp_path, name):
         train(lambda: gym.wrappers.TimeLimit(getattr(gym.wrappers, name)(Counter()), 9), out=tmp_path)
     with pytest.warns(UserWarning, match=f"{name}.* normalize_"):
         asyncrl.evaluate(tmp_path, env=Counter, wrappers=f"gymnasium.wrappers:{name}", episodes=1)
+
+
+class Hinted(Counter):
+    def action_masks(self):
+        return [True, True, False]
+
+
+def masked_dict():
+    space = gym.spaces.Dict(more=gym.spaces.Dict(action_mask=gym.spaces.MultiBinary(3)))
+    return gym.wrappers.TransformObservation(
+        Counter(), lambda obs: {"more": {"action_mask": np.int8([1, 1, 0])}}, space
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "source"),
+    [(masked_dict, "obs:more.action_mask"), (Hinted, "method:action_masks"), ("Taxi", "info:action_mask")],
+)
+def test_a_mask_that_is_not_used_is_named_before_training(env, source):
+    with pytest.warns(UserWarning, match=f"--set mask={source}"), pytest.raises(ZeroDivisionError):
+        train(env, callback=lambda row: 1 / 0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(env, settings={"mask": source})
+    assert not [each for each in caught if "mask" in str(each.message)]

@@ -59,12 +59,18 @@ class Envs:
             spaces = pool.observation_space, pool.action_space
             warn_of = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
             warn_of += normalizer_warnings(pool)
-            advice = []
-            maskable = not pool.mask and all(leaf.kind != "Box" for leaf in spaces[1].leaves)
-            if maskable and "action_mask" in pool.info_keys():
-                advice.append("The env's info has an action_mask that is not used: try --set mask=info:action_mask.")
+            advice = [f"The env has an action mask that is not used: try --set mask={x}." for x in _unused_masks(pool)]
             pool.close(graceful=True)
         return Probe(spaces, pool.mask, pool.traits.agents, warn_of, advice, restarts)
+
+
+def _unused_masks(pool: Pool) -> list[str]:
+    if pool.mask or all(leaf.kind == "Box" for leaf in pool.action_space.leaves):
+        return []
+    paths = [leaf.path for leaf in pool.observation_space.leaves if "action_mask" in leaf.path]
+    found = {"obs:" + ".".join(map(str, path[: path.index("action_mask") + 1])) for path in paths}
+    found |= {f"info:{key}" for key in pool.info_keys() & {"action_mask", "action_masks"}}
+    return sorted(found | {f"method:{name}" for name in ("action_mask", "action_masks") if pool.has_attr(name)})
 
 
 def normalizer_warnings(pool: Pool) -> list[str]:
