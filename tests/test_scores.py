@@ -147,3 +147,32 @@ def test_a_mask_that_is_not_used_is_named_before_training(env, source):
     with warnings.catch_warnings(record=True, action="always") as caught:
         train(env, settings={"mask": source})
     assert not [each for each in caught if "mask" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, "steps"),
+        ({"steps": 10**9, "target_return": -1}, "target_return"),
+        ({"steps": 10**9, "time_limit": 0.1}, "time_limit"),
+        ({"callback": lambda row: True}, "callback"),
+    ],
+)
+@pytest.mark.parametrize("algo", ["ppo", "a3c"])
+def test_a_run_says_why_it_stopped(algo, options, reason):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert train(algo=algo, **options).stop_reason == reason
+
+
+def test_a_callback_that_stops_a_run_with_something_other_than_true_is_named():
+    with pytest.warns(UserWarning, match="the callback returned 17"):
+        assert train(callback=lambda row: 17).steps == 40
+
+
+def test_a_run_that_made_no_update_or_saw_no_episode_end_says_so(capsys):
+    flags = "--env-arg=length=999", "--algo=dqn", "--steps=300", "--workers=0"
+    with warnings.catch_warnings(action="always"):
+        assert main(["run", f"{TOYS}:Counter", *flags]) == 0
+    out, err = capsys.readouterr()
+    assert "stopped because it reached its steps" in out
+    assert "made no update, since replay_start is 1,000" in err and "no episode ended" in err

@@ -45,6 +45,7 @@ def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[
     with closing(Progress()) as progress:
         result = asyncrl.run(env, **options, callback=progress.training if show else None)
     row = {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}
+    row["stop_reason"] = result.stop_reason
     return row, dict(result.settings), result.advice
 
 

@@ -14,6 +14,12 @@ PHASES = {
     "learning": "learning",
     "waiting": "other ranks",
 }
+REASONS = {
+    "steps": "it reached its steps",
+    "target_return": "it reached its target return",
+    "time_limit": "its time was up",
+    "callback": "its callback asked it to",
+}
 BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -76,6 +82,7 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequenc
         "{steps:,} steps in {seconds:,.1f} s ({steps_per_second:,.0f} steps/s), seed {seed}".format_map(row),
         f"mean return {score(row['mean_return'])} over the last {min(row['episodes'], 100)} of "
         f"{row['episodes']:,} episodes{verdict}",
+        f"The run stopped because {REASONS[row['stop_reason']]}.",
     ]
     shown = ("lag", "max_lag", "replay_ratio", "eval_return", "restarts")
     if others := [f"{name} {score(value)}" for name, value in row.items() if "/" in name or (name in shown and value)]:

@@ -4,8 +4,19 @@ import statistics
 import warnings
 from collections.abc import Callable, Mapping
 
+from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import WINDOW, Metrics, Row
 from asyncrl.settings.schema import EnvConfig
+
+
+def warn_if_fruitless(first: AgentState, last: AgentState, metrics: Metrics, replay_start: int | None) -> None:
+    counts = [name for name in first["optimizer"] if name.endswith("/updates")]
+    if counts and all(first["optimizer"][name] == last["optimizer"][name] for name in counts):
+        cause = f", since replay_start is {replay_start:,} steps" if replay_start else ""
+        warnings.warn(f"this run made no update{cause}", RuntimeWarning, stacklevel=3)
+    if not metrics.episodes:
+        text = "no episode ended, so there is no return to report. Run for more steps, or give the env a time limit."
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 class Advisor:

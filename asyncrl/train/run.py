@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -9,12 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
+from asyncrl.runs.advice import warn_if_fruitless
 from asyncrl.runs.checkpoint import AgentState, Header
 from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_path, with_local_code
 from asyncrl.runs.metrics import Restarts, Row
@@ -50,6 +55,7 @@ class Result:
         settings: This holds the value of every setting.
         policy: This is the trained network, on the CPU.
         advice: If the run stalled or collapsed, these sentences say what the diagnostics show and what to try.
+        stop_reason: The run ended by its "steps", its "target_return", its "time_limit" or its "callback".
     """
 
     steps: int
@@ -63,6 +69,7 @@ class Result:
     settings: Mapping[str, Any] = field(repr=False)
     policy: Policy = field(repr=False)
     advice: Sequence[str] = field(default=(), repr=False)
+    stop_reason: str = "steps"
 
 
 class Run:
@@ -199,8 +206,12 @@ def run(
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
         replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
+        reason = "target_return" if recorder.metrics.reached_target else "steps"
         if not recorder.metrics.reached_target and setup.steps < setup.run.steps:
-            _train(setup, agent, recorder, handle, _with_run(callback, handle), replay_file, signals, cleanup)
+            first_state = handle._state()
+            reason = _train(setup, agent, recorder, handle, _with_run(callback, handle), replay_file, signals, cleanup)
+            if peers.rank == 0:
+                warn_if_fruitless(first_state, handle._state(), recorder.metrics, used.get("replay_start"))
 
         row = recorder.row()
         return Result(
@@ -215,6 +226,7 @@ def run(
             settings={name: each.default for name, each in BUILT_IN_FIELDS.items()} | used,
             policy=handle.policy,
             advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
+            stop_reason=reason,
         )
 
 
@@ -227,8 +239,8 @@ def _train(
     replay_file: Path | None,
     signals: Signals,
     cleanup: ExitStack,
-) -> None:
-    """Trains until something stops the run, and leaves a last row and a last checkpoint however it ends."""
+) -> str:
+    """Returns why the run stopped. It leaves a last row and a last checkpoint however it ends."""
     peers = agent.context.placement.peers
     with ExitStack() as processes:
         evaluator = None
@@ -238,14 +250,16 @@ def _train(
         if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
             mode.restore_replay(replay_file)
         failed = True
+        reason = "steps"
         try:
             with handle._attached(mode, recorder, processes, signals):
                 for report in mode.train():
                     row = recorder.record(report)
-                    stop = bool(row and callback(row)) or recorder.metrics.reached_target or recorder.time_is_up()
+                    stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
                     if row and evaluator:
                         recorder.metrics.set_gauges(evaluator.exchange(mode.state()["policy"]))
-                    if peers.total(int(stop)):
+                    if peers.total(int(bool(stop))):
+                        reason = next(filter(None, peers.gather(stop)))
                         break
             failed = False
         except (TimeUp, LostRank) as error:
@@ -253,12 +267,20 @@ def _train(
             if isinstance(error, LostRank) and not recorder.time_is_up():
                 raise
             failed = False
+            reason = "time_limit"
         finally:
             last_row = recorder.finish(failed)
             if isinstance(mode, Trainer) and replay_file and recorder.metrics.steps > setup.steps:
                 mode.save_replay(replay_file)
     if last_row:
         callback(last_row)
+    return reason
+
+
+def _asks_to_stop(answer: object) -> bool:
+    if answer and not isinstance(answer, bool | np.bool_ | torch.Tensor):
+        warnings.warn(f"the callback returned {answer!r:.80}, which counts as true and stops the run", stacklevel=2)
+    return bool(answer)
 
 
 def _with_run(callback: Callable[..., object] | None, handle: Run) -> Callable[[Row], object]:
