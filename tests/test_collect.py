@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 from support import wait_until
@@ -127,3 +128,21 @@ def test_a_rollout_carries_text_and_chosen_infos():
     assert (rollout.final_obs[0].tolist(), rollout.last_obs[0].tolist()) == (["step3"] * 3, ["step2"] * 3)
     assert rollout.infos["cost"].T.tolist() == [[0, 1.5, 1, 0]] * 3
     assert rollout.infos["_cost"].T.tolist() == [[False, True, True, False]] * 3
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda: make_vec(Counter, num_envs=2, workers=0), lambda: SyncVectorEnv([Counter] * 2)]
+)
+@pytest.mark.parametrize("between", ["nothing", "reset", "step", "collect"])
+def test_a_wrapped_env_that_was_used_between_two_rollouts_gives_only_real_transitions(inner, between):
+    def rollouts():
+        return collect(envs, lambda obs: (np.zeros(len(obs), int), {}), length=3, next_obs=True)
+
+    envs = gym.wrappers.vector.ClipReward(inner(), -1, 1)
+    first = rollouts()
+    next(first)
+    uses = {"reset": envs.reset, "step": lambda: envs.step(np.zeros(2, int)), "collect": lambda: next(rollouts())}
+    uses.get(between, list)()
+    rollout = next(first)
+    assert ((rollout.next_obs - rollout.obs)[rollout.present] == [0, 1]).all()
+    assert rollout.first[0].tolist() == [between != "nothing"] * 2

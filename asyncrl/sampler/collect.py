@@ -245,6 +245,29 @@ class Caller:
         return dict([*enumerate(actions), *extras.items()])
 
 
+class Counted:
+    """Stands in for a method of a vector env, and counts its calls. Nothing else shows that the env has been used."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+        self.calls = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        return self.method(*args, **kwargs)
+
+
+def _uses_of(envs: gym.vector.VectorEnv) -> int:
+    """Returns how often the env beneath all wrappers has been reset or stepped, since this was first asked."""
+    env, calls = envs.unwrapped, 0
+    for name in ("reset", "step", "reset_async", "step_async", "async_reset", "send"):
+        if method := getattr(env, name, None):
+            if not isinstance(method, Counted):
+                setattr(env, name, method := Counted(method))
+            calls += method.calls
+    return calls
+
+
 def collect(
     envs: gym.vector.VectorEnv,
     act: Callable[..., tuple[Any, Mapping[str, Any]]],
@@ -260,7 +283,8 @@ def collect(
 
     Args:
         envs: This may be any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are
-            the fastest, and carry on from their present state; any other is reset first.
+            the fastest, and carry on from their present state; any other is reset first, and again if anything else
+            has used it between two rollouts.
         act: `act(obs)` returns the actions, and a dict of arrays to record with one row for each env. It sees half of
             the envs at a time, while the other half step, and never sees one whose action would not be used.
         length: Each env takes this many steps in a rollout.
@@ -287,9 +311,14 @@ def collect(
     collector = Collector(pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
     caller = Caller(collector, act, stateful, copy=not isinstance(envs, VectorEnv) or envs.copy)
 
+    uses: int | None = None
+
     def one_rollout(envs: gym.vector.VectorEnv, seed: int | None) -> Rollout:
-        collector.resume(seed, restart=isinstance(envs, VectorEnv) and envs._hand_over(collector))
+        nonlocal uses
+        restart = envs._hand_over(collector) if isinstance(envs, VectorEnv) else _uses_of(envs) != uses
+        collector.resume(seed, restart=restart)
         rollout = caller.rollout()
+        uses = None if isinstance(envs, VectorEnv) else _uses_of(envs)
         names = ["obs", "last_obs", "final_obs", "next_obs"] if next_obs else ["obs", "last_obs", "final_obs"]
         nested = {name: nest(pool.layout.ring_tree, getattr(rollout, name)) for name in names}
         return replace(rollout, **nested)
