@@ -241,3 +241,12 @@ def test_an_image_whose_channels_could_be_either_way_is_named_unless_they_are_se
         guessed = asyncrl.run(make, steps=1, workers=0).policy
     told = asyncrl.run(make, steps=1, workers=0, settings={"channels": "last"}).policy
     assert [policy.encoder.cnns["0"].layer0.in_channels for policy in (guessed, told)] == [9, 12]
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs"),
+    [("pettingzoo:make", {"env_type": "aec", "id": "classic/tictactoe-v3"}), ("pettingzoo:classic/tictactoe-v3", {})],
+)
+def test_a_game_from_pettingzoos_registry_is_trusted(tmp_path, env, kwargs):
+    asyncrl.run(env, env_kwargs=kwargs, steps=8, workers=0, settings=TINY, out=tmp_path)
+    assert asyncrl.evaluate(tmp_path, episodes=2, workers=0)["episodes"] == 2

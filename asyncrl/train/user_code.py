@@ -17,7 +17,7 @@ from torch import nn
 from asyncrl.algos import BUILT_IN
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import unknown
-from asyncrl.sampler.factories import find_spec, load_object
+from asyncrl.sampler.factories import find_spec, is_game_id, load_object
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.resolve import cleaned, fields_for
 from asyncrl.settings.schema import RETIRED, SHARED, RunConfig
@@ -181,7 +181,8 @@ def trusted(name: str, kind: Kind) -> str:
         safe = where.partition(".")[0] not in sys.stdlib_module_names and "__main__" not in where
     if safe:
         print(f"asyncrl: importing {name}, this run's {kind}", file=sys.stderr)
-        if (kind == "env" and find_spec(name)) or _looks_like(load_object(name), attribute, kind):
+        is_id = kind == "env" and (name == "pettingzoo:make" or find_spec(name) or is_game_id(name))
+        if is_id or _looks_like(load_object(name), attribute, kind):
             return name
     raise ValueError(
         f"this checkpoint says that its {kind} is {name}, but nothing there shows it to be one. Calling it could run "
