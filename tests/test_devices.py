@@ -209,7 +209,18 @@ def test_the_users_code_is_captured_only_when_they_ask(use):
     assert calls[True][0] < calls[False][0] / 2 and calls[True][1]
 
 
-@pytest.mark.parametrize("work", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.tensor([1.0])])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.tensor([1.0]),
+        lambda x: x.clone().index_put_((x > 0,), x + 1),
+        lambda x: torch.normal(x, 0 * x),
+        lambda x: x.masked_fill(x > 0, x.sum()),
+        lambda x: torch.linalg.inv(x.diag()),
+    ],
+)
 def test_what_cannot_be_captured_is_found_out_first(work):
     graphs = Graphs(torch.device("cpu"), capture=None)
     with pytest.warns(UserWarning, match="could not capture .* (waits for the device|works on the host)"):

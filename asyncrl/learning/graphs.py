@@ -13,12 +13,19 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 WARM_UP_CALLS = 3  # lazy set-up, such as cuDNN's choice of algorithms, must be over before a capture
 MOST_SHAPES = 64  # a function whose arguments keep changing is no use to capture
 
+aten = torch.ops.aten
+COPIES = (aten._to_copy.default, aten.copy_.default)
+# These read a value from the device inside their kernel, and no tag says so.
+HIDDEN_WAITS = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten._linalg_check_errors.default)
+FILLS = (aten.masked_fill.Tensor, aten.masked_fill_.Tensor, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor)
+INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+
 # It takes a function of no arguments, and returns a replay of its work and the outputs that each replay fills.
 Capture: TypeAlias = Callable[[Callable[[], object]], tuple[Callable[[], object], object]]
 
 
 class Inspector(TorchDispatchMode):
-    """Notes the first operation that a graph cannot hold. A failed capture would spoil torch's random generator."""
+    """Notes the first operation that a graph cannot hold, so that the warning can name it."""
 
     def __init__(self, place: torch.device) -> None:
         super().__init__()
@@ -29,20 +36,17 @@ class Inspector(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
-        sized_by_data = torch.Tag.dynamic_output_shape in op.tags
-        if op is torch.ops.aten.index.Tensor:  # tagged so for its masks; integer indices are fine
-            sized_by_data = any(x.dtype == torch.bool for x in tensors[1:-1])
         elsewhere = [x for x in tensors if x.device.type != self.place.type]
-        copies = op in (
-            torch.ops.aten._to_copy.default,
-            torch.ops.aten.copy_.default,
-            torch.ops.aten.lift_fresh.default,
-        )
+        waits = torch.Tag.dynamic_output_shape in op.tags or op in HIDDEN_WAITS
+        if op in INDEXING:  # A mask becomes as many indices as it has true entries. Integer indices are fine.
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif op in FILLS or torch.Tag.data_dependent_output in op.tags:
+            waits = waits or not elsewhere
         if op.namespace == "c10d":
             self.collective = True
-        elif sized_by_data or (torch.Tag.data_dependent_output in op.tags and not elsewhere):
+        elif waits:
             self.obstacle = self.obstacle or f"{op} waits for the device"
-        elif (copies and elsewhere) or op is torch.ops.aten.lift_fresh.default or any(x.ndim for x in elsewhere):
+        elif (op in COPIES and elsewhere) or op is aten.lift_fresh.default or any(x.ndim for x in elsewhere):
             self.obstacle = self.obstacle or f"{op} works on the host"
         return result
 
