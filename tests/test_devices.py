@@ -228,6 +228,25 @@ def test_what_cannot_be_captured_is_found_out_first(work):
     assert torch.equal(results[-1], work(torch.ones(2) * 6))
 
 
+@pytest.mark.parametrize("case", ["ppo", "sac"])
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_capture_that_fails_gives_one_warning_and_the_eager_runs_weights(use, case, after):
+    class Failing(StandIn):
+        def capture(self, work):
+            captured = super().capture(work)
+            if self.captured > after:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return captured
+
+    use(StandIn())
+    expected = train(case, graphs=False)
+    use(Failing())
+    with pytest.warns(UserWarning, match="could not capture .* not permitted") as caught:
+        result = train(case)
+    assert sum("capture" in str(each.message) for each in caught) == 1
+    torch.testing.assert_close(result.policy.state_dict(), expected.policy.state_dict(), rtol=0, atol=0)
+
+
 def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_applied(use, tmp_path):
     class Explodes(torch.nn.Linear):
         def forward(self, obs):

@@ -136,6 +136,11 @@ class CudaDevice(Device):
         try:
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 outputs = work()
+        except RuntimeError:
+            # The failure may have left torch's generator in capture mode, which a capture that succeeds ends.
+            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+                torch.zeros(1, device=self.place)
+            raise
         finally:
             if collecting:
                 gc.enable()

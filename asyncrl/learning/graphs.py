@@ -67,6 +67,7 @@ class Graphs:
     def __init__(self, place: torch.device, capture: Capture) -> None:
         self.place = place
         self.capture = capture
+        self.has_failed = False
         self.graphs: dict[Callable[..., Any], dict[Hashable, Graph]] = {}
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -84,14 +85,20 @@ class Graphs:
             if seen.obstacle:
                 warnings.warn(f"could not capture {function.__qualname__} as a graph: {seen.obstacle}", stacklevel=2)
             return _detached(result)
-        if graph.calls < WARM_UP_CALLS or not graph.possible:
-            return _detached(function(*args))
-        if graph.replay is None:
+        if graph.calls == WARM_UP_CALLS + 1 and graph.possible and not self.has_failed:
             graph.inputs = tree_map_only(Tensor, Tensor.clone, leaves)
             graph.sources = [None] * len(leaves)
-            graph.replay, graph.outputs = self.capture(
-                lambda: _detached(function(*tree_unflatten(graph.inputs, structure)))
-            )
+            try:
+                graph.replay, graph.outputs = self.capture(
+                    lambda: _detached(function(*tree_unflatten(graph.inputs, structure)))
+                )
+            except RuntimeError as error:  # A capture runs no kernel, so nothing has to be undone.
+                self.has_failed = True
+                cause = str(error).partition("\n")[0]
+                text = f"could not capture {function.__qualname__} as a graph, so no more are captured: {cause}"
+                warnings.warn(text, stacklevel=2)
+        if graph.replay is None:
+            return _detached(function(*args))
         for index, (x, source) in enumerate(zip(leaves, graph.sources, strict=True)):
             if isinstance(x, Tensor) and not (source and source[0] is x and source[1] == x._version):
                 graph.inputs[index].copy_(x)  # a rollout is copied once, and not for each minibatch
