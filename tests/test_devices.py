@@ -79,6 +79,10 @@ class StandIn(Device):
         self.late.append((torch.full_like(tensor, 77), tensor.clone()))
         return self.late[-1][0]
 
+    def finish_downloads(self):
+        if self.late:
+            self.download([])
+
     def download(self, tensors):
         self.counts["waits"] += 1
         while self.late:
@@ -182,9 +186,20 @@ def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use
     train(case, **({"replay_ratio": 8} if "replay_ratio" in CASES[case][2] else {}))
     rollouts = len(costs["start"])
     assert costs["step"] == [{"uploads": 1, "waits": 1}] * 4 * rollouts
-    assert not any(cost["waits"] for cost in costs["update"] + costs["start"])
+    # No inference comes before the last rollout's updates, so they wait for the priorities themselves.
+    assert sum(cost["waits"] for cost in costs["update"] + costs["start"]) == (case == "dqn")
     # A replay memory uploads the addresses of all of a rollout's batches at once.
     assert sum(cost["uploads"] for cost in costs["update"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
+
+
+def test_priorities_are_never_read_before_they_have_arrived(use, monkeypatch):
+    seen, original = [], asyncrl.ReplayMemory.update_priorities
+    monkeypatch.setattr(
+        asyncrl.ReplayMemory, "update_priorities", lambda *args: seen.extend(args[2]) or original(*args)
+    )
+    use(StandIn())
+    train("dqn")
+    assert seen and 77 not in seen
 
 
 class Fickle(torch.nn.Linear):

@@ -87,6 +87,7 @@ class CudaDevice(Device):
     def __init__(self, place: torch.device, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int) -> None:
         self.place = place
         self._bf16 = bf16
+        self._downloading = False
         self._graphs = Graphs(place, self._capture) if graphs else None
         self._ring: np.ndarray | None = None  # This keeps the mapping alive until it is unregistered.
         self._pinned = range(0)
@@ -120,11 +121,17 @@ class CudaDevice(Device):
         return packed(arrays, lambda block: block.to(self.place, non_blocking=True), pin=True)
 
     def download_later(self, tensor: Tensor) -> Tensor:
+        self._downloading = True
         return tensor.detach().to("cpu", non_blocking=True)
+
+    def finish_downloads(self) -> None:
+        if self._downloading:
+            self.download([])
 
     def download(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         copies = [self.download_later(tensor) for tensor in tensors]
         self._stream.synchronize()
+        self._downloading = False
         return copies
 
     def call(self, function: Callable[..., T], *args: object) -> T:

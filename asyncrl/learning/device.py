@@ -34,6 +34,9 @@ class Device:
         """Returns a tensor on the host, which holds the values from the next wait on."""
         return tensor
 
+    def finish_downloads(self) -> None:
+        """Waits only if some `download_later` has come since the last wait."""
+
     def download(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Waits for all the work so far."""
         return tensors

@@ -155,7 +155,9 @@ class Replay:
     def batches(self) -> Iterator[Transitions]:
         """Yields the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
         config, size = self._config, self._config.batch_size
-        for index, errors in self._errors:  # a rollout late, so that no update waits for a download
+        if self._errors:  # They are a rollout late, so an inference has usually waited for them already.
+            self._device.finish_downloads()
+        for index, errors in self._errors:
             self._memory.update_priorities(index, errors.numpy())
         self._errors.clear()
         while (owed := int(((self._steps - self._warm_up) * config.replay_ratio - self._sampled) / size)) > 0:
