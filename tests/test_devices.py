@@ -19,9 +19,10 @@ import asyncrl
 from asyncrl.learning import cuda
 from asyncrl.learning.cuda import packed
 from asyncrl.learning.device import Device
-from asyncrl.learning.graphs import Graphs
+from asyncrl.learning.graphs import Graphs, Inspector
+from asyncrl.learning.peers import Peers
 from asyncrl.train.actor import Actor
-from asyncrl.train.distributed import can_use_nccl
+from asyncrl.train.distributed import Distributed, can_use_nccl
 from asyncrl.train.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
@@ -64,7 +65,7 @@ class StandIn(Device):
 
     def __init__(self, room=True):
         self.room, self.late, self.counts, self.captured = room, [], collections.Counter(), 0
-        self.graphs = Graphs(self.place, self.capture)
+        self.graphs = Graphs(self.place, self.capture, Peers())
 
     def capture(self, work):
         self.captured += 1
@@ -237,7 +238,7 @@ def test_the_users_code_is_captured_only_when_they_ask(use):
     ],
 )
 def test_what_cannot_be_captured_is_found_out_first(work):
-    graphs = Graphs(torch.device("cpu"), capture=None)
+    graphs = Graphs(torch.device("cpu"), None, Peers())
     with pytest.warns(UserWarning, match="could not capture .* (waits for the device|works on the host)"):
         results = [graphs.call(work, torch.ones(2) * n) for n in range(1, 7)]
     assert torch.equal(results[-1], work(torch.ones(2) * 6))
@@ -302,6 +303,36 @@ def test_auto_takes_a_gpu_only_for_a_large_network_and_atari_then_has_the_fields
     assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)
     said = capsys.readouterr().err
     assert "atari-large preset (an Atari game, and a GPU)" in said and "cuda:0 (the network has 1,6" in said
+
+
+def test_an_update_that_meets_other_ranks_is_captured_and_each_replay_meets_them_too():
+    class Twins(Peers):
+        can_capture = True
+
+        def meet(self):
+            self.meetings += 1
+
+    def update(x):
+        if not capturing:
+            peers.meet()
+        return x * 2
+
+    def capture(work):
+        capturing.append(True)
+        return StandIn().capture(work)
+
+    peers, capturing = Twins(), []
+    graphs = Graphs(torch.device("cpu"), capture, peers)
+    assert [graphs.call(update, torch.ones(()) * n).item() for n in range(7)] == [0, 2, 4, 6, 8, 10, 12]
+    assert capturing and peers.meetings == 7
+
+
+def test_the_meeting_before_a_collective_is_no_obstacle_to_a_graph(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor: None)
+    ranks = Distributed(0, 2)
+    with Inspector(torch.device("cuda")) as seen:
+        ranks.meet()
+    assert (seen.obstacle, ranks.meetings) == ("", 1)
 
 
 def test_ranks_that_share_a_gpu_or_have_none_do_without_nccl():

@@ -14,6 +14,7 @@ from torch import Tensor
 from asyncrl.core.workers import Workers
 from asyncrl.learning.device import WIDER, Device
 from asyncrl.learning.graphs import Graphs
+from asyncrl.learning.peers import Peers
 
 T = TypeVar("T")
 PORTABLE = 1  # cudaHostRegisterPortable
@@ -55,11 +56,11 @@ def cuda_place(name: str, index: int = 0) -> torch.device:
 
 
 def open_device(
-    place: torch.device, *, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int
+    place: torch.device, *, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int, peers: Peers
 ) -> Device | None:
     """Returns None for the CPU, which needs no opening. Observations will be uploaded from the arrays of `ring`."""
     if place.type == "cuda":
-        return CudaDevice(place, ring, bf16, graphs, seed)
+        return CudaDevice(place, ring, bf16, graphs, seed, peers)
     if bf16:
         warnings.warn("bf16 applies to CUDA only, so this run trains in float32", stacklevel=2)
     return None
@@ -84,11 +85,13 @@ class CudaDevice(Device):
 
     is_host = False
 
-    def __init__(self, place: torch.device, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int) -> None:
+    def __init__(
+        self, place: torch.device, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int, peers: Peers
+    ) -> None:
         self.place = place
         self._bf16 = bf16
         self._downloading = False
-        self._graphs = Graphs(place, self._capture) if graphs else None
+        self._graphs = Graphs(place, self._capture, peers) if graphs else None
         self._ring: np.ndarray | None = None  # This keeps the mapping alive until it is unregistered.
         self._pinned = range(0)
         self._host_device = torch.cuda.current_device()
@@ -156,11 +159,14 @@ class CudaDevice(Device):
     def has_room(self, nbytes: int) -> bool:
         return nbytes < 0.7 * torch.cuda.mem_get_info(self.place)[0]
 
-    def close(self) -> None:
-        self._stream.synchronize()
+    def drop_graphs(self) -> None:
         if self._graphs:
             self._graphs.clear()
-        self._graphs = None  # it refers back to this object
+        self._graphs = None  # It refers back to this object.
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        self.drop_graphs()
         if self._ring is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.start)
         torch.cuda.set_rng_state(self._host_generator, self.place)

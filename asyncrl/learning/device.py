@@ -48,6 +48,9 @@ class Device:
     def has_room(self, nbytes: int) -> bool:
         return True
 
+    def drop_graphs(self) -> None:
+        """NCCL cannot close while a graph holds one of its collectives."""
+
     def close(self) -> None:
         pass
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from asyncrl.learning.peers import Peers
+
 WARM_UP_CALLS = 3  # lazy set-up, such as cuDNN's choice of algorithms, must be over before a capture
 MOST_SHAPES = 64  # a function whose arguments keep changing is no use to capture
 
@@ -55,6 +57,7 @@ class Inspector(TorchDispatchMode):
 class Graph:
     calls: int = 0
     possible: bool = True
+    meetings: int = 0
     replay: Callable[[], object] | None = None
     inputs: list[Any] = field(default_factory=list)
     outputs: object = None
@@ -64,7 +67,8 @@ class Graph:
 class Graphs:
     """Keeps one graph for each function and each set of shapes. They live here alone, so `clear` frees them all."""
 
-    def __init__(self, place: torch.device, capture: Capture) -> None:
+    def __init__(self, place: torch.device, capture: Capture, peers: Peers) -> None:
+        self.peers = peers
         self.place = place
         self.capture = capture
         self.has_failed = False
@@ -79,9 +83,11 @@ class Graphs:
         graph = known.get(key) or known.setdefault(key, Graph())
         graph.calls += 1
         if graph.calls == WARM_UP_CALLS:
+            meetings = self.peers.meetings
             with Inspector(self.place) as seen:
                 result = function(*args)
-            graph.possible = not (seen.obstacle or seen.collective)
+            graph.meetings = self.peers.meetings - meetings
+            graph.possible = not seen.obstacle and (self.peers.can_capture or not seen.collective)
             if seen.obstacle:
                 warnings.warn(f"could not capture {function.__qualname__} as a graph: {seen.obstacle}", stacklevel=2)
             return _detached(result)
@@ -103,6 +109,8 @@ class Graphs:
             if isinstance(x, Tensor) and not (source and source[0] is x and source[1] == x._version):
                 graph.inputs[index].copy_(x)  # a rollout is copied once, and not for each minibatch
                 graph.sources[index] = x, x._version
+        for _ in range(graph.meetings):
+            self.peers.meet()
         graph.replay()
         return tree_map_only(Tensor, Tensor.clone, graph.outputs)
 

@@ -17,6 +17,8 @@ class Peers:
     rank = 0
     size = 1
     waited = 0.0  # It has waited this many seconds for the others.
+    can_capture = False  # A CUDA graph can hold its collectives.
+    meetings = 0
 
     def agree(self, seed: int, timeout: float) -> int:
         """Returns one of the learners' seeds, the same in all of them. This may come before `join`."""
@@ -28,6 +30,9 @@ class Peers:
     def sum(self, tensor: Tensor) -> Tensor:
         """Sums over the learners, in place."""
         return tensor
+
+    def meet(self) -> None:
+        """Checks that the others are still there. A graph's replay makes the meetings that its eager call made."""
 
     def gather(self, value: T) -> list[T]:
         """Returns every learner's value, by rank."""

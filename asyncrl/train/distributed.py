@@ -52,6 +52,7 @@ class Distributed(Peers):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self._token = torch.zeros(1)
         self._store: distributed.Store | None = None
         self._own_group = False
         self._nccl: distributed.ProcessGroup | None = None  # It carries GPU tensors, if each rank has its own GPU.
@@ -79,6 +80,7 @@ class Distributed(Peers):
         gpus = self.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "")
         if can_use_nccl(gpus):
             self._nccl = distributed.new_group(backend="nccl", timeout=limit)
+            self.can_capture = True
 
     def _call(self, collective: Callable[..., object], *args: object, **kwargs: object) -> None:
         try:
@@ -86,12 +88,15 @@ class Distributed(Peers):
         except RuntimeError as error:
             raise LostRank(f"rank {self.rank} lost touch with another rank: {error}") from None
 
+    def meet(self) -> None:
+        """NCCL only enqueues, so a wait behind a collective that a rank never joins would not end. gloo notices."""
+        self.meetings += 1
+        self._call(distributed.all_reduce, self._token)
+
     def sum(self, tensor: Tensor) -> Tensor:
         on_nccl = self._nccl is not None and tensor.is_cuda
-        if on_nccl:
-            # NCCL only enqueues, and a wait behind a collective that a rank never joins would not end. gloo notices
-            # a rank that has gone, so the ranks meet there first.
-            self._call(distributed.all_reduce, torch.zeros(1))
+        if on_nccl and not torch.cuda.is_current_stream_capturing():
+            self.meet()
         self._call(distributed.all_reduce, tensor, group=self._nccl if on_nccl else None)
         return tensor
 

@@ -77,6 +77,7 @@ class Trainer:
         self.agent = agent = self._on_best_device(setup, agent, cleanup)
         device = agent.context.device
         processes.push(lambda kind, *_: peers.close(graceful=kind is None))
+        processes.callback(device.drop_graphs)
         peers.join(device.place, 2 * run.stall_limit)
         if peers.size > 1:
             restore(agent, peers.gather({} if peers.rank else snapshot(agent))[0])
@@ -99,8 +100,8 @@ class Trainer:
         if self.peers.rank == 0:
             print(f"asyncrl: training on {place} ({reason})", file=sys.stderr)
         graphs = not setup.own_code if self.config.graphs == "auto" else self.config.graphs
-        seed = agent.context.placement.seed
-        device = cuda.open_device(place, ring=self.envs.obs, bf16=self.config.bf16, graphs=graphs, seed=seed)
+        seed, bf16 = agent.context.placement.seed, self.config.bf16
+        device = cuda.open_device(place, ring=self.envs.obs, bf16=bf16, graphs=graphs, seed=seed, peers=self.peers)
         if device is None:
             return agent
         cleanup.callback(device.close)
