@@ -4,6 +4,7 @@ import collections
 import gc
 import os
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -337,6 +338,17 @@ def test_the_meeting_before_a_collective_is_no_obstacle_to_a_graph(monkeypatch):
 
 def test_ranks_that_share_a_gpu_or_have_none_do_without_nccl():
     assert [can_use_nccl(gpus) for gpus in (["a", "b"], ["a", "b", "a"], ["a", ""])] == [True, False, False]
+
+
+def test_a_run_on_another_gpu_never_selects_the_first(monkeypatch):
+    fake = mock.MagicMock()
+    fake.cudart().cudaHostRegister.return_value = 0
+    monkeypatch.setattr(torch, "cuda", fake)
+    monkeypatch.setattr(cuda, "_streams", {})
+    place = torch.device("cuda:1")
+    cuda.CudaDevice(place, [np.zeros(4)], False, False, 0, Peers()).close()
+    fake.device.assert_called_once_with(place)
+    assert fake.device().__exit__.called and not fake.set_device.called
 
 
 def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeypatch):

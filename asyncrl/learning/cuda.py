@@ -4,7 +4,7 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import numpy as np
@@ -94,9 +94,10 @@ class CudaDevice(Device):
         self._graphs = Graphs(place, self._capture, peers) if graphs else None
         self._ring: np.ndarray | None = None  # This keeps the mapping alive until it is unregistered.
         self._pinned = range(0)
-        self._host_device = torch.cuda.current_device()
+        # Unlike `set_device`, leaving this makes no CUDA context on the GPU that was current before.
+        self._selected = ExitStack()
+        self._selected.enter_context(torch.cuda.device(place))
         self._host_generator = torch.cuda.get_rng_state(place)
-        torch.cuda.set_device(place)
         torch.cuda.manual_seed(seed)
         self._stream = _streams.get(place) or _streams.setdefault(place, torch.cuda.Stream(place))
         self._pin(ring)
@@ -170,7 +171,7 @@ class CudaDevice(Device):
         if self._ring is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.start)
         torch.cuda.set_rng_state(self._host_generator, self.place)
-        torch.cuda.set_device(self._host_device)
+        self._selected.close()
 
 
 _streams: dict[torch.device, torch.cuda.Stream] = {}  # cuBLAS keeps a workspace for each stream, so runs share one.
