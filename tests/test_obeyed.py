@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from parts import weights
 from support import TOYS, as_json
 from toys import Counter
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import TOYS, descendants
 from toy_games import Counters, Relay
-from toys import Auction, Counter
+from toys import Counter
 
 import asyncrl
 from asyncrl.cli import main
