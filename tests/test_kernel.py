@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parts import algorithm, rollout
@@ -229,6 +230,20 @@ def test_a_traced_network_is_no_constant(convert):
     network, (x, other) = NETWORKS["mlp"](), torch.randn(2, 5, 6)
     use_kernel(network, True)
     torch.testing.assert_close(convert(network, x)(other), network(other))
+
+
+@pytest.mark.parametrize("change", [change for change in CHANGES if change != "double"])
+@pytest.mark.parametrize("name", ["a3c", "dqn"])
+@torch.no_grad()
+def test_a_policys_whole_pass_follows_any_change(name, change):
+    outputs, obs = [], [torch.randn(5, 6)]
+    for native in (True, False):
+        policy = algorithm(name, spaces.Box(-9, 9, (6,)), spaces.Discrete(3), hidden=(6, 6), native=native).policy
+        policy.predict(obs)
+        assert bool(policy._kernel._steps) == native
+        CHANGES[change](policy.actor)
+        outputs.append(policy.predict(obs)[0])
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
 
 
 def test_hooks_on_a_policys_own_parts_are_called():

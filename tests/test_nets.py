@@ -91,7 +91,7 @@ def test_the_native_policy_follows_the_live_weights(space):
     plain.load_state_dict(made.policy.state_dict())
     with torch.no_grad():
         torch.testing.assert_close(made.policy.predict(obs)[0], plain.predict(obs)[0], atol=1e-4, rtol=1e-4)
-    assert made.policy.actor.kernel._steps
+    assert made.policy._kernel._steps
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         made.policy.actor(torch.zeros(2, 3))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asyncrl.core import _coptim
 from asyncrl.learning import soap
 from asyncrl.learning.device import Placement, relocate
-from asyncrl.nets.watch import Watch
+from asyncrl.nets.native._cwatch import Watch
 from asyncrl.settings.schema import OptimizerConfig
 
 ALPHA = 0.99  # RMSProp's mean square decays by this.

@@ -73,7 +73,7 @@ class Replay:
 
     @cached_property
     def _memory(self) -> ReplayMemory:
-        """It is made at its first use, so an agent that is only evaluated takes no room for it."""
+        """It is made only for training, so an agent that is evaluated takes no room for it."""
         config = self._config
         return ReplayMemory(
             config.replay_size,
@@ -85,6 +85,10 @@ class Replay:
             alpha=config.priority_alpha,
             seed=self._seed,
         )
+
+    def reserve(self) -> None:
+        """Makes the books now, so that a lack of memory is reported before the first step."""
+        len(self._memory)
 
     def _allocate(self, rows: list[Tensor]) -> None:
         count = self._length * self._slots
@@ -106,7 +110,7 @@ class Replay:
         assert batch.ends
         memory, stack, present = self._memory, self._stack, rollout.present
         slots = np.arange(self._slots)
-        rewards = self._rewards.clipped(rollout.rewards)
+        rewards = self._rewards.clipped(rollout.rewards[present])
         start = self._positions if follows else self._positions + 1
         moves = present * (1 + rollout.truncated)  # a true last observation takes a position of its own
         positions = start + moves.cumsum(0) - moves
@@ -129,15 +133,18 @@ class Replay:
         for store, x in zip(self._stores, [newest(batch.ends.obs[0], 1), *batch.ends.obs[1:]], strict=False):
             store[indices[1]] = x.to(store.device)
 
-        addresses = (positions * self._slots + slots) * stack
-        for t, own in enumerate(present if batch.present is not None else [slice(None)] * len(present)):
-            before, after = addresses[t], addresses[t] + self._slots * stack
-            if stack > 1:
+        before = (positions * self._slots + slots) * stack
+        after = before + self._slots * stack
+        if stack > 1:
+            for t in range(len(present)):
                 ages = self._ages * ~rollout.first[t] * (follows or t > 0)
                 self._ages = np.minimum(ages + present[t], stack - 1)
-                before, after = before + ages, after + self._ages
-            ended = rollout.terminated[t, own], rollout.truncated[t, own]
-            memory.add(before[own], ended[0], rewards[t, own], after[own], *ended, streams=slots[own])
+                before[t] += ages
+                after[t] += self._ages
+        terminated, truncated = rollout.terminated[present], rollout.truncated[present]
+        no_actions = np.zeros_like(terminated)
+        streams = np.nonzero(present)[1]
+        memory.add(before[present], no_actions, rewards, after[present], terminated, truncated, streams=streams)
 
     def _indices(self, arrays: list[np.ndarray]) -> list[Tensor]:
         return self._device.upload(arrays) if self._resident else list(map(torch.from_numpy, arrays))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -59,7 +58,7 @@ class Categorical(Distribution):
         return self._split(outputs).argmax(-1)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        if self.native and self.shape[0] == 1 and can_read(outputs) and outputs.shape[1:] == (self.size,):
+        if self.native and self.shape[0] == 1 and can_read(outputs) and outputs.ndim == 2:
             chosen, log_probs = _cnet.sample_categorical(outputs.numpy(), torch.rand_like(outputs).numpy())
             return torch.from_numpy(chosen), torch.from_numpy(log_probs)
         logits = self._split(outputs)
@@ -179,7 +178,9 @@ class EpsilonGreedy(Distribution):
 
     def choose(self, q: Tensor, epsilon: Tensor | float) -> Tensor:
         """Takes a random legal action with probability `epsilon`, and otherwise the best one."""
-        draws = torch.rand(len(q), self.size + 1, device=q.device)
-        if self.native and can_read(q) and can_read(draws) and q.shape[1:] == (self.size,) and not np.ndim(epsilon):
-            return torch.from_numpy(_cnet.epsilon_greedy(q.numpy(), draws.numpy(), float(epsilon), ILLEGAL / 2))
+        rows, count = q.shape
+        if self.native and can_read(q) and (not isinstance(epsilon, Tensor) or epsilon.ndim == 0):
+            uniform = torch.rand(rows, count + 1, dtype=q.dtype).numpy()
+            return torch.from_numpy(_cnet.epsilon_greedy(q.numpy(), uniform, float(epsilon), ILLEGAL / 2))
+        draws = torch.rand(rows, count + 1, device=q.device)
         return self.mode(torch.where(draws[:, -1:] < epsilon, draws[:, :-1] + (q > ILLEGAL / 2), q))

@@ -62,8 +62,8 @@ class Encoder(nn.Module):
             self.size: int = self([torch.from_numpy(x) for x in blank]).shape[1]
 
     def forward(self, obs: Obs) -> Tensor:
-        if self.model is not None:
-            return self._through_model(self.model, obs, [] if torch.is_grad_enabled() else self._in_training_mode())
+        if (model := self.model) is not None:
+            return self._through_model(model, obs, [] if torch.is_grad_enabled() else self._in_training_mode())
         parts, cnns = [], self.cnns
         for index, to_floats in enumerate(self.inputs):
             x = to_floats(obs[index])

@@ -12,7 +12,7 @@ from asyncrl.core.spaces import Image
 from asyncrl.nets.blocks import GAIN, Conv, linear, orthogonal, stacked_mlps
 from asyncrl.nets.native import Accelerated
 from asyncrl.nets.native.passes import from_memory_order, in_memory_order
-from asyncrl.nets.native.stack import Kernel, plan_ensemble, plan_sequence
+from asyncrl.nets.native.stack import Kernel, plan_ensemble, plan_sequence, run_natively
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
@@ -52,7 +52,7 @@ class Stack(nn.Sequential, Accelerated):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             x = as_floats(x, self)
-            y = self.kernel(self, x, self.input_shape) if self.native else None
+            y = run_natively(self, self.kernel, x) if self.native else None
             if y is not None:
                 return y
         for layer in self:
@@ -88,7 +88,7 @@ class Ensemble(Accelerated):
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_floats(x, self)
-        if self.native and not self.layer_norm and (y := self.kernel(self, x, self.input_shape)) is not None:
+        if self.native and not self.layer_norm and (y := run_natively(self, self.kernel, x)) is not None:
             return y
         params = (param for pair in zip(self.weights, self.biases, strict=True) for param in pair)
         return stacked_mlps(self._activate, x, *params)

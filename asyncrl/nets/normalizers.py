@@ -1,6 +1,7 @@
 """Running statistics that bring observations and rewards to unit size, whatever their scale and dtype."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,6 +64,10 @@ def inverse_root(square: Tensor, dtype: torch.dtype) -> Tensor:
     return square.rsqrt().nan_to_num_(1, 1).clamp_(max=torch.finfo(dtype).max)
 
 
+def can_standardise(x: Tensor) -> bool:
+    return can_take(x) and not x.requires_grad and x.dtype is not torch.bfloat16
+
+
 class ObsNormalizer(Normalizer):
     """Maps a leaf's [N, ...] values to [N, size] float32, as (x - shift)·scale. Training sets the two if `adaptive`.
 
@@ -87,13 +92,20 @@ class ObsNormalizer(Normalizer):
         self.shift.copy_(self.mean)
         self.scale.copy_(inverse_root(var, self.scale.dtype))
 
+    def is_float32(self) -> bool:
+        buffers: Any = self._buffers
+        return buffers["shift"].dtype is buffers["scale"].dtype is torch.float32
+
+    def standardise(self, x: Tensor) -> np.ndarray:
+        """This is the native form of `forward`. It reads the buffers directly, since attribute access is slow."""
+        buffers: Any = self._buffers
+        return _cnet.standardise(x.numpy(), buffers["shift"].numpy(), buffers["scale"].numpy(), self.limit)
+
     def forward(self, x: Tensor) -> Tensor:
-        shift, scale = self.shift, self.scale
-        plain = not x.requires_grad and x.dtype is not torch.bfloat16 and shift.dtype is scale.dtype is torch.float32
-        if self.native and plain and can_take(x):
-            return torch.from_numpy(_cnet.standardise(x.numpy(), shift.numpy(), scale.numpy(), self.limit))
-        x = x.reshape(-1, self.size).to(shift.dtype)
-        return ((x - shift) * scale).clamp(-self.limit, self.limit).float()
+        if self.native and can_standardise(x) and self.is_float32():
+            return torch.from_numpy(self.standardise(x))
+        x = x.reshape(-1, self.size).to(self.shift.dtype)
+        return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit).float()
 
 
 class RewardNormalizer(Normalizer):

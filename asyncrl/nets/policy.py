@@ -11,7 +11,10 @@ from asyncrl.core.spaces import Leaf, Space
 from asyncrl.nets.actions import ActionDecoder, Head, distribution_for
 from asyncrl.nets.distributions import ILLEGAL
 from asyncrl.nets.encoders import Encoder, Obs
-from asyncrl.nets.normalizers import RewardNormalizer
+from asyncrl.nets.inference import plan_inference
+from asyncrl.nets.native import Accelerated
+from asyncrl.nets.native.stack import Kernel
+from asyncrl.nets.normalizers import RewardNormalizer, can_standardise
 
 State: TypeAlias = Tensor | None  # This is the LSTM's state, [B, state_size], or None without an LSTM.
 
@@ -21,7 +24,7 @@ def mask_leaf(space: Space, source: str) -> Leaf | None:
     return next((leaf for leaf in space.leaves if f"obs:{'.'.join(map(str, leaf.path))}" == source), None)
 
 
-class Policy(nn.Module):
+class Policy(Accelerated):
     """A policy maps raw observations to actions, and includes their normaliser. `run` and `load` return one.
 
     `act`, `value` and calling the module take `obs` as the env gives it. The other methods are for algorithms, which
@@ -57,6 +60,7 @@ class Policy(nn.Module):
         self.critic = mlp(encoder.size + lstm, 1, 1.0) if head in ("actor-critic", "dueling") else None
         self.decoder = ActionDecoder(action_space)
         self.reward_normalizer = reward_normalizer
+        self._kernel = Kernel(plan_inference)
 
     # For algorithms.
 
@@ -89,8 +93,11 @@ class Policy(nn.Module):
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
         """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
         outputs = self.actor(features).float()
-        if self.head == "dueling":
-            outputs = outputs - outputs.mean(1, keepdim=True) + self.values(features)[:, None]
+        return self._finished(obs, outputs, self.values(features)[:, None] if self.head == "dueling" else None)
+
+    def _finished(self, obs: Obs, outputs: Tensor, dueling_values: Tensor | None = None) -> Tensor:
+        if dueling_values is not None:
+            outputs = outputs - outputs.mean(1, keepdim=True) + dueling_values
         if len(obs) > self.obs_leaves:
             outputs = outputs.masked_fill(obs[-1].reshape(outputs.shape) == 0, ILLEGAL)
         return outputs
@@ -102,6 +109,9 @@ class Policy(nn.Module):
 
     def predict(self, obs: Obs, state: State = None) -> tuple[Tensor, State]:
         """Returns the `outputs` for N observations, and the LSTM's state after them."""
+        if self.native and not torch.is_grad_enabled() and can_standardise(obs[0]):
+            for inference in self._kernel.steps_for(self):
+                return self._finished(obs, *inference(obs[0])), None
         features, state = self.features(obs, state)
         return self.outputs(features, obs), state
 

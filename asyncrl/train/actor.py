@@ -14,7 +14,7 @@ from asyncrl.learning.batch import Batch, Ends
 from asyncrl.learning.device import Device
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
-from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.collect import Collector, Leaves
 
 Act = Callable[[Obs, State], tuple[Tensor, State, dict[str, Tensor]]]
 
@@ -39,6 +39,9 @@ class Actor:
         self._decoder = policy.decoder
         self._state_size = policy.state_size
         self._leaves = collector.pool.action_space.leaves
+        self._has_turns = collector.pool.traits.holds  # A move's outcome may come some steps later.
+        # The indices of a discrete space that starts at 0 are the env's actions as they are.
+        self._needs_decoding = len(self._leaves) > 1 or self._leaves[0].kind == "Box" or self._leaves[0].low.any()
         self._obs: list[Obs] = []
         self._moves: list[Move] = []
         self._last_moves: list[Move | None] = [None] * len(collector.groups)
@@ -50,27 +53,25 @@ class Actor:
             collector.begin()
             self._obs.clear()
             self._moves.clear()
-        for index, group in enumerate(collector.groups):
-            first, acting = collector.observe(t, group)
-            collector.submit(group, self._infer(index, group.obs, first, acting))
+        with self.device.working(), torch.set_grad_enabled(False):
+            for index, group in enumerate(collector.groups):
+                first, acting = collector.observe(t, group)
+                collector.submit(group, self._infer(index, group.obs, first, acting))
 
-    def _infer(
-        self, group: int, views: list[np.ndarray], first: np.ndarray, acting: np.ndarray | None
-    ) -> list[np.ndarray]:
+    def _infer(self, group: int, views: Leaves, first: np.ndarray, acting: np.ndarray | None) -> Leaves:
         start, device = time.perf_counter(), self.device
-        with device.working(), torch.set_grad_enabled(False):
-            if acting is None and not self._state_size:
-                obs = device.upload(views)
-                move, actions = device.call(self._move, obs, None)
-            else:
-                *obs, starts, moving = device.upload([*views, first, np.ones_like(first) if acting is None else acting])
-                move, actions = device.call(self._move_or_wait, obs, starts, moving, self._last_moves[group])
-                self._last_moves[group] = move
-            # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
-            on_host = device.download(actions)
+        if not (self._state_size or self._has_turns):
+            obs = device.upload(views)
+            move, actions = device.call(self._move, obs, None)
+        else:
+            *obs, starts, moving = device.upload([*views, first, np.ones_like(first) if acting is None else acting])
+            move, actions = device.call(self._move_or_wait, obs, starts, moving, self._last_moves[group])
+            self._last_moves[group] = move
         self._obs.append(obs)
         self._moves.append(move)
-        leaves = [x.numpy().astype(leaf.dtype, copy=False) for x, leaf in zip(on_host, self._leaves, strict=True)]
+        # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
+        pairs = zip(device.download(actions), self._leaves, strict=True)
+        leaves = [x.numpy().astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for x, leaf in pairs]
         self.seconds += time.perf_counter() - start
         return leaves
 
@@ -79,7 +80,8 @@ class Actor:
         if not self._moves:
             self._check(result, len(obs[0]))
         actions, next_state, extras = result
-        return Move(actions, dict(extras), state, None if state is None else next_state), self._decoder.forward(actions)
+        move = Move(actions, dict(extras), state, None if state is None else next_state)
+        return move, self._decoder.forward(actions) if self._needs_decoding else [actions]
 
     def _move_or_wait(self, obs: Obs, first: Tensor, acting: Tensor, last: Move | None) -> tuple[Move, list[Tensor]]:
         """A slot that is not acting waits for its last move's outcome, and so repeats that move."""

@@ -13,7 +13,7 @@ from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats, StatsBuffer
-from asyncrl.nets.watch import Watch
+from asyncrl.nets.native._cwatch import Watch
 from asyncrl.runs.metrics import Episode, Report
 from asyncrl.train.actor import Actor
 
@@ -33,7 +33,8 @@ class Learner:
         self.peers = self.context.placement.peers
         self.stats = StatsBuffer(self.device)
         self.seconds = 0.0
-        self._began = time.monotonic()
+        for replay in self.context.replays:
+            replay.reserve()
         self._env_seconds_before = actor.collector.pool.waited
         self._updates: Iterator[Stats] = iter(())
         self._version = int(counters["updates"])  # The weights have had this many updates.
@@ -48,6 +49,7 @@ class Learner:
         self._watch = Watch([algorithm], ())
         # Having freed one block this large, glibc keeps a batch's memory instead of faulting it in at every update.
         np.empty(31 << 20, np.uint8)
+        self._began = time.monotonic()
 
     def note_gap(self) -> None:
         """Some envs have been reset, so the next rollout does not go on from the last one."""

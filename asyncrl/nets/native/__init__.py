@@ -6,6 +6,12 @@ and only for what `can_take` accepts; torch does everything else.
 
 import torch
 from torch import Tensor, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
@@ -47,10 +53,10 @@ def can_take(x: Tensor) -> bool:
         or type(x) is not Tensor
         or not x.is_cpu
         or x.layout is not torch.strided
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._get_tracing_state()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _get_tracing_state()
         or torch.is_autocast_enabled("cpu")
         or forward_ad._current_level >= 0
         or any(GLOBAL_HOOKS)

@@ -40,6 +40,10 @@ cdef inline float* floats(cnp.ndarray array) noexcept nogil:
     return <float*>array.data
 
 
+cdef inline bint is_floats(cnp.ndarray array) noexcept:
+    return cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISCARRAY_RO(array)
+
+
 cdef inline int32_t* ints(cnp.ndarray array) noexcept nogil:
     return <int32_t*>array.data
 
@@ -145,8 +149,8 @@ def backward(list layers, list params, bint to_input, bint to_weights, list valu
 def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):
     """Returns (x - mean) · scale, within ±limit, as [rows, size] float32."""
     cdef cnp.ndarray y = empty(cnp.PyArray_SIZE(x) // cnp.PyArray_SIZE(mean), cnp.PyArray_SIZE(mean))
-    if not (cnp.PyArray_ISCARRAY_RO(mean) and cnp.PyArray_ISCARRAY_RO(scale) and cnp.PyArray_SAMESHAPE(mean, scale)):
-        raise ValueError("a normaliser's shift and scale must be contiguous, and of one shape")
+    if not (is_floats(mean) and is_floats(scale) and cnp.PyArray_SAMESHAPE(mean, scale)):
+        raise ValueError("a normaliser's shift and scale must be contiguous float32, and of one shape")
     if cnp.PyArray_SIZE(x) != cnp.PyArray_SIZE(y):
         raise ValueError(f"expected rows of {y.shape[1]} values, got shape {np.shape(x)}")
     if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:

@@ -23,15 +23,9 @@ THREAD_SAMPLES = 16  # and this many samples.
 def threaded_map(function: Callable[..., T], *columns: Sequence[object]) -> list[T]:
     """This is `map` with a thread for each call. No thread outlives it, so none is alive at a fork."""
     first, *others = zip(*columns, strict=True)
-    if not others:
-        return [function(*first)]
-    with ThreadPoolExecutor(len(others)) as threads:
+    with ThreadPoolExecutor(len(others) or 1) as threads:
         futures = [threads.submit(function, *args) for args in others]
         return [function(*first), *(future.result() for future in futures)]
-
-
-def joined(parts: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
 
 def rows_of(x: Tensor) -> np.ndarray:
@@ -89,29 +83,36 @@ class Chain:
             self.inside = (slice(None), *(slice(at, at + side) for at, side in zip(starts, shapes[0], strict=True)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = Pass.apply(self, x, *self.params) if torch.is_grad_enabled() else self.forward(rows_of(x))[0]
+        if torch.is_grad_enabled():
+            y = Pass.apply(self, x, *self.params)
+        else:
+            y = torch.from_numpy(self.forward(rows_of(x))[0])
         return y if len(self.shape) == 1 else y.view(-1, *self.shape)
 
-    def forward(self, rows: np.ndarray) -> tuple[Tensor, Activations]:
+    def forward(self, rows: np.ndarray) -> tuple[np.ndarray, Activations]:
         """Each thread takes a fixed share of the samples, so a result does not depend on timing."""
         if self.inside:
             padded = np.zeros((len(rows), *self.padded_shape), np.float32)
-            padded[self.inside] = rows
+            padded[self.inside] = rows.reshape(padded[self.inside].shape)
             rows = padded
         if len(rows) * self.work < 2 * THREAD_WORK or torch.get_num_threads() == 1:
             values = _cnet.forward(self.layers, self.arrays, rows)
-            return torch.from_numpy(values[-1]), [values]
+            return values[-1], [values]
         threads = min(len(rows) * self.work // THREAD_WORK, len(rows) // THREAD_SAMPLES, torch.get_num_threads())
         shares = threaded_map(partial(_cnet.forward, self.layers, self.arrays), np.array_split(rows, max(threads, 1)))
-        return joined([values[-1] for values in shares]), shares
+        return np.concatenate([values[-1] for values in shares]), shares
 
     def backward(self, shares: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         back = partial(_cnet.backward, self.layers, self.arrays, to_input, to_params)
-        pieces = np.array_split(grad, len(shares)) if len(shares) > 1 else [grad]
-        inputs, grads = zip(*threaded_map(back, shares, pieces), strict=True)
-        totals = (reduce(iadd, parts) for parts in zip(*grads, strict=True))
-        shaped = (torch.from_numpy(x.transpose(3, 2, 0, 1) if x.ndim == 4 else x.T) for x in totals)
-        return [joined(inputs).view(-1, *shares[0][0].shape[1:])[self.inside] if to_input else None, *shaped]
+        if len(shares) == 1:
+            dx, grads = back(shares[0], grad)
+        else:
+            inputs, parts = zip(*threaded_map(back, shares, np.array_split(grad, len(shares))), strict=True)
+            dx, grads = np.concatenate(inputs), [reduce(iadd, each) for each in zip(*parts, strict=True)]
+        shaped = [torch.from_numpy(x.transpose(3, 2, 0, 1) if x.ndim == 4 else x.T) for x in grads]
+        if not to_input:
+            return [None, *shaped]
+        return [torch.from_numpy(dx.reshape(-1, *shares[0][0].shape[1:])[self.inside]), *shaped]
 
     def in_torch(self, x: Tensor, *params: Tensor) -> Tensor:
         named = dict(zip(self.named, params, strict=True))
@@ -131,9 +132,9 @@ class Members:
     def __call__(self, x: Tensor) -> Tensor:
         return Pass.apply(self, x, *self.params)
 
-    def forward(self, rows: np.ndarray) -> tuple[Tensor, Activations]:
+    def forward(self, rows: np.ndarray) -> tuple[np.ndarray, Activations]:
         each = [_cnet.forward(self.layers, arrays, rows) for arrays in self.members]
-        return torch.from_numpy(np.stack([values[-1] for values in each])), each
+        return np.stack([values[-1] for values in each]), each
 
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         triples = zip(self.members, each, grad, strict=True)
@@ -147,7 +148,8 @@ class Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Chain | Members, x: Tensor, *params: Tensor) -> Tensor:
         ctx.step = step
-        y, ctx.activations = step.forward(rows_of(x))
+        outputs, ctx.activations = step.forward(rows_of(x))
+        y = torch.from_numpy(outputs)
         # Autograd then notices if one of these is changed in place before the backward pass.
         ctx.save_for_backward(y if step.layers[-1].activation else None, x, *params)
         return y

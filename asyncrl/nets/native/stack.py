@@ -2,45 +2,52 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.nets.blocks import Conv
 from asyncrl.nets.native import can_take
+from asyncrl.nets.native._cwatch import Watch, hooks_of
 from asyncrl.nets.native.passes import ACTIVATIONS, Chain, Members, in_memory_order
-from asyncrl.nets.watch import Watch, hooks_of
 
-Steps: TypeAlias = Sequence[Callable[[Tensor], Tensor]]
+Step = TypeVar("Step")
+TensorStep: TypeAlias = Callable[[Tensor], Tensor]
 
 
-class Kernel:
+class Kernel(Generic[Step]):
     """Keeps the steps that run one module, and plans them again when the module has changed.
 
     The steps hold views of the module's weights, so a copy starts with none, and makes its own.
     """
 
-    def __init__(self, plan: Callable[..., Steps]) -> None:
+    def __init__(self, plan: Callable[[Any], Sequence[Step]]) -> None:
         self._plan = plan
         self._watch: Watch | None = None
-        self._steps: Steps = ()
+        self._attributes = 0
+        self._steps: Sequence[Step] = ()
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return Kernel, (self._plan,)
 
-    def __call__(self, module: nn.Module, x: Tensor, input_shape: tuple[int, ...]) -> Tensor | None:
-        """Returns None if the pass is left to torch."""
-        if not (can_take(x) and x.dtype is torch.float32 and x.shape[1:] == input_shape and len(x)):
-            return None
-        if self._watch is None or self._watch.changed():
-            params = list(module.parameters())
-            plain = all(map(_is_plain_parameter, params))
-            self._steps = self._plan(module, input_shape) if plain else ()
-            self._watch = Watch([module], params if plain else ())
-        for step in self._steps:
-            x = step(x)
-        return x if self._steps else None
+    def steps_for(self, module: nn.Module) -> Sequence[Step]:
+        """Returns no steps if the module is left to torch."""
+        if self._watch is None or self._watch.changed() or len(module.__dict__) != self._attributes:
+            self._steps = self._plan(module)
+            self._watch = Watch([module], (param for step in self._steps for param in getattr(step, "params", ())))
+            self._attributes = len(module.__dict__)
+        return self._steps
+
+
+def run_natively(module: nn.Module, kernel: Kernel[TensorStep], x: Tensor) -> Tensor | None:
+    """Returns None if the pass is left to torch."""
+    if not (can_take(x) and x.dtype is torch.float32 and x.shape[1:] == module.input_shape and x.numel()):
+        return None
+    steps = kernel.steps_for(module)
+    for step in steps:
+        x = step(x)
+    return x if steps else None
 
 
 def _is_plain_parameter(param: Tensor) -> bool:
@@ -48,13 +55,13 @@ def _is_plain_parameter(param: Tensor) -> bool:
     return dense and param.is_cpu and param.dtype is torch.float32
 
 
-def _is_untouched(module: nn.Module) -> bool:
+def is_untouched(module: nn.Module) -> bool:
     """A hook, or a method that was replaced on the instance, could do anything."""
-    return not any(hooks_of(module)) and not any(map(callable, vars(module).values()))
+    return not any(hooks_of(module)) and not any(callable(value) for value in vars(module).values())
 
 
 def _is_plain_layer(module: nn.Module, following: nn.Module | None) -> bool:
-    if not _is_untouched(module):
+    if not is_untouched(module):
         return False
     if type(module) is nn.Linear or type(module) is Conv:
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
@@ -71,12 +78,13 @@ def _is_plain_layer(module: nn.Module, following: nn.Module | None) -> bool:
 
 
 @torch.no_grad()
-def plan_sequence(stack: nn.Sequential, input_shape: tuple[int, ...]) -> Steps:
+def plan_sequence(stack: Any) -> Sequence[TensorStep]:
     """Joins the layers into chains. A LayerNorm, and the activation after it, stay in torch between two chains."""
     modules = list(stack)
-    if not all(map(_is_plain_layer, modules, [*modules[1:], None])):
+    plain = all(map(_is_plain_parameter, stack.parameters()))
+    if not (plain and all(map(_is_plain_layer, modules, [*modules[1:], None]))):
         return ()
-    x = torch.zeros(1, *input_shape)
+    x = torch.zeros(1, *stack.input_shape)
     shapes = [x.shape[1:]]
     in_kernel: list[bool] = []
     for index, module in enumerate(modules):
@@ -90,7 +98,7 @@ def plan_sequence(stack: nn.Sequential, input_shape: tuple[int, ...]) -> Steps:
             in_kernel.append(index > 0 and in_kernel[-1])
         else:
             in_kernel.append(not isinstance(module, nn.LayerNorm))
-    steps: list[Callable[[Tensor], Tensor]] = []
+    steps: list[TensorStep] = []
     for is_chain, group in groupby(range(len(modules)), in_kernel.__getitem__):
         indices = list(group)
         layers = [modules[index] for index in indices]
@@ -98,16 +106,16 @@ def plan_sequence(stack: nn.Sequential, input_shape: tuple[int, ...]) -> Steps:
     return steps
 
 
-def plan_ensemble(ensemble: nn.Module, input_shape: tuple[int, ...]) -> Steps:
-    weights, biases, activation = (ensemble.get_submodule(name) for name in ("weights", "biases", "activation"))
+def plan_ensemble(ensemble: Any) -> Sequence[TensorStep]:
+    weights, biases, activation = ensemble.weights, ensemble.biases, ensemble.activation
     if not (type(weights) is type(biases) is nn.ParameterList and type(activation) in ACTIVATIONS):
         return ()
     params: list[Tensor] = []
-    width = input_shape[0]
+    width = ensemble.input_shape[0]
     for weight, bias in zip(weights, biases, strict=True):
         if weight.shape[:-1] != (len(weights[0]), width) or bias.shape != (len(weight), 1, weight.shape[-1]):
             return ()
         params += weight, bias
         width = weight.shape[-1]
-    plain = _is_untouched(activation) and all(_is_plain_parameter(x) and x.is_contiguous() for x in params)
+    plain = is_untouched(activation) and all(_is_plain_parameter(x) and x.is_contiguous() for x in params)
     return [Members(params, activation)] if plain else ()

@@ -1,0 +1,49 @@
+"""A policy's whole pass without gradients, with no call of torch between the observation and the heads' outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl.nets.encoders import Encoder
+from asyncrl.nets.layers import CNN, MLP
+from asyncrl.nets.native.passes import Chain
+from asyncrl.nets.native.stack import is_untouched, plan_sequence
+from asyncrl.nets.normalizers import ObsNormalizer
+
+
+class Inference:
+    def __init__(self, normalizer: ObsNormalizer, cnns: list[Chain], heads: list[Chain]) -> None:
+        self.normalizer = normalizer
+        self.cnns = cnns
+        self.heads = heads
+        self.params = [param for chain in (*cnns, *heads) for param in chain.params]
+
+    def __call__(self, obs: Tensor) -> list[Tensor]:
+        rows = self.normalizer.standardise(obs)
+        for cnn in self.cnns:
+            rows = cnn.forward(rows)[0]
+        return [torch.from_numpy(head.forward(rows)[0]) for head in self.heads]
+
+
+def plan_inference(policy: Any) -> list[Inference]:
+    """Plans nothing unless the observation is one array, and the kernel can run every layer."""
+    encoder = policy.encoder
+    heads = [policy.actor, policy.critic] if policy.head == "dueling" else [policy.actor]
+    if type(encoder) is not Encoder or encoder.model is not None or len(encoder.inputs) > 1 or policy.lstm is not None:
+        return []
+    normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
+    if type(normalizer) is not ObsNormalizer or not normalizer.is_float32():
+        return []
+    if not all(map(is_untouched, [policy, encoder, normalizer, *cnns, *heads])):
+        return []
+    chains, width = [], normalizer.size
+    for stack in (*cnns, *heads):
+        if type(stack) is not MLP and type(stack) is not CNN:
+            return []
+        steps = plan_sequence(stack)
+        if len(steps) != 1 or not isinstance(steps[0], Chain) or torch.Size(stack.input_shape).numel() != width:
+            return []
+        chains.append(steps[0])
+        width = steps[0].shape.numel() if stack in cnns else width
+    return [Inference(normalizer, chains[: len(cnns)], chains[len(cnns) :])]

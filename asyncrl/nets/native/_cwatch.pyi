@@ -1,0 +1,9 @@
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+def hooks_of(module: nn.Module) -> list[dict[int, Callable[..., object]]]: ...
+
+class Watch:
+    def __init__(self, roots: Iterable[nn.Module], tensors: Iterable[Tensor]) -> None: ...
+    def changed(self) -> bool: ...
