@@ -276,9 +276,9 @@ def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_appli
 
 @pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
 def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeypatch, case):
-    def start(learner, agent, *args, original=Learner.__init__):
+    def start(learner, setup, agent, *args, original=Learner.__init__, **kwargs):
         kept.extend(map(weakref.ref, (agent, agent.context.optimizers[0].weights, learner)))
-        original(learner, agent, *args)
+        original(learner, setup, agent, *args, **kwargs)
 
     kept = []
     use(StandIn())

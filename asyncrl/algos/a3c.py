@@ -33,7 +33,7 @@ class A3C(ActorCritic):
             batch.rewards, batch.discounts, values, last_values, self.config.lam, batch.present, rho, rho
         )
         if self.config.normalize_advantages:
-            advantages = standardized(batch, advantages)
+            advantages = standardized(batch, advantages, self.context.placement.peers)
         return targets, advantages if rho is None else rho * advantages, self._diagnostics(batch, values, targets)
 
     def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:

@@ -35,7 +35,7 @@ class IMPALA(ActorCritic):
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, c)
         if self.config.normalize_advantages:
-            advantages = standardized(batch, advantages)
+            advantages = standardized(batch, advantages, self.context.placement.peers)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
     def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:

@@ -84,7 +84,11 @@ class PPO(ActorCritic):
     @torch.no_grad()
     def prepare(self, batch: Batch, last_values: Tensor) -> tuple[dict[str, Tensor], Stats]:
         """Computes what stays fixed through the epochs: the proximal log-probabilities, targets and advantages."""
-        log_probs, values, _, _ = self.evaluate(batch)
+        if self.context.exactly_on_policy:  # The behaviour policy is the proximal one, so only the critic runs.
+            log_probs = batch.extras["log_probs"]
+            values = self.policy.values(batch.features(self.policy)).view_as(log_probs)
+        else:
+            log_probs, values, _, _ = self.evaluate(batch)
         targets, advantages, stats = self.targets(batch, values, last_values, log_probs - batch.extras["log_probs"])
         return {"prox_log_probs": log_probs, "targets": targets, "advantages": advantages}, stats
 
@@ -95,7 +99,7 @@ class PPO(ActorCritic):
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
         if self.config.normalize_advantages:  # This comes before `rho`, or the baseline would depend on the action.
-            advantages = standardized(batch, advantages)
+            advantages = standardized(batch, advantages, self.context.placement.peers)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
     @captured

@@ -12,7 +12,7 @@ PHASES = {
     "env": "env (stepping or waiting)",
     "inference": "inference",
     "learning": "learning",
-    "waiting": "other ranks",
+    "waiting": "waiting for other learners",
 }
 REASONS = {
     "steps": "it reached its steps",
@@ -66,9 +66,10 @@ def pace(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     shares = row["time_shares"]
     slowest = max(shares, key=lambda phase: shares[phase])
     if slowest == "env":
-        return "The envs set the pace: more --workers would help, if there are cores for them."
+        more = "learners" if settings["learners"] > 1 else "--workers"
+        return f"The envs set the pace: more {more} would help, if there are cores for them."
     if slowest == "waiting":
-        return "Another rank sets the pace: an equal share of the cores for each would help."
+        return "Another rank or learner sets the pace: an equal share of the cores for each would help."
     if slowest == "inference":
         return f"Inference sets the pace: --set num_envs={2 * settings['num_envs']} would batch more of it."
     remedy = "a lower replay_ratio" if "replay_ratio" in row else "a smaller network, or fewer updates for each step,"

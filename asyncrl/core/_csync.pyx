@@ -125,6 +125,15 @@ cdef class Words:
     def ring(self):
         bell_ring(<Bell*>self.words, 1)
 
+    def arrive(self, int64_t count, double spin):
+        """Rings, and waits until the bell has been rung `count` times in all. That makes it a barrier.
+
+        Ringing is a release and reading the count an acquire, so each process sees what all wrote before they arrived.
+        """
+        bell_ring(<Bell*>self.words, 1)
+        while not wait_one_tick(<Bell*>self.words, <uint32_t>count, spin, INFINITY):
+            spin = 0
+
     def wait_above(self, int index, int64_t value, timeout, check):
         """Waits until a word exceeds `value`, and calls `check` at every tick. False when time runs out."""
         cdef double deadline = deadline_of(timeout)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from asyncrl.learning.peers import Peers
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 
@@ -122,5 +123,10 @@ def variance(batch: Batch, x: Tensor) -> Tensor:
     return x.var(correction=0) if batch.present is None else batch.mean((x - batch.mean(x)).square())
 
 
-def standardized(batch: Batch, x: Tensor) -> Tensor:
-    return (x - batch.mean(x)) / (variance(batch, x).sqrt() + 1e-8)
+def standardized(batch: Batch, x: Tensor, peers: Peers) -> Tensor:
+    """The mean and the variance are those of all the learners' steps, so that their number changes nothing."""
+    mean, var = batch.mean(x), variance(batch, x)
+    if peers.size > 1:
+        means, variances = torch.stack(peers.gather_tensor(torch.stack([mean, var]))).T
+        mean, var = means.mean(), variances.mean() + means.var(correction=0)
+    return (x - mean) / (var.sqrt() + 1e-8)

@@ -24,7 +24,7 @@ class Context:
         action_size: A raw action has this many numbers. The docs call it K.
         steps: The run has taken this many env steps so far, counting all of its learners.
         total_steps: The run will end after this many env steps.
-        index: This is the learner's number, which is that of its Hogwild worker or of its rank.
+        index: This is the learner's number among the ranks, the `learners` or Hogwild's workers.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class Context:
         self.index = placement.index
         self.steps = placement.steps
         self.previous_steps = 0
+        self.exactly_on_policy = False  # The policy, with its normalisers, is still the one that chose the actions.
         self.total_steps = total_steps
         self.optimizers: list[Optimizer] = []
         self.replays: list[Replay] = []
@@ -116,14 +117,15 @@ class Context:
         return self.steps // steps > self.previous_steps // steps
 
     def average(self, tensor: Tensor) -> Tensor:
-        """Returns the mean over the ranks, for a decision that they must all make alike. Every rank must call it.
+        """Returns the mean over the ranks or learners, for a decision that they must all make alike. Each must call it.
 
         Args:
-            tensor: This is the value in this rank.
+            tensor: This is the value in this one.
         """
         return self.placement.peers.average(tensor.detach().clone())
 
-    def advance(self, steps: int, newest: int) -> None:
+    def advance(self, steps: int, newest: int, exactly_on_policy: bool) -> None:
         """The run has now taken `steps` steps. The `newest` are this learner's, and Hogwild's others have the rest."""
         self.previous_steps = steps - newest
         self.steps = steps
+        self.exactly_on_policy = exactly_on_policy

@@ -33,6 +33,14 @@ class Report(NamedTuple):
     sums: dict[str, tuple[float, int]]  # These totals and counts are averaged over a row.
 
 
+NO_NEWS = Report(0, 0, math.inf, 0.0, False, [], {}, {}, {}, {})  # It lets the time limit hold while no env answers.
+
+
+def numbered_from(first_slot: int, episodes: list[Episode]) -> list[Episode]:
+    """Numbers one learner's envs among those of the whole run."""
+    return [each | {"env": each["env"] + first_slot} for each in episodes] if first_slot else episodes
+
+
 class Progress(TypedDict):
     steps: int
     seconds: float

@@ -14,6 +14,7 @@ from asyncrl.settings.presets import PRESETS, preset_for, preset_values
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
+LAYOUT_KEYS = {"learners", "workers", "threads", "bf16", "graphs", "on_policy"}
 
 
 class Configurable(Protocol):
@@ -41,6 +42,7 @@ class Resolved(NamedTuple):
     values: Settings
     preset_reason: str
     warnings: list[str]
+    may_choose_learners: bool  # Nothing has fixed the layout yet, so the run may take the faster one.
 
 
 def own_fields(algorithm: type) -> Mapping[str, Field]:
@@ -84,6 +86,7 @@ def resolve(
     fields = fields_for(algorithm)
     values = {name: field.default for name, field in fields.items()}
     _check_presets(algorithm, {**other_fields, **fields})
+    asked_for_learners = learners_in(algorithm, given) > 1
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
@@ -112,7 +115,29 @@ def resolve(
     saved_std = (resumed or initial or {}).get("action_std")
     if saved_std and given.get("action_std", saved_std) != saved_std:
         warnings.append("action_std has no effect: the checkpoint's weights include the standard deviation")
-    return Resolved(values, "the run's own" if resumed else reason, warnings)
+    obstacle = _why_one_learner(algorithm, values, facts)
+    if obstacle and asked_for_learners and not algorithm.hogwild:  # In Hogwild mode it is among the unused settings.
+        warnings.append(f"the setting learners has no effect here: {obstacle}")
+    if learners_in(algorithm, values) > 1:
+        values["learners"] = 1 if obstacle else min(values["learners"], values["num_envs"])
+    may_choose = not obstacle and LAYOUT_KEYS.isdisjoint(chosen)
+    return Resolved(values, "the run's own" if resumed else reason, warnings, may_choose)
+
+
+def learners_in(algorithm: type, values: Settings) -> int:
+    """An algorithm whose own `Config` has a key of this name means something else by it."""
+    return 1 if "learners" in own_fields(algorithm) else values.get("learners", 1)
+
+
+def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Facts) -> str:
+    reasons = {
+        "each of Hogwild's workers learns": algorithm.hogwild,
+        "workers=0 keeps the whole run in one process": values["workers"] == 0,
+        "a run on a GPU has one trainer": values["device"].startswith("cuda"),
+        "each of several ranks has one trainer": facts.ranks > 1,
+        "save_replay needs the whole replay memory in one trainer": values["save_replay"],
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
@@ -135,6 +160,8 @@ def _with_checkpoint(
         given = _unchanged(given, resumed, [*network, "optimizer"])
         if given.get("gamma", resumed["gamma"]) != resumed["gamma"]:
             given.setdefault("horizon", 0.0)
+        if "workers" in given and learners_in(algorithm, resumed) > 1:
+            given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
     if initial:
         return _unchanged(given, {name: field.default for name, field in SHARED.items()} | initial, network)
@@ -209,7 +236,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     name = values["algo"]
     needs: dict[str, tuple[Collection[str], str]] = {
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),
-        "trainer": (("threads", "bf16", "graphs", "on_policy", "save_replay"), f"{name} runs in Hogwild mode"),
+        "trainer": ((LAYOUT_KEYS - {"workers"} | {"save_replay"}), f"{name} runs in Hogwild mode"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels", "pixel_floor"), "the observation has no image"),
@@ -221,6 +248,8 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
     if "replay" in parts and values["horizon"]:
         unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
+    if learners_in(algorithm, values) > 1:
+        unused |= dict.fromkeys(LAYOUT_KEYS - {"learners"}, "each of the learners steps its own envs, on one CPU core")
     if values["optimizer"] != "rmsprop":
         unused["bias_correction"] = "the optimizer is not RMSProp"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

@@ -38,6 +38,13 @@ class RunConfig:
 @dataclass(frozen=True)
 class TrainerConfig:
     device: str = setting("auto", "The trainer runs on `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if it should pay.")
+    learners: int = setting(
+        1,
+        "Above 1, this many CPU processes divide the envs and each batch, and all of them act and learn. Unless you "
+        "give this or `workers`, a run takes the number that it expects to be fastest.",
+        1,
+        1024,
+    )
     threads: int = setting(1, "A CPU trainer uses this many threads. More of them speed up a large network.", 1, 1024)
     bf16: bool = setting(False, "A CUDA trainer computes under bfloat16 autocast.")
     graphs: bool | Literal["auto"] = setting(

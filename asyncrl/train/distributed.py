@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from asyncrl.core.checks import WorkerError
+from asyncrl.core.host import cpu_count
 from asyncrl.learning.peers import Peers
 
 T = TypeVar("T")
@@ -41,6 +42,10 @@ class LocalShare(NamedTuple):
 
 def local_share() -> LocalShare:
     return LocalShare(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def own_cores() -> int:
+    return max(cpu_count() // local_share().size, 1)
 
 
 def peers_from_environment() -> Peers:

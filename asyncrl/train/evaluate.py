@@ -124,7 +124,7 @@ def evaluate(
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
-    most = _envs_to_a_process(config, agent.hogwild)
+    most = _envs_to_a_process(config, agent.hogwild, saved["settings"].get("learners", 1))
     count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
     if workers is None:
         workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
@@ -159,9 +159,9 @@ def _video_writer(path: Path, fps: float) -> Any:
     return imageio.get_writer(path, **timing)
 
 
-def _envs_to_a_process(run: RunConfig, hogwild: bool) -> int:
+def _envs_to_a_process(run: RunConfig, hogwild: bool, learners: int) -> int:
     """A process gets as many envs as it had in training, since a simulator may allow no more."""
-    return run.num_envs if hogwild else math.ceil(run.num_envs / max(run.workers, 1))
+    return run.num_envs if hogwild else math.ceil(run.num_envs / (learners if learners > 1 else max(run.workers, 1)))
 
 
 def _play(

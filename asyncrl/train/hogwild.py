@@ -1,13 +1,9 @@
 """Hogwild mode: every process acts, learns, and writes to the shared weights with no lock."""
 
-import math
-import pickle
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,22 +12,19 @@ from torch import Tensor
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.child import Worker, describe, dumps
+from asyncrl.core.child import Worker
 from asyncrl.core.group import Group
-from asyncrl.core.host import bind
 from asyncrl.learning.device import relocate
 from asyncrl.learning.peers import Peers
 from asyncrl.learning.target import Target
 from asyncrl.runs.checkpoint import AgentState
-from asyncrl.runs.metrics import Episode, Report, Restarts
-from asyncrl.sampler.collect import Collector
+from asyncrl.runs.metrics import NO_NEWS, Episode, Report, Restarts
 from asyncrl.sampler.pool import Pool
-from asyncrl.settings.fields import Settings
-from asyncrl.train.actor import Actor
-from asyncrl.train.agent import host_state_restored, watched_act
+from asyncrl.train.agent import host_state_restored
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import snapshot, tensors_of
+from asyncrl.train.supervisor import Supervisor, open_own_envs, serve_request
 
 REPORT_SECONDS = 0.05
 
@@ -87,10 +80,8 @@ class SharedState:
 def act_and_learn(setup: Setup, agent: Algorithm, shared: SharedState, pool: Pool) -> Generator[Report, None, None]:
     """This is one worker's loop. Alone, it reports every update, so that a run stops at a repeatable step."""
     run, context, counters = setup.run, agent.context, shared.counters
-    collector = Collector(pool, run.rollout, context.rewards.gamma)
-    collector.resume(context.placement.seed)
-    actor = Actor(watched_act(agent), agent.policy, collector, context.device)
-    learner = Learner(agent, run.algo, actor, counters)
+    learner = Learner(setup, agent, pool, counters)
+    actor = learner.actor
     episodes: list[Episode] = []
     report_at = 0.0
     while counters["steps"] < run.steps:
@@ -112,101 +103,25 @@ def act_and_learn(setup: Setup, agent: Algorithm, shared: SharedState, pool: Poo
 
 
 def _work(setup: Setup, shared: SharedState, worker: Worker) -> None:
-    if setup.run.pin:
-        bind(worker.rank)
-    first = worker.rank * setup.run.num_envs
-    pool = setup.envs.open(setup.run.num_envs, 0, first=first, inside=worker, first_number=first)
-    worker.cleanup.callback(pool.close)
-    for name, value in pickle.loads(worker.channel.recv_bytes()).items():
-        pool.set_attr(name, value)
+    pool = open_own_envs(setup, worker, worker.rank * setup.run.num_envs, setup.run.num_envs)
     with host_state_restored():  # Every worker builds the same agent, and then explores with a seed of its own.
-        agent = setup.build_agent(Peers(), worker=worker.rank, steps=int(shared.counters["steps"]))
+        agent = setup.build_agent(Peers(), worker=worker.rank, steps=int(shared.counters["steps"]), again=True)
     shared.attach(agent, setup.own_code)
     try:
         for report in act_and_learn(setup, agent, shared, pool):
             worker.send(report)
             while worker.channel.poll():
-                worker.send(_answer(pool, worker))
+                serve_request(pool, worker)
     except FloatingPointError as error:
         raise WorkerError(f"worker {worker.rank}: {error}") from None
 
 
-def _answer(pool: Pool, worker: Worker) -> tuple[str, Any]:
-    """Returns an error's text, or else "" and the result."""
-    try:
-        method, args, kwargs = pickle.loads(worker.channel.recv_bytes())
-        return "", getattr(pool, method)(*args, **kwargs)
-    except Exception as error:
-        return describe(f"worker {worker.rank}", error), None
-
-
-class LearnerProcesses:
-    """The parent's side of the workers: it takes their reports, replaces those that fail, and reaches their envs."""
-
-    def __init__(self, group: Group, num_envs: int, restarts: Restarts, attributes: Settings) -> None:
-        self.group = group
-        self.num_envs = num_envs
-        self.restarts = restarts
-        self._reports: deque[Report] = deque()
-        self._answers: dict[int, tuple[str, Any]] = {}
-        self._attributes = dict(attributes)
-        for rank in group.channels:
-            self._send_attributes(rank)
-
-    def _send_attributes(self, rank: int) -> None:
-        """A worker waits for these before its first reset."""
-        self.group.send(rank, dumps({name: self._share(values, rank) for name, values in self._attributes.items()}))
-
-    def _share(self, values: Any, rank: int) -> Any:
-        return values[rank * self.num_envs : (rank + 1) * self.num_envs] if isinstance(values, list | tuple) else values
-
-    def reports(self) -> Iterator[Report]:
-        while self.group.channels or self._reports:
-            if not self._reports:
-                self._poll()
-            # An empty report lets the time limit hold while no env answers.
-            yield self._reports.popleft() if self._reports else Report(0, 0, math.inf, 0.0, False, [], {}, {}, {}, {})
-
-    def _poll(self) -> None:
-        try:
-            self.group.poll(0.1)
-        except WorkerError as error:
-            self.restarts.on_worker_error(error)
-            self.group.start(error.rank or 0)
-            self._send_attributes(error.rank or 0)
-            self._answers[error.rank or 0] = "", ()
-        for rank, inbox in enumerate(self.group.inbox):
-            while inbox:
-                if isinstance(message := inbox.popleft(), Report):
-                    self._reports.append(message)
-                else:
-                    self._answers[rank] = message
-
-    def _ask(self, method: str, args: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[Any]:
-        """Calls a method of each worker's pool, between two of its rollouts. A worker that has ended gives nothing."""
-        self._answers.clear()
-        for rank in self.group.channels:
-            self.group.send(rank, dumps((method, args[rank], kwargs)))
-        while self.group.channels.keys() - self._answers.keys():
-            self._poll()
-        answers = [answer for _, answer in sorted(self._answers.items())]
-        if error := next((text for text, _ in answers if text), None):
-            raise WorkerError(error)
-        return [result for _, result in answers]
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        parts = self._ask("call", [(name, *args)] * len(self.group.inbox), kwargs)
-        return tuple(value for part in parts for value in part)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        workers = len(self.group.inbox)
-        if isinstance(values, list | tuple) and len(values) != self.num_envs * workers:
-            raise ValueError(f"set_attr needs one value for each of {self.num_envs * workers} envs, got {len(values)}")
-        replaced = self.restarts.count
-        self._ask("set_attr", [(name, self._share(values, rank)) for rank in range(workers)], {})
-        self._attributes[name] = values
-        if self.restarts.count > replaced:  # A worker that was replaced meanwhile has missed it.
-            self.set_attr(name, values)
+def _reports_of(supervisor: Supervisor) -> Iterator[Report]:
+    while supervisor.group.channels or any(supervisor.messages):
+        if not any(supervisor.messages):
+            supervisor.poll()
+        waiting = [messages for messages in supervisor.messages if messages]
+        yield min(waiting, key=lambda messages: messages[0].ended).popleft() if waiting else NO_NEWS
 
 
 class Hogwild:
@@ -222,13 +137,14 @@ class Hogwild:
         self.agent = agent
         shared = cleanup.enter_context(closing(SharedState(agent, setup.steps)))
         shared.attach(agent, setup.own_code)
-        self.envs: LearnerProcesses | Pool
+        self.envs: Supervisor | Pool
         if run.workers:
-            seed = setup.env_seed(0, setup.steps)
-            group = Group(partial(_work, setup, shared), run.workers, seed=seed, start="auto", stall=run.stall_limit)
-            processes.push(lambda kind, *_: group.close(graceful=kind is None))
-            self.envs = LearnerProcesses(group, run.num_envs, restarts, setup.attributes)
-            self._reports = self.envs.reports()
+            task, seed = partial(_work, setup, shared), setup.env_seed(0, setup.steps)
+            start = partial(Group, task, run.workers, seed=seed, start="auto", stall=run.stall_limit)
+            bounds = range(0, (run.workers + 1) * run.num_envs, run.num_envs)
+            self.envs = supervisor = Supervisor(start, bounds, restarts, setup.attributes, together=False)
+            processes.push(lambda kind, *_: supervisor.close(graceful=kind is None))
+            self._reports = _reports_of(supervisor)
         else:
             self.envs = processes.enter_context(closing(setup.envs.open(run.num_envs, 0)))
             for name, value in setup.attributes.items():

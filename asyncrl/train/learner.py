@@ -1,4 +1,4 @@
-"""Learning, which is the same in both modes: from a rollout to `Algorithm.learn`, and from its scalars to a report."""
+"""Learning in every layout: from a rollout to `Algorithm.learn`, and from its scalars to a report."""
 
 import math
 import time
@@ -15,19 +15,34 @@ from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats, StatsBuffer
 from asyncrl.nets.native._cwatch import Watch
 from asyncrl.runs.metrics import Episode, Report
+from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.pool import Pool
 from asyncrl.train.actor import Actor
+from asyncrl.train.agent import watched_act
+from asyncrl.train.setup import Setup
 
 FAILURES = "asyncrl/failures"  # The count of gradients that were not finite comes back from a device under this name.
 
 
 class Learner:
-    """`counters` holds the run's "steps" and "updates", which Hogwild's learners share. `name` is the algorithm's."""
+    """Learns from the rollouts that its `actor` collects from `pool`.
 
-    def __init__(self, algorithm: Algorithm, name: str, actor: Actor, counters: SharedArrays) -> None:
-        self.algorithm = algorithm
-        self.context = algorithm.context
-        self.name = name
-        self.actor = actor
+    `counters` holds the run's "steps" and "updates", which Hogwild's learners share. `has_lag` is false if the weights
+    never change between the start of a rollout and the start of its updates.
+    """
+
+    def __init__(
+        self, setup: Setup, agent: Algorithm, pool: Pool, counters: SharedArrays, has_lag: bool = True
+    ) -> None:
+        self.algorithm = agent
+        self.context = agent.context
+        self.name = setup.run.algo
+        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma)
+        collector.resume(self.context.placement.seed)
+        self.actor = Actor(watched_act(agent), agent.policy, collector, self.context.device)
+        # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that
+        # acted. The user's code could change that policy in other ways, and a move in a game may be from long before.
+        self._can_be_exact = not (has_lag or setup.own_code or self.context.replays or pool.traits.holds)
         self.counters = counters
         self.device = self.context.device
         self.peers = self.context.placement.peers
@@ -35,7 +50,7 @@ class Learner:
         self.seconds = 0.0
         for replay in self.context.replays:
             replay.reserve()
-        self._env_seconds_before = actor.collector.pool.waited
+        self._env_seconds_before = pool.waited
         self._updates: Iterator[Stats] = iter(())
         self._version = int(counters["updates"])  # The weights have had this many updates.
         self._acting_versions: list[int] = []  # Each step of the rollout under way was acted on with this version.
@@ -45,10 +60,13 @@ class Learner:
         self._peaks: dict[str, int] = {}
         self._follows = False
         self._rewarded = False
-        self._policy_names = set(algorithm.policy.state_dict())
-        self._watch = Watch([algorithm], ())
+        self._policy_names = set(agent.policy.state_dict())
+        self._watch = Watch([agent], ())
         # Having freed one block this large, glibc keeps a batch's memory instead of faulting it in at every update.
         np.empty(31 << 20, np.uint8)
+        self._began = time.monotonic()
+
+    def start_clock(self) -> None:
         self._began = time.monotonic()
 
     def note_gap(self) -> None:
@@ -60,12 +78,13 @@ class Learner:
         """Counts a finished rollout and makes it the one to learn from. The last one's updates must be over."""
         began, context = time.perf_counter(), self.context
         steps = self.peers.total(int(np.count_nonzero(rollout.present)))
-        context.advance(increment(self.counters["steps"], steps), steps)
+        exact = self._can_be_exact and self._made > 0  # The first rollout must set the normalisers before any update.
+        context.advance(increment(self.counters["steps"], steps), steps, exact)
         self._rewarded = self._rewarded or bool(rollout.rewards.any())
         batch = self.actor.on_device(rollout)
         with self.device.working(), torch.no_grad():
-            if context.networks.config.normalize_obs:
-                self.device.call(context.networks.update_normalizers, self.peers, batch.obs, batch.present)
+            if not exact:
+                self._update_normalizers(batch)
             batch = context.rewards.prepare(batch, rollout)
             for replay in context.replays:
                 replay.add(batch, rollout, self._follows)
@@ -84,10 +103,17 @@ class Learner:
         self._done = 0
         self.seconds += time.perf_counter() - began
 
+    @torch.no_grad()
+    def _update_normalizers(self, batch: Batch) -> None:
+        if self.context.networks.config.normalize_obs:
+            self.device.call(self.context.networks.update_normalizers, self.peers, batch.obs, batch.present)
+
     def _learn(self, batch: Batch, acting_versions: list[int]) -> Iterator[Stats]:
         result = self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
         self._check_policy()
+        if self.context.exactly_on_policy:
+            self._update_normalizers(batch)
         if self.context.replays:
             self.stats.add({"replay_ratio": self.context.replays[0].ratio()})
             return
@@ -146,7 +172,7 @@ class Learner:
         seconds = {
             "env": self.actor.collector.pool.waited - self._env_seconds_before,
             "inference": self.actor.seconds,
-            "learning": self.seconds,
+            "learning": max(self.seconds - self.peers.waited, 0),
             "waiting": self.peers.waited,
         }
         gauges = dict(self.stats.gauges)

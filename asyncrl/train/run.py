@@ -32,6 +32,7 @@ from asyncrl.train.distributed import LostRank, launch_id, peers_from_environmen
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
+from asyncrl.train.lockstep import Lockstep
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.trainer import TimeUp, Trainer
@@ -51,7 +52,7 @@ class Result:
         reached_target: This tells whether that mean is at least `target_return`.
         metrics: This is the last row of metrics, which has the figures above and the algorithm's own.
         time_shares: These fractions of the time went on "env" (stepping envs, or waiting for them), "inference",
-            "learning" and "waiting" (for other ranks).
+            "learning" and "waiting" (for other ranks or learners).
         settings: This holds the value of every setting.
         policy: This is the trained network, on the CPU.
         advice: If the run stalled or collapsed, these sentences say what the diagnostics show and what to try.
@@ -83,12 +84,12 @@ class Run:
         use_kernel(self._policy, False)
         lay_out(self._policy, for_kernel=False)
         self._last_state = snapshot(agent)
-        self._mode: Trainer | Hogwild | None = None
+        self._mode: Trainer | Lockstep | Hogwild | None = None
         self._recorder: Recorder | None = None
 
     @contextmanager
     def _attached(
-        self, mode: Trainer | Hogwild, recorder: Recorder, processes: ExitStack, signals: Signals
+        self, mode: Trainer | Lockstep | Hogwild, recorder: Recorder, processes: ExitStack, signals: Signals
     ) -> Iterator[None]:
         """However the block ends, the workers are ended, and only then are the last weights taken."""
         self._mode = mode
@@ -200,8 +201,9 @@ def run(
             setup.announce(unused, [*given.maps, edits])
 
         handle = Run(agent)
-        # A replay memory ignores `horizon`, but the rollouts of the same algorithm do not.
-        used = {name: value for name, value in setup.settings.items() if name not in unused.keys() - {"horizon"}}
+        # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
+        dropped = unused.keys() - {"horizon", "workers"}
+        used = {name: value for name, value in setup.settings.items() if name not in dropped}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
@@ -246,7 +248,8 @@ def _train(
         evaluator = None
         if setup.run.eval_episodes and peers.rank == 0:
             evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policy)))
-        mode = (Hogwild if agent.hogwild else Trainer)(setup, agent, recorder.restarts, processes, cleanup)
+        layout = Hogwild if agent.hogwild else Lockstep if setup.learners > 1 else Trainer
+        mode = layout(setup, agent, recorder.restarts, processes, cleanup)
         if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
             mode.restore_replay(replay_file)
         failed = True

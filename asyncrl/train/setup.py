@@ -5,6 +5,7 @@ import secrets
 import sys
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +13,7 @@ import torch
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.child import seed_globals
-from asyncrl.core.host import bind, cpu_count
+from asyncrl.core.host import bind
 from asyncrl.core.segment import require_memory
 from asyncrl.core.spaces import image_of
 from asyncrl.learning import cuda
@@ -24,11 +25,11 @@ from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import decode
 from asyncrl.settings.fields import Settings, pick
-from asyncrl.settings.resolve import Facts, cleaned, fields_for, lists_everything, resolve, unused_settings
+from asyncrl.settings.resolve import Facts, cleaned, fields_for, learners_in, lists_everything, resolve, unused_settings
 from asyncrl.settings.schema import EnvConfig, RunConfig
 from asyncrl.train import user_code
 from asyncrl.train.agent import build
-from asyncrl.train.distributed import local_share
+from asyncrl.train.distributed import local_share, own_cores
 from asyncrl.train.envs import (
     Envs,
     Probe,
@@ -56,10 +57,15 @@ class Setup:
     probe: Probe
     resumed: Checkpoint | None
     initial: Checkpoint | None
+    may_choose_learners: bool
 
     @property
     def run(self) -> RunConfig:
         return pick(RunConfig, self.settings)
+
+    @property
+    def learners(self) -> int:
+        return learners_in(self.algorithm, self.settings)
 
     @property
     def steps(self) -> int:
@@ -84,17 +90,31 @@ class Setup:
         return (self.run.seed * 1_000_003 + steps) % 2**30 + slot
 
     def build_agent(
-        self, peers: Peers, *, device: Device = CPU, worker: int = 0, steps: int | None = None
+        self,
+        peers: Peers,
+        *,
+        device: Device = CPU,
+        worker: int = 0,
+        first_slot: int | None = None,
+        steps: int | None = None,
+        again: bool = False,
     ) -> Algorithm:
-        """Builds the agent of one rank or one Hogwild worker, which starts when the run has taken `steps` steps."""
-        run, spaces = self.run, self.probe.spaces
+        """Builds the agent of one rank, learner or Hogwild worker, which starts when the run has taken `steps` steps.
+
+        `again` says that the run has built one before, whose warnings need no repeating.
+        """
+        run = self.run
         index = peers.rank + worker
         steps = self.steps if steps is None else steps
         slots = run.num_envs * self.probe.agents
-        seed = self.env_seed(index * slots, steps)
+        seed = self.env_seed(index * slots if first_slot is None else first_slot, steps)
         seed_globals(run.seed, peers.rank)
         placement = Placement(device, peers, index, steps, seed, run.rollout, slots, self.envs.frame_stack)
-        agent = build(self.algorithm, self.settings, spaces, self.model, placement)
+        with warnings.catch_warnings(action="ignore") if again else nullcontext():
+            return self._restored(build(self.algorithm, self.settings, self.probe.spaces, self.model, placement))
+
+    def _restored(self, agent: Algorithm) -> Algorithm:
+        spaces = self.probe.spaces
         if saved := self.resumed or self.initial:
             if difference := space_difference(spaces, spaces_in(saved), exact=False):
                 raise ValueError(difference)
@@ -128,8 +148,8 @@ class Setup:
     def check_own_state(self, agent: Algorithm) -> None:
         """What the context did not make is neither averaged over the ranks nor shared among Hogwild's workers."""
         for name, each in stateful_objects(agent).items():
-            if each.is_optimizer and agent.context.placement.peers.size > 1:
-                raise ValueError(f"{name} would not average its gradients over the ranks: use context.optimizer")
+            if each.is_optimizer and (agent.context.placement.peers.size > 1 or self.learners > 1):
+                raise ValueError(f"{name} would not average its gradients with the others': use context.optimizer")
             if agent.hogwild and self.run.workers:
                 text = f"each Hogwild worker has its own {name}, so a checkpoint cannot hold it for a resume"
                 warnings.warn(text, stacklevel=2)
@@ -179,8 +199,7 @@ def resolve_setup(
     share = local_share()
     atari = is_atari_game(tasks, stored | given)
     gpu = atari and not algorithm.hogwild and (stored | given).get("device", "auto") == "auto" and cuda.gpu_in_sight()
-    cores = max(cpu_count() // share.size, 1)
-    facts = Facts(None, atari, len(tasks), factory is not None, cores, peers.size, gpu, secrets.randbelow(2**31))
+    facts = Facts(None, atari, len(tasks), factory is not None, own_cores(), peers.size, gpu, secrets.randbelow(2**31))
     before, start = (each["settings"] if each else None for each in (resumed, initial))
     settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
     draft = settings_for(facts).values
@@ -192,7 +211,7 @@ def resolve_setup(
     earlier_restarts = resumed["restarts"] if resumed else 0
     envs = envs_for(tasks, draft)
     probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts))
-    settings, preset_reason, guesses = settings_for(facts._replace(spaces=probe.spaces))
+    settings, preset_reason, guesses, may_choose_learners = settings_for(facts._replace(spaces=probe.spaces))
     if pick(EnvConfig, settings) != pick(EnvConfig, draft):  # The preset has a mask or a wrapper of its own.
         envs = envs_for(tasks, settings)
         probe = envs.probe(pick(RunConfig, settings), probe.restarts)
@@ -206,7 +225,7 @@ def resolve_setup(
     if resumed:
         learners = max(settings["workers"], 1) if algorithm.hogwild else 1
         resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
-    return Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial)
+    return Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial, may_choose_learners)
 
 
 def _check_machine(settings: Settings) -> None:

@@ -14,13 +14,10 @@ from asyncrl.core.arrays import SharedArrays
 from asyncrl.learning import cuda
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
-from asyncrl.runs.metrics import Report, Restarts
-from asyncrl.sampler.collect import Collector
+from asyncrl.runs.metrics import Report, Restarts, numbered_from
 from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
-from asyncrl.train.actor import Actor
-from asyncrl.train.agent import watched_act
 from asyncrl.train.distributed import local_share
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
@@ -59,7 +56,6 @@ class Trainer:
         self.run = run = setup.run
         self.config = pick(TrainerConfig, setup.settings)
         self.peers = peers = agent.context.placement.peers
-        seed = agent.context.placement.seed
         deadline = Deadline()
         self.envs = pool = setup.envs.open(
             run.num_envs,
@@ -84,11 +80,8 @@ class Trainer:
 
         for name, value in setup.attributes.items():
             pool.set_attr(name, value)
-        collector = Collector(pool, run.rollout, agent.context.rewards.gamma)
-        collector.resume(seed)
         counters = cleanup.enter_context(SharedArrays({"steps": setup.steps, "updates": 0}))
-        self.actor = Actor(watched_act(agent), agent.policy, collector, device)
-        self.learner = Learner(agent, run.algo, self.actor, counters)
+        self.learner = Learner(setup, agent, pool, counters, has_lag=not self.config.on_policy)
         cleanup.callback(self.learner.close)
         torch.set_num_threads(self.config.threads)
         deadline.start(run.time_limit)
@@ -105,10 +98,10 @@ class Trainer:
         if device is None:
             return agent
         cleanup.callback(device.close)
-        return setup.build_agent(self.peers, device=device)
+        return setup.build_agent(self.peers, device=device, again=True)
 
     def train(self) -> Iterator[Report]:
-        actor, learner, context = self.actor, self.learner, self.agent.context
+        actor, learner, context = self.learner.actor, self.learner, self.agent.context
         while context.steps < self.run.steps:
             if self.envs.needs_reset:
                 actor.collector.resume()
@@ -126,8 +119,7 @@ class Trainer:
             at_an_end = is_first or context.steps >= self.run.steps
             if at_an_end or self.config.on_policy:
                 learner.update()
-            first_slot = self.peers.rank * self.envs.size
-            own = [each | {"env": each["env"] + first_slot} for each in rollout.episodes]
+            own = numbered_from(self.peers.rank * self.envs.size, rollout.episodes)
             episodes = [episode for part in self.peers.gather(own) for episode in part]
             yield learner.report(episodes, wait=at_an_end)
 

@@ -21,11 +21,24 @@ VECTORISED static void fill_rows(float *restrict y, const float *restrict bias, 
         for (size_t j = 0; j < n; j++) y[i * n + j] = bias[j];
 }
 
-VECTORISED static void activate(float *y, size_t n, int kind) {
+VECTORISED static void activate_anywhere(float *y, size_t n, int kind) {
     if (kind == RELU)
         for (size_t i = 0; i < n; i++) y[i] = y[i] < 0 ? 0 : y[i];
     if (kind == TANH)
         for (size_t i = 0; i < n; i++) y[i] = quick_tanh(y[i]);
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx512f,fma"))) static void tanh_avx512(float *y, size_t n) {
+    for (size_t i = 0; i < n; i++) y[i] = quick_tanh(y[i]);
+}
+#endif
+
+static void activate(float *y, size_t n, int kind) {
+#ifdef __x86_64__
+    if (kind == TANH && __builtin_cpu_supports("avx512f")) return tanh_avx512(y, n);
+#endif
+    activate_anywhere(y, n, kind);
 }
 
 /* Takes `grad` back through the activation whose output was y, and adds its rows to `bias`. */
