@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -29,7 +29,9 @@ class ActorCritic(Algorithm):
         lam: float = setting(1.0, "This is the λ of GAE. A lower one trusts the critic more.", 0, 1)
         value_weight: float = setting(0.5, "The critic's mean squared error has this weight in the loss.", 0)
         entropy_weight: float = setting(0.0, "The entropy bonus has this weight in the loss.", 0)
-        normalize_advantages: bool = setting(False, "The advantages are standardised over each whole rollout.")
+        normalize_advantages: bool | Literal["minibatch"] = setting(
+            False, "The advantages are standardised over each whole rollout, or with `minibatch` for each update."
+        )
         sum_losses: bool = setting(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
 
     config: Config

@@ -28,6 +28,7 @@ class Algorithm(nn.Module):
         presets: This maps "all", or a preset's name, to values for any settings. They go on top of the base class's.
         hogwild: If this is true, the algorithm runs in Hogwild mode, where each worker both acts and learns.
         recurrent: If this is false, the `lstm` setting is refused.
+        needs_next_obs: If this is true, each rollout has `Batch.next_obs`.
         policy: This network acts, and it is the one that `evaluate`, `load` and an export get.
 
     Args:
@@ -42,6 +43,7 @@ class Algorithm(nn.Module):
     presets: ClassVar[Presets] = {}
     hogwild: ClassVar[bool] = False
     recurrent: ClassVar[bool] = True
+    needs_next_obs: ClassVar[bool] = False
     fixed_by_weights: ClassVar[tuple[str, ...]] = ()  # A run that starts from a checkpoint keeps these of its keys.
     policy: Policy
 
@@ -77,6 +79,14 @@ class Algorithm(nn.Module):
 
     def advise(self, metrics: Mapping[str, float]) -> list[str]:
         """Says what the algorithm's last metrics suggest, for the summary of a run that has stalled."""
+        return []
+
+    def departures(self, settings: Mapping[str, Any]) -> list[str]:
+        """Names each way in which this run departs from the published algorithm, for the start-up lines.
+
+        Args:
+            settings: This holds the value of every setting of the run.
+        """
         return []
 
 

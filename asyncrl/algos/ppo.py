@@ -5,15 +5,16 @@ recursion behind GAE and V-trace.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
 from asyncrl.algos.algorithm import captured
+from asyncrl.algos.ppo_libraries import LIBRARY_PRESETS
 from asyncrl.learning.batch import Batch, standardized
 from asyncrl.learning.context import Context
 from asyncrl.learning.returns import lambda_returns
@@ -42,13 +43,22 @@ class PPO(ActorCritic):
             0,
             above=True,
         )
+        clip_value: float = setting(0.0, "If this is above 0, a value's change is clipped to it in the value loss.", 0)
+        conventions: Literal["asyncrl", "cleanrl", "sb3"] = setting(
+            "asyncrl",
+            "With `cleanrl` or `sb3`, Box actions, time limits, reward scaling and value clipping are that library's.",
+        )
 
+    fixed_by_weights = ("conventions",)
     config: Config
     lr_scale: Tensor
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.register_buffer("lr_scale", torch.ones(()))
+        if config.conventions != "asyncrl":
+            self.policy.decoder.only_clip()
+            self.policy.reward_normalizer.about_mean = True
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
         self.policy.eval()
         if any("Dropout" in type(module).__name__ for module in self.policy.modules()):
@@ -60,6 +70,8 @@ class PPO(ActorCritic):
 
         # The rewards arrive clipped and normalised. A step that a time limit cut also earns gamma × V(final obs).
         batch, last_values = rollout.bootstrap(self.values)
+        if config.conventions == "cleanrl":  # It takes a time limit for a termination.
+            batch = batch._replace(rewards=rollout.rewards)
         extras, stats = self.prepare(batch, last_values)
         batch = batch._replace(extras=batch.extras | extras)
 
@@ -90,7 +102,8 @@ class PPO(ActorCritic):
         else:
             log_probs, values, _, _ = self.evaluate(batch)
         targets, advantages, stats = self.targets(batch, values, last_values, log_probs - batch.extras["log_probs"])
-        return {"prox_log_probs": log_probs, "targets": targets, "advantages": advantages}, stats
+        extras = {"prox_log_probs": log_probs, "targets": targets, "advantages": advantages}
+        return extras | {"prox_values": values} if self.config.clip_value else extras, stats
 
     @torch.no_grad()
     def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
@@ -98,7 +111,7 @@ class PPO(ActorCritic):
         rho = log_ratios.clamp(max=0).exp()
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
-        if self.config.normalize_advantages:  # This comes before `rho`, or the baseline would depend on the action.
+        if self.config.normalize_advantages is True:  # It comes before `rho`, or the baseline would vary by action.
             advantages = standardized(batch, advantages, self.context.placement.peers)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
@@ -112,11 +125,27 @@ class PPO(ActorCritic):
         log_probs, values, entropies, outputs = self.evaluate(batch)
         log_ratios = (log_probs - batch.extras["prox_log_probs"]).clamp(max=20)  # The clamp keeps exp finite.
         ratios = log_ratios.exp()
-        policy_losses = self.policy_loss(ratios, batch.extras["advantages"])
-        stats = self.step(batch, policy_losses, values - batch.extras["targets"], entropies, outputs)
+        policy_losses = self.policy_loss(ratios, self._advantages(batch))
+        stats = self.step(batch, policy_losses, self._value_errors(batch, values), entropies, outputs)
         stats["approx_kl"] = approx_kl(batch, log_ratios.detach())
         stats["clip_fraction"] = batch.mean(((ratios.detach() - 1).abs() > self.config.clip).float())
         return stats
+
+    def _advantages(self, batch: Batch) -> Tensor:
+        advantages, peers = batch.extras["advantages"], self.context.placement.peers
+        if self.config.normalize_advantages != "minibatch":
+            return advantages
+        # The libraries that do this divide by the sample's standard deviation, which has n - 1.
+        return standardized(batch, advantages, peers) * (1 - 1 / (batch.size * peers.size)) ** 0.5
+
+    def _value_errors(self, batch: Batch, values: Tensor) -> Tensor:
+        """With `clip_value`, the larger of the plain and the clipped error counts. In SB3 the clipped one does."""
+        errors, limit = values - batch.extras["targets"], self.config.clip_value
+        if not limit:
+            return errors
+        before = batch.extras["prox_values"]
+        clipped = before + (values - before).clamp(-limit, limit) - batch.extras["targets"]
+        return clipped if self.config.conventions == "sb3" else clipped.where(clipped.abs() > errors.abs(), errors)
 
     def policy_loss(self, ratios: Tensor, advantages: Tensor) -> Tensor:
         """Returns each step's clipped surrogate loss. A subclass may replace it.
@@ -137,12 +166,24 @@ class PPO(ActorCritic):
         loss = policy_loss + config.value_weight * value_loss
         if config.entropy_weight:
             loss = loss - config.entropy_weight * entropy
-        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
+        if config.conventions == "asyncrl" and isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
             loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
         norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
 
+    def departures(self, settings: Mapping[str, Any]) -> list[str]:
+        switches = {
+            "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
+            "a steered learning rate (steer_kl)": self.config.steer_kl,
+            "an adaptive discount (horizon)": settings["horizon"],
+            "SOAP (optimizer)": settings["optimizer"] == "soap",
+            "weight decay (weight_decay)": settings["weight_decay"],
+            "scaled actions and a bound penalty (conventions)": self.gaussians and self.config.conventions == "asyncrl",
+        }
+        return [name for name, on in switches.items() if on]
+
     presets: ClassVar[Presets] = {
+        **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
         "continuous": {

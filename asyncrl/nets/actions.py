@@ -66,6 +66,13 @@ class ActionDecoder(nn.ModuleList):
         super().__init__(parts)
         self.widths = [leaf.size for leaf in space.leaves]
 
+    def only_clip(self) -> None:
+        """Makes the raw actions of a Box the env's own, so that they are clipped to its bounds and not scaled."""
+        for part in self:
+            if isinstance(part, BoxActions):
+                part.centre.zero_()
+                part.reach.fill_(1)
+
     def forward(self, raw: Tensor) -> list[Tensor]:
         if len(self.widths) == 1:
             return [part.forward(raw) for part in self]

@@ -111,13 +111,16 @@ class ObsNormalizer(Normalizer):
 class RewardNormalizer(Normalizer):
     """If `adaptive`, divides rewards by the root mean square of the discounted returns that it has merged."""
 
+    about_mean = False  # If this is true, it divides by their standard deviation, as gymnasium's NormalizeReward does.
+
     def __init__(self, adaptive: bool) -> None:
         super().__init__(1)
         self.adaptive = adaptive
         self.register_buffer("scale", torch.ones(()))
 
     def refresh(self) -> None:
-        self.scale.copy_(inverse_root(self.var.addcmul(self.mean, self.mean), torch.float32)[0])
+        square = self.var if self.about_mean else self.var.addcmul(self.mean, self.mean)
+        self.scale.copy_(inverse_root(square, torch.float32)[0])
 
     def forget_unless_adaptive(self) -> None:
         """A checkpoint may bring the scale of a run that did normalise its rewards."""
