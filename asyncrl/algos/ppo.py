@@ -18,6 +18,8 @@ from asyncrl.learning.batch import Batch, standardized
 from asyncrl.learning.context import Context
 from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
+from asyncrl.learning.surrogate import Weights, plan_surrogate
+from asyncrl.nets.native.stack import Kernel
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
@@ -51,6 +53,7 @@ class PPO(ActorCritic):
         self.register_buffer("lr_scale", torch.ones(()))
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
         self.policy.eval()
+        self._kernel = Kernel(plan_surrogate)
         if any("Dropout" in type(module).__name__ for module in self.policy.modules()):
             warnings.warn("PPO turns the model's dropout off, since it would move the ratios from 1", stacklevel=2)
 
@@ -68,7 +71,7 @@ class PPO(ActorCritic):
         kls = []
         minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
         for index in minibatches:
-            stats |= self.update(batch, index)
+            stats |= self._native_update(batch, index) or self.update(batch, index)
             kls.append(torch.as_tensor(stats["approx_kl"]))
             yield stats
             if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
@@ -142,6 +145,17 @@ class PPO(ActorCritic):
         norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
 
+    def _native_update(self, batch: Batch, index: Tensor) -> Stats | None:
+        """Makes the same update as `update` on the native kernel, unless any part of the loss has been replaced."""
+        config = self.config
+        is_plain = all(getattr(getattr(self, name), "__func__", None) is method for name, method in LOSS.items())
+        if self.policy.native and is_plain and not config.sum_losses:
+            for surrogate in self._kernel.steps_for(self.policy):
+                if surrogate.suits(batch):
+                    weights = Weights(config.clip, config.value_weight, config.entropy_weight)
+                    return surrogate.update(batch, index, weights, self.optimizer)
+        return None
+
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
@@ -174,3 +188,6 @@ class PPO(ActorCritic):
         "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
         "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
     }
+
+
+LOSS = {name: getattr(PPO, name) for name in ("update", "evaluate", "policy_loss", "step")}

@@ -94,7 +94,9 @@ class Batch(NamedTuple):
             minibatches: The batch is split into this many parts, or into fewer if it is too small.
         """
         count = self.rewards.numel() if self.state is None else len(self.state)
-        return torch.rand(count, device=self.rewards.device).argsort().tensor_split(min(minibatches, count))
+        # Sorting is the slower way on a CPU, but a CUDA graph can hold it.
+        order = torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":
         """Returns a minibatch. It has whole columns if the policy has an LSTM, and otherwise steps as [1, n, ...].

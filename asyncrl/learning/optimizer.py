@@ -134,9 +134,16 @@ class Optimizer:
         Args:
             loss: The update lowers this scalar.
         """
+        loss.backward(inputs=self.begin_step())
+        return self.end_step()
+
+    def begin_step(self) -> list[Tensor]:
+        """Zeroes the gradients, and returns the parameters that need one."""
         self._follow_changes()
         self._grads.zero_()
-        loss.backward(inputs=[param for param in self._params if param.requires_grad])
+        return [param for param in self._params if param.requires_grad]
+
+    def end_step(self) -> Tensor:
         self._peers.average(self._grads)
         # Momentum and weight decay would still move a parameter that has been frozen.
         pairs = zip(self._params, self._spans, strict=True)

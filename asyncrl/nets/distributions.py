@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,6 +45,7 @@ class Categorical(Distribution):
     def __init__(self, counts: Sequence[int]) -> None:
         super().__init__()
         self.size = sum(counts)
+        self.counts = np.array(counts, np.int64)
         self.shape = len(counts), max(counts)
         self.ragged = len(set(counts)) > 1
         sizes = torch.tensor(counts)[:, None]

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.layers import CNN, MLP
@@ -22,8 +22,17 @@ class Inference:
     def __call__(self, obs: Tensor) -> list[Tensor]:
         rows = self.normalizer.standardise(obs)
         for cnn in self.cnns:
-            rows = cnn.forward(rows)[0]
-        return [torch.from_numpy(head.forward(rows)[0]) for head in self.heads]
+            rows = cnn.outputs(rows)
+        return [torch.from_numpy(head.outputs(rows)) for head in self.heads]
+
+
+def whole_chain(stack: nn.Module, width: int) -> Chain | None:
+    """Returns None unless the kernel can run the whole stack in one call, on rows of this width."""
+    if (type(stack) is not MLP and type(stack) is not CNN) or not is_untouched(stack):
+        return None
+    steps = plan_sequence(stack)
+    fits = len(steps) == 1 and torch.Size(stack.input_shape).numel() == width
+    return steps[0] if fits and isinstance(steps[0], Chain) else None
 
 
 def plan_inference(policy: Any) -> list[Inference]:
@@ -35,15 +44,12 @@ def plan_inference(policy: Any) -> list[Inference]:
     normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
     if type(normalizer) is not ObsNormalizer or not normalizer.is_float32():
         return []
-    if not all(map(is_untouched, [policy, encoder, normalizer, *cnns, *heads])):
+    if not all(map(is_untouched, [policy, encoder, normalizer])):
         return []
     chains, width = [], normalizer.size
     for stack in (*cnns, *heads):
-        if type(stack) is not MLP and type(stack) is not CNN:
+        if not (chain := whole_chain(stack, width)):
             return []
-        steps = plan_sequence(stack)
-        if len(steps) != 1 or not isinstance(steps[0], Chain) or torch.Size(stack.input_shape).numel() != width:
-            return []
-        chains.append(steps[0])
-        width = steps[0].shape.numel() if stack in cnns else width
+        chains.append(chain)
+        width = chain.shape.numel() if stack in cnns else width
     return [Inference(normalizer, chains[: len(cnns)], chains[len(cnns) :])]

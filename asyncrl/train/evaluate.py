@@ -31,6 +31,7 @@ from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import pick
+from asyncrl.settings.resolve import learners_in
 from asyncrl.settings.schema import RunConfig
 from asyncrl.torch import publish, pull, state_arrays
 from asyncrl.train import user_code
@@ -124,7 +125,7 @@ def evaluate(
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
-    most = _envs_to_a_process(config, agent.hogwild, saved["settings"].get("learners", 1))
+    most = _envs_to_a_process(config, agent.hogwild, learners_in(type(agent), saved["settings"]))
     count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
     if workers is None:
         workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
@@ -216,7 +217,7 @@ def _play(
 def _keep_evaluating(setup: Setup, policy: Policy, store: Store, worker: Worker) -> None:
     os.nice(10)
     run = setup.run
-    count = min(run.eval_episodes, MOST_ENVS, _envs_to_a_process(run, setup.algorithm.hogwild))
+    count = min(run.eval_episodes, MOST_ENVS, _envs_to_a_process(run, setup.algorithm.hogwild, setup.learners))
     version = 0
     with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
         while True:

@@ -24,6 +24,7 @@ cdef extern from "asyncrl/nets/native/matrix.h" nogil:
 
 cdef extern from "asyncrl/nets/native/net.h" nogil:
     void fill_rows(float*, float*, size_t, size_t)
+    void add_dot_products(float*, float*, float*, size_t, size_t, size_t)
     void activate(float*, size_t, int)
     void deactivate(float*, float*, float*, size_t, size_t, int)
     void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
@@ -53,8 +54,8 @@ cdef cnp.ndarray empty(cnp.npy_intp rows, cnp.npy_intp columns):
     return cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT32, 0)
 
 
-cdef cnp.ndarray zeros_like(cnp.ndarray array):
-    return cnp.PyArray_ZEROS(array.ndim, array.shape, cnp.NPY_FLOAT32, 0)
+cdef inline Matrix transposed(Matrix a) noexcept nogil:
+    return Matrix(a.data, a.columns, a.rows)
 
 
 cdef class Layer:
@@ -66,6 +67,7 @@ cdef class Layer:
     cdef cnp.ndarray in_rows, patch, out_rows, counting
     cdef Py_ssize_t inputs, places, depth, width, chunk
     cdef readonly int activation
+    cdef bint is_narrow  # It has too few outputs to fill a vector, so its vectors lie along its inputs instead.
 
     def __init__(self, Py_ssize_t inputs, places, patch, Py_ssize_t width, int activation):
         self.inputs = inputs
@@ -73,6 +75,7 @@ cdef class Layer:
         self.depth = len(patch)
         self.width = width
         self.activation = activation
+        self.is_narrow = width <= 4 and inputs % 16 == 0 and np.array_equal(patch, np.arange(inputs))
         self.chunk = max(1, min(CHUNK_ROWS // self.places, (1 << 30) // inputs))  # offsets have 32 bits
         self.in_rows = (np.arange(self.chunk)[:, None] * inputs + places).astype(np.int32)
         self.patch = np.asarray(patch, np.int32)
@@ -88,21 +91,32 @@ cdef class Layer:
     cdef cnp.ndarray forward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias):
         cdef cnp.ndarray y = empty(x.shape[0], self.places * self.width)
         cdef Py_ssize_t rows, start = 0, count = x.shape[0]
+        cdef cnp.ndarray flipped = empty(self.width, self.depth) if self.is_narrow else None
         with nogil:
+            if self.is_narrow:
+                transpose(floats(weight), floats(flipped), self.depth, self.width)
             while start < count:
                 rows = min(self.chunk, count - start) * self.places
                 out = self.outputs(y, start)
                 fill_rows(out.data, floats(bias), rows, self.width)
-                multiply(rows, self.width, self.depth, self.patches(x, start), floats(weight), out)
+                if self.is_narrow:
+                    add_dot_products(out.data, self.patches(x, start).data, floats(flipped), rows, self.width, self.depth)
+                else:
+                    multiply(rows, self.width, self.depth, self.patches(x, start), floats(weight), out)
                 activate(out.data, rows * self.width, self.activation)
                 start += self.chunk
         return y
 
-    cdef tuple backward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias, cnp.ndarray y, cnp.ndarray dy,
-                        bint to_input, bint to_weights):
+    cdef cnp.ndarray backward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray y, cnp.ndarray dy, bint to_input,
+                              cnp.ndarray dweight, cnp.ndarray dbias):
         cdef Py_ssize_t samples, rows, start = 0, count = x.shape[0]
         cdef cnp.ndarray dx = empty(count * to_input, self.inputs), flipped = empty(self.width * to_input, self.depth)
-        cdef cnp.ndarray dweight = zeros_like(weight), dbias = zeros_like(bias)
+        cdef bint to_weights = dweight is not None
+        if not to_weights:
+            dbias = empty(1, self.width)
+            memset(dbias.data, 0, self.width * sizeof(float))
+        elif not (is_floats(dweight) and is_floats(dbias) and cnp.PyArray_SAMESHAPE(dweight, weight)):
+            raise ValueError("a weight's gradient must be float32, and lie in memory as the weight does")
         with nogil:
             if to_input:
                 transpose(floats(weight), floats(flipped), self.depth, self.width)
@@ -112,14 +126,16 @@ cdef class Layer:
                 grad = self.outputs(dy, start)
                 seen = self.patches(x, start)
                 deactivate(grad.data, self.outputs(y, start).data, floats(dbias), rows, self.width, self.activation)
-                if to_weights:
-                    multiply(self.depth, self.width, rows, Matrix(seen.data, seen.columns, seen.rows), grad.data,
-                             self.outputs(dweight, 0))
+                if to_weights and self.is_narrow:
+                    multiply(self.width, self.depth, rows, transposed(grad), seen.data,
+                             transposed(self.outputs(dweight, 0)))
+                elif to_weights:
+                    multiply(self.depth, self.width, rows, transposed(seen), grad.data, self.outputs(dweight, 0))
                 if to_input:
                     memset(self.patches(dx, start).data, 0, samples * self.inputs * sizeof(float))
                     multiply(rows, self.depth, self.width, grad, floats(flipped), self.patches(dx, start))
                 start += samples
-        return dx, dweight, dbias
+        return dx
 
 
 def limit_lanes(int lanes):
@@ -135,15 +151,15 @@ def forward(list layers, list params, cnp.ndarray x):
     return values
 
 
-def backward(list layers, list params, bint to_input, bint to_weights, list values, grad):
-    """Returns the gradients of the input (empty unless asked for) and of `params`. It overwrites `grad`."""
-    cdef list grads = []
+def backward(list layers, list params, bint to_input, list grads, list values, grad):
+    """Adds to `grads`, which match `params` or are None. Returns the input's gradient, which is empty unless asked for.
+
+    It overwrites `grad`.
+    """
     for i in reversed(range(len(layers))):
-        grad, dweight, dbias = (<Layer>layers[i]).backward(
-            values[i], params[2 * i], params[2 * i + 1], values[i + 1], grad, i or to_input, to_weights
-        )
-        grads[:0] = dweight, dbias
-    return grad, grads
+        dweight, dbias = (None, None) if grads is None else grads[2 * i : 2 * i + 2]
+        grad = (<Layer>layers[i]).backward(values[i], params[2 * i], values[i + 1], grad, i or to_input, dweight, dbias)
+    return grad
 
 
 def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):
@@ -208,8 +224,9 @@ def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
         for j in range(n):
             top = max(top, row[j])
         for j in range(n):
-            total += expf(row[j] - top)
-            score = row[j] - logf(-logf(max(floats(uniform)[i * n + j], <float>1e-30)))
+            score = expf(row[j] - top)
+            total += score
+            score /= -logf(max(floats(uniform)[i * n + j], <float>1e-30))  # This is exp of a logit plus Gumbel noise.
             if score > best:
                 best, chosen = score, j
         (<int64_t*>actions.data)[i] = chosen

@@ -6,19 +6,35 @@
 
 enum { LINEAR, RELU, TANH };
 
+#define EXP_SERIES(r) (1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)))))))
+
 /* 1 - 2 / (exp(2x) + 1), with exp as a power of two times a short series. The error is about 1e-7. */
 static inline float quick_tanh(float x) {
     float y = 2 * (x < -10 ? -10 : x > 10 ? 10 : x);
     int32_t power = (int32_t)(y * 1.44269504f + 64.5f) - 64;
     float r = y - power * 0.693147181f;
     union { int32_t bits; float value; } scale = {(power + 127) << 23};
-    float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-    return 1 - 2 / (scale.value * series + 1);
+    return 1 - 2 / (scale.value * EXP_SERIES(r) + 1);
 }
 
 VECTORISED static void fill_rows(float *restrict y, const float *restrict bias, size_t m, size_t n) {
     for (size_t i = 0; i < m; i++)
         for (size_t j = 0; j < n; j++) y[i * n + j] = bias[j];
+}
+
+typedef float Eight __attribute__((vector_size(32), aligned(4)));
+
+/* y[m, n] += x[m, depth] · w[n, depth]ᵀ, where the depth is a multiple of 16. */
+VECTORISED static void add_dot_products(float *restrict y, const float *x, const float *w, size_t m, size_t n,
+                                        size_t depth) {
+    for (size_t i = 0; i < m; i++)
+        for (size_t j = 0; j < n; j++) {
+            const Eight *row = (const Eight *)(x + i * depth), *column = (const Eight *)(w + j * depth);
+            Eight even = {0}, odd = {0};
+            for (size_t k = 0; k < depth / 8; k += 2) even += row[k] * column[k], odd += row[k + 1] * column[k + 1];
+            Eight sum = even + odd;
+            y[i * n + j] += ((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]));
+        }
 }
 
 VECTORISED static void activate_anywhere(float *y, size_t n, int kind) {
@@ -29,8 +45,20 @@ VECTORISED static void activate_anywhere(float *y, size_t n, int kind) {
 }
 
 #ifdef __x86_64__
+#include <immintrin.h>
+
+/* This is quick_tanh, with AVX-512's own instructions for the power of two and the reciprocal. */
 __attribute__((target("avx512f,fma"))) static void tanh_avx512(float *y, size_t n) {
-    for (size_t i = 0; i < n; i++) y[i] = quick_tanh(y[i]);
+    for (size_t i = 0; i < n; i += 16) {
+        __mmask16 inside = n - i >= 16 ? 0xFFFF : (1 << (n - i)) - 1;
+        __m512 x = _mm512_maskz_loadu_ps(inside, y + i);
+        x = _mm512_max_ps(_mm512_set1_ps(-20), _mm512_min_ps(_mm512_set1_ps(20), x + x)); /* a NaN passes through */
+        __m512 power = _mm512_roundscale_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT);
+        __m512 r = x - power * 0.693147181f;
+        __m512 sum = _mm512_scalef_ps(EXP_SERIES(r), power) + 1, guess = _mm512_rcp14_ps(sum);
+        __m512 inverse = guess + guess * (1 - sum * guess);
+        _mm512_mask_storeu_ps(y + i, inside, 1 - 2 * inverse);
+    }
 }
 #endif
 

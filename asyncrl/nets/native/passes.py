@@ -16,6 +16,7 @@ from asyncrl.nets.native import _cnet, can_take
 T = TypeVar("T")
 Activations: TypeAlias = list[list[np.ndarray]]  # Each thread, or each member of an ensemble, has every layer's.
 ACTIVATIONS: dict[type, int] = {nn.ReLU: 1, nn.Tanh: 2}  # These are net.h's numbers, where 0 is none.
+CHUNK_ROWS = 512  # The activations of this many samples stay in the cache from one layer to the next.
 THREAD_WORK = 50_000_000  # A thread must have this many multiplications to repay its start,
 THREAD_SAMPLES = 16  # and this many samples.
 
@@ -86,8 +87,14 @@ class Chain:
         if torch.is_grad_enabled():
             y = Pass.apply(self, x, *self.params)
         else:
-            y = torch.from_numpy(self.forward(rows_of(x))[0])
+            y = torch.from_numpy(self.outputs(rows_of(x)))
         return y if len(self.shape) == 1 else y.view(-1, *self.shape)
+
+    def outputs(self, rows: np.ndarray) -> np.ndarray:
+        """This is `forward` for a pass that has no backward one, and so may reuse its activations' memory."""
+        if len(rows) <= CHUNK_ROWS or torch.get_num_threads() > 1:
+            return self.forward(rows)[0]
+        return np.concatenate([self.forward(rows[at : at + CHUNK_ROWS])[0] for at in range(0, len(rows), CHUNK_ROWS)])
 
     def forward(self, rows: np.ndarray) -> tuple[np.ndarray, Activations]:
         """Each thread takes a fixed share of the samples, so a result does not depend on timing."""
@@ -103,7 +110,10 @@ class Chain:
         return np.concatenate([values[-1] for values in shares]), shares
 
     def backward(self, shares: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
-        back = partial(_cnet.backward, self.layers, self.arrays, to_input, to_params)
+        def back(values: list[np.ndarray], grad: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+            grads = [np.zeros(x.shape, np.float32) for x in self.arrays]
+            return _cnet.backward(self.layers, self.arrays, to_input, grads if to_params else None, values, grad), grads
+
         if len(shares) == 1:
             dx, grads = back(shares[0], grad)
         else:
@@ -137,10 +147,12 @@ class Members:
         return np.stack([values[-1] for values in each]), each
 
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
-        triples = zip(self.members, each, grad, strict=True)
-        results = [_cnet.backward(self.layers, arrays, to_input, to_params, x, dy) for arrays, x, dy in triples]
-        inputs, grads = zip(*results, strict=True)
-        stacked = (torch.from_numpy(np.stack(parts)) if to_params else None for parts in zip(*grads, strict=True))
+        grads = [np.zeros(param.shape, np.float32) for param in self.params] if to_params else []
+        inputs = [
+            _cnet.backward(self.layers, arrays, to_input, [x[member] for x in grads] or None, each[member], grad[member])
+            for member, arrays in enumerate(self.members)
+        ]
+        stacked = map(torch.from_numpy, grads) if to_params else [None] * len(self.params)
         return [torch.from_numpy(reduce(iadd, inputs)) if to_input else None, *stacked]
 
 

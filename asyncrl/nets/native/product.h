@@ -52,6 +52,7 @@ TARGET static inline __attribute__((always_inline)) void NAMED(panel)(
     } else if (m > 3 * tall) {
         /* These are read many times: rows far apart would evict one another, and unaligned ones load twice. */
         for (int k = 0; k < depth; k++)
+#pragma GCC unroll 4
             for (int v = 0; v < wide; v++) ((vec *)strip)[wide * k + v] = ((const vec *)(b + k * n))[v];
         b = strip, stride = wide * LANES;
     }
