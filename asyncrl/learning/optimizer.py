@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from asyncrl.core import _coptim
 from asyncrl.learning import soap
 from asyncrl.learning.device import Placement, relocate
+from asyncrl.learning.peers import Peers
 from asyncrl.nets.native._cwatch import Watch
 from asyncrl.settings.schema import OptimizerConfig
 
@@ -59,7 +60,8 @@ class Optimizer:
             self.state["mean"] = torch.zeros_like(self.weights)
         self._soap = None
         if config.optimizer == "soap":
-            self._soap = soap.Eigenbases(self._params, self._grads, self.state["mean"], self.state["square"])
+            sharers = self._peers if self._peers.shares_memory else Peers()
+            self._soap = soap.Eigenbases(self._params, self._grads, self.state["mean"], self.state["square"], sharers)
             self.state |= self._soap.state
         decays = [torch.full((param.numel(),), config.weight_decay * (param.ndim > 1)) for param in self._params]
         self._decay = torch.cat(decays).to(place) if config.weight_decay else None
@@ -115,6 +117,11 @@ class Optimizer:
         """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
         if self._soap and self._soap.recompute(updates):
             self._peers.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
+
+    def gather_state(self) -> None:
+        """Makes `state` whole, where the learners have divided the step between them. Each of them must call it."""
+        if self._soap:
+            self._soap.gather()
 
     def schedule(self, steps: int, total: int, newest: int = 0) -> float:
         """Sets the learning rate for the `newest` of the `steps`. It decays by the steps that came before those."""

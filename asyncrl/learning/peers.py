@@ -18,6 +18,7 @@ class Peers:
     size = 1
     waited = 0.0  # It has waited this many seconds for the others.
     can_capture = False  # A CUDA graph can hold its collectives.
+    shares_memory = False  # A meeting is so cheap that it pays to divide an optimizer's step.
     meetings = 0
 
     def agree(self, seed: int, timeout: float) -> int:

@@ -28,6 +28,8 @@ class SharedPeers(Peers):
     A learner does not notice that another has gone. Their supervisor does, and ends them all.
     """
 
+    shares_memory = True
+
     def __init__(self, place: SharedArrays, rank: int, spin: float) -> None:
         self.rank = rank
         self.size = place["rows"].shape[1]
@@ -77,6 +79,9 @@ class SharedPeers(Peers):
                 self.meet()
                 piece[:] = total
         return tensor if flat is tensor else tensor.copy_(flat)
+
+    def total(self, number: int) -> int:
+        return int(self._exchange(np.array([number], np.int64)).sum())
 
     def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
         pieces = [self._exchange(piece).copy() for piece in self._pieces(tensor.numpy().reshape(-1))]

@@ -3,11 +3,14 @@
 A network's inputs and features are correlated, so in the weights' own basis a few directions hide the others from Adam.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from asyncrl.learning.peers import Peers
 
 BETA2 = 0.99  # The squares and the covariances decay by this. The bases move, so an older gradient says little.
 PERIOD = 40  # At least this many updates pass between two eigendecompositions.
@@ -37,20 +40,50 @@ def sides(params: Sequence[Tensor]) -> Iterator[Side]:
         offset += param.numel()
 
 
-class Eigenbases:
-    """`grads`, `mean` and `square` are the optimizer's flat tensors. `state` belongs in its checkpoint."""
+def owners(all_sides: Sequence[Side], learners: int) -> dict[int, int]:
+    """Returns a learner for the matrix at each offset. The dearest go first, each to whoever has the least work."""
+    costs: Counter[int] = Counter()
+    for side in all_sides:
+        costs[side.offset] += side.shape[0] ** 2 * (side.shape[0] + side.shape[1])
+    work = [0] * learners
+    found = {}
+    for offset, cost in costs.most_common():
+        found[offset] = work.index(min(work))
+        work[found[offset]] += cost
+    return found
 
-    def __init__(self, params: Sequence[Tensor], grads: Tensor, mean: Tensor, square: Tensor) -> None:
+
+class Eigenbases:
+    """`grads`, `mean` and `square` are the optimizer's flat tensors. `state` belongs in its checkpoint.
+
+    The `peers` divide the matrices between them. Each keeps only the state of its own up to date, until `gather`.
+    """
+
+    def __init__(self, params: Sequence[Tensor], grads: Tensor, mean: Tensor, square: Tensor, peers: Peers) -> None:
         self.change = torch.zeros_like(grads)
         self.state: dict[str, Tensor] = {}
         self._mean = mean
         self._square = square
+        self._peers = peers
         self._computed_at = 0
         self._sides = []
+        self._is_own = torch.full_like(grads, peers.rank == 0, dtype=torch.bool)  # The first has all but the matrices.
+        self._others_state: list[Tensor] = []
+        owner_at = owners(list(sides(params)), peers.size)
         for index, side in enumerate(sides(params)):
             basis = self.state[f"axes{index}"] = torch.eye(side.shape[0], device=grads.device)
             covariance = self.state[f"covariance{index}"] = torch.zeros_like(basis)
-            self._sides.append((side, side.of(grads), side.of(self.change), basis, covariance))
+            side.of(self._is_own).fill_(owner_at[side.offset] == peers.rank)
+            if owner_at[side.offset] == peers.rank:
+                self._sides.append((side, side.of(grads), side.of(self.change), basis, covariance))
+            else:
+                self._others_state += basis, covariance
+
+    def gather(self) -> None:
+        for tensor in self._others_state:
+            tensor.zero_()
+        for tensor in (self._mean.mul_(self._is_own), self._square.mul_(self._is_own), *self.state.values()):
+            self._peers.sum(tensor)
 
     def project(self) -> None:
         """Adds the gradients to the covariances, and rotates them into the eigenbases, in place.
@@ -65,7 +98,7 @@ class Eigenbases:
         """Rotates `change`, which Adam has filled, back into the weights' own basis."""
         for _, _, change, basis, _ in self._sides:
             change.addmm_(basis, change.clone(), beta=0)
-        return self.change
+        return self.change if self._peers.size == 1 else self._peers.sum(self.change.mul_(self._is_own))
 
     def recompute(self, updates: int) -> bool:
         """Finds the eigenbases anew if that is due, and carries the moments over to them. This waits for a GPU."""

@@ -42,7 +42,7 @@ def plan_inference(policy: Any) -> list[Inference]:
     if type(encoder) is not Encoder or encoder.model is not None or len(encoder.inputs) > 1 or policy.lstm is not None:
         return []
     normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
-    if type(normalizer) is not ObsNormalizer or not normalizer.is_float32():
+    if type(normalizer) is not ObsNormalizer or not normalizer.suits_kernel():
         return []
     if not all(map(is_untouched, [policy, encoder, normalizer])):
         return []

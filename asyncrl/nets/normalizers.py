@@ -92,9 +92,9 @@ class ObsNormalizer(Normalizer):
         self.shift.copy_(self.mean)
         self.scale.copy_(inverse_root(var, self.scale.dtype))
 
-    def is_float32(self) -> bool:
+    def suits_kernel(self) -> bool:
         buffers: Any = self._buffers
-        return buffers["shift"].dtype is buffers["scale"].dtype is torch.float32
+        return buffers["shift"].dtype is buffers["scale"].dtype and buffers["scale"].dtype in SUMMABLE
 
     def standardise(self, x: Tensor) -> np.ndarray:
         """This is the native form of `forward`. It reads the buffers directly, since attribute access is slow."""
@@ -102,7 +102,7 @@ class ObsNormalizer(Normalizer):
         return _cnet.standardise(x.numpy(), buffers["shift"].numpy(), buffers["scale"].numpy(), self.limit)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.native and can_standardise(x) and self.is_float32():
+        if self.native and can_standardise(x) and self.suits_kernel():
             return torch.from_numpy(self.standardise(x))
         x = x.reshape(-1, self.size).to(self.shift.dtype)
         return ((x - self.shift) * self.scale).clamp(-self.limit, self.limit).float()

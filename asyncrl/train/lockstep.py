@@ -99,14 +99,17 @@ def _work(
             episodes += numbered_from(first * setup.probe.agents, rollout.episodes)
             row_due = run.log_steps and context.every(run.log_steps)
             if peers.total(time.monotonic() >= report_at) or row_due or context.steps >= run.steps:
+                paused_at = time.monotonic()
                 if setup.own_code:
                     _check_same_weights(agent, peers)
+                for optimizer in context.optimizers:
+                    optimizer.gather_state()
                 report = learner.report(episodes)
                 worker.send((report, None if worker.rank else _to_bytes(snapshot(agent))))
                 while serve_request(pool, worker):
                     pass
                 episodes = []
-                pause = np.clip((time.monotonic() - report.ended) / REPORT_SHARE, *REPORT_SECONDS)
+                pause = np.clip((time.monotonic() - paused_at) / REPORT_SHARE, *REPORT_SECONDS)
                 report_at = report.ended + min(pause, math.inf if run.log_steps else run.log_seconds)
     except FloatingPointError as error:  # All of them meet the same gradient, and a restart would not mend it.
         worker.send((error, None))

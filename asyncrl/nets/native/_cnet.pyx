@@ -29,6 +29,7 @@ cdef extern from "asyncrl/nets/native/net.h" nogil:
     void deactivate(float*, float*, float*, size_t, size_t, int)
     void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
     void standardise_float(float*, float*, float*, float*, size_t, size_t, float)
+    void standardise_double(double*, double*, double*, float*, size_t, size_t, float)
     void moments_uint8_t(uint8_t*, double*, double*, size_t, size_t)
     void moments_double(double*, double*, double*, size_t, size_t)
     void moments_float(float*, double*, double*, size_t, size_t)
@@ -43,6 +44,10 @@ cdef inline float* floats(cnp.ndarray array) noexcept nogil:
 
 cdef inline bint is_floats(cnp.ndarray array) noexcept:
     return cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISCARRAY_RO(array)
+
+
+cdef inline bint is_doubles(cnp.ndarray array) noexcept:
+    return cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64 and cnp.PyArray_ISCARRAY_RO(array)
 
 
 cdef inline int32_t* ints(cnp.ndarray array) noexcept nogil:
@@ -165,11 +170,16 @@ def backward(list layers, list params, bint to_input, list grads, list values, g
 def standardise(cnp.ndarray x, cnp.ndarray mean, cnp.ndarray scale, float limit):
     """Returns (x - mean) · scale, within ±limit, as [rows, size] float32."""
     cdef cnp.ndarray y = empty(cnp.PyArray_SIZE(x) // cnp.PyArray_SIZE(mean), cnp.PyArray_SIZE(mean))
-    if not (is_floats(mean) and is_floats(scale) and cnp.PyArray_SAMESHAPE(mean, scale)):
-        raise ValueError("a normaliser's shift and scale must be contiguous float32, and of one shape")
+    cdef bint precise = is_doubles(mean) and is_doubles(scale)
+    if not ((precise or is_floats(mean) and is_floats(scale)) and cnp.PyArray_SAMESHAPE(mean, scale)):
+        raise ValueError("a normaliser's shift and scale must be contiguous, and of one shape and dtype")
     if cnp.PyArray_SIZE(x) != cnp.PyArray_SIZE(y):
         raise ValueError(f"expected rows of {y.shape[1]} values, got shape {np.shape(x)}")
-    if cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
+    if precise:
+        x = cnp.PyArray_FROM_OTF(x, cnp.NPY_FLOAT64, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+        standardise_double(<double*>x.data, <double*>mean.data, <double*>scale.data, floats(y), y.shape[0], y.shape[1],
+                           limit)
+    elif cnp.PyArray_TYPE(x) == cnp.NPY_UINT8:
         x = cnp.PyArray_GETCONTIGUOUS(x)
         standardise_uint8_t(<uint8_t*>x.data, floats(mean), floats(scale), floats(y), y.shape[0], y.shape[1], limit)
     else:

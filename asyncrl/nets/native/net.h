@@ -80,9 +80,9 @@ VECTORISED static void deactivate(float *restrict grad, const float *restrict y,
         for (size_t j = 0; j < n; j++) bias[j] += grad[i * n + j];
 }
 
-#define STANDARDISE(type)                                                                                       \
-    VECTORISED static void standardise_##type(const type *restrict x, const float *restrict mean,               \
-                                              const float *restrict scale, float *restrict y, size_t m, size_t n, \
+#define STANDARDISE(type, real)                                                                                 \
+    VECTORISED static void standardise_##type(const type *restrict x, const real *restrict mean,                \
+                                              const real *restrict scale, float *restrict y, size_t m, size_t n,\
                                               float limit) {                                                    \
         for (size_t i = 0; i < m; i++)                                                                          \
             for (size_t j = 0; j < n; j++) {                                                                    \
@@ -105,8 +105,9 @@ VECTORISED static void deactivate(float *restrict grad, const float *restrict y,
             mean[j] = x[j] + d, var[j] = spread > 0 ? spread : 0;                                               \
         }                                                                                                       \
     }
-STANDARDISE(uint8_t)
-STANDARDISE(float)
+STANDARDISE(uint8_t, float)
+STANDARDISE(float, float)
+STANDARDISE(double, double)
 MOMENTS(uint8_t)
 MOMENTS(float)
 MOMENTS(double)
