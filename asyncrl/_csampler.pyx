@@ -87,7 +87,8 @@ cdef inline cnp.ndarray empty(cnp.npy_intp size, int typenum):
 
 cdef inline int copy_from(cnp.ndarray array, void* to, Py_ssize_t size) except -1:
     assert cnp.PyArray_ISCARRAY_RO(array) and cnp.PyArray_NBYTES(array) == size
-    memcpy(to, array.data, size)
+    if array.data != to:  # An env that writes in place has put it there already.
+        memcpy(to, array.data, size)
     return 0
 
 
@@ -274,7 +275,8 @@ cdef class Stepper:
     cdef int64_t* busy
     cdef int64_t* calls
     cdef int64_t worker, first, number, position
-    cdef bint strict, is_batch, picks_infos
+    cdef bint strict, is_batch, picks_infos, in_place
+    cdef object lent_row  # An env that writes in place has the rows from this one on.
 
     def __init__(self, SharedBuffers buffers, int64_t worker, shard):
         self.buffers = buffers
@@ -286,6 +288,7 @@ cdef class Stepper:
         self.first = buffers.bounds[worker]
         self.strict = buffers.layout.strict
         self.is_batch = self.backends[0].is_batch
+        self.in_place = self.backends[0].in_place
         self.steps = [backend.step for backend in self.backends]
         self.paths = None if self.is_batch else self.backends[0].paths
         self.action_tree = buffers.layout.action_tree
@@ -405,6 +408,8 @@ cdef class Stepper:
         cdef int64_t width = self.buffers.width(env)
         cdef Slots slots = self.buffers.slots(env)
         backend = self.backends[env - self.first]
+        if self.in_place and self.lent_row != state.row:
+            self.lend_rows(env, state.row)
         if resets:
             info = backend.reset(np.frombuffer(slots.chosen[:width], bool), **self.reset_arguments(env, state))
             clear(slots, width)
@@ -426,6 +431,19 @@ cdef class Stepper:
         copy_from(backend.acting, slots.acting, width)
         self.add_info_payload(state, info)
         return backend.obs
+
+    cdef int lend_rows(self, int64_t env, int64_t row) except -1:
+        """An order that names no row takes one only after its step, so the env is lent private observations for it."""
+        cdef int64_t width = self.buffers.width(env)
+        cdef Slots slots = self.buffers.slots(env)
+        obs = [x[row : row + width] if row >= 0 else np.zeros_like(x[:width]) for x in self.buffers.obs]
+        data = self.buffers.arrays["slots"].reshape(-1)
+        rewards = np.frombuffer(data, float, width, <char*>slots.reward - self.buffers.slot_bytes)
+        terminated = np.frombuffer(data, bool, width, <char*>slots.terminated - self.buffers.slot_bytes)
+        truncated = np.frombuffer(data, bool, width, <char*>slots.truncated - self.buffers.slot_bytes)
+        self.backends[env - self.first].lend(obs, rewards, terminated, truncated)
+        self.lent_row = row
+        return 0
 
     cdef inline int count(self, int64_t env, Slots slots, int64_t width, bint life_lost) except -1:
         """Adds a step to the slots' episodes."""
@@ -499,12 +517,19 @@ cdef class Stepper:
         return nest(self.action_tree, [self.action_leaf(env, i) for i in range(len(self.buffers.actions))])
 
     cdef object action_leaf(self, int64_t env, Py_ssize_t leaf):
-        """Returns a fresh array, which the env may keep, or a numpy scalar if the action has no dimensions."""
+        """Returns a fresh array, which the env may keep, or a numpy scalar if the action has no dimensions.
+
+        An env that writes in place gets a view of the shared memory instead.
+        """
         cdef Column column = self.buffers.actions[leaf]
         cdef int typenum = self.buffers.action_types[env * len(self.buffers.actions) + leaf]
         cdef cnp.npy_intp[64] shape
         shape[0] = self.buffers.width(env)
         memcpy(shape + 1, column.dims, (column.ndim - 1) * sizeof(cnp.npy_intp))
+        if self.in_place:
+            view = cnp.PyArray_SimpleNewFromData(column.ndim, shape, typenum, column.at(self.buffers.starts[env]))
+            cnp.set_array_base(view, column.array)
+            return view
         cdef int skipped = not self.is_batch
         cdef cnp.ndarray array = cnp.PyArray_EMPTY(column.ndim - skipped, shape + skipped, typenum, 0)
         memcpy(array.data, column.at(self.buffers.starts[env]), cnp.PyArray_NBYTES(array))

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 from support import descendants, has_gpu, named_segments, wait_until
 
 # These files start no training. `make check` runs them.
-QUICK = "api flat_optimizer kernel layers losses nets replay returns settings"
+QUICK = "api flat_optimizer kernel layers losses nets replay returns settings surrogate"
 
 # No shrinking: examples start processes, so it would take minutes.
 settings.register_profile(

@@ -7,6 +7,7 @@ from support import ROOT, succeed
 
 # The range of the last number that each example prints. inventory.py and td3.py have tests of their own.
 EXPECTED = {
+    "c_cartpole": (475, 500),
     "ppo_on_collect": (300, 500),
     "stable_baselines": (100, 500),
     "hogwild_torch": (0, 0.05),

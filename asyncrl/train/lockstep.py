@@ -16,6 +16,7 @@ from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import ceil_div
 from asyncrl.core.child import Worker, seed_globals
 from asyncrl.core.group import Group
+from asyncrl.learning import cuda
 from asyncrl.learning.peers import Peers
 from asyncrl.learning.shared_peers import SharedPeers, meeting_place
 from asyncrl.runs.checkpoint import AgentState
@@ -26,6 +27,7 @@ from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore, snapshot
 from asyncrl.train.supervisor import CARRY_ON, Supervisor, open_own_envs, serve_request
 
+LEAST_STEPS = 512  # A shorter rollout of a network without convolutions is learnt from no faster in parts.
 SPIN_SECONDS = 2e-3  # Waking a core that has gone to sleep would cost a good part of a small update.
 REPORT_SHARE = 0.02  # Reports are spaced to take this share of the time,
 REPORT_SECONDS = (0.05, 1.0)  # within these limits.
@@ -46,6 +48,32 @@ def _from_bytes(state: StateBytes) -> AgentState:
         key: {name: torch.from_numpy(data).view(dtype).view(shape) for name, (data, dtype, shape) in part.items()}
         for key, part in state.items()
     }
+
+
+def with_faster_layout(setup: Setup, agent: Algorithm) -> tuple[Setup, str]:
+    """Returns the setup with the number of learners that should be the fastest, and the reason for that number.
+
+    Learners divide the envs and the arithmetic, but each of them pays in full for every call of torch. The choice
+    goes by sizes and not by a timing, so that a seed gives the same run again on the same machine.
+    """
+    run, cores = setup.run, own_cores()
+    if not setup.may_choose_learners:
+        return setup, "as the settings say"
+    weights = sum(param.numel() for param in agent.parameters())
+    network = agent.context.networks.config
+    is_mostly_calls = run.rollout * run.num_envs * setup.probe.agents < LEAST_STEPS or network.layer_norm or network.lstm
+    reasons_for_one = {
+        "there is only one core or one env": min(cores, run.num_envs) == 1,
+        "code of your own gets several learners only with --set learners=N": setup.own_code,
+        "a replay memory's batches are too small to divide": agent.context.replays,
+        "this network's updates are too small to divide": is_mostly_calls and not agent.policy.encoder.cnns,
+    }
+    if reason := next((reason for reason, holds in reasons_for_one.items() if holds), ""):
+        return setup, reason
+    if setup.settings["device"] == "auto" and weights >= cuda.LEAST_GPU_WEIGHTS and cuda.gpu_in_sight():
+        return setup, "there is a GPU"
+    learners = ceil_div(run.num_envs, ceil_div(run.num_envs, cores))  # More would not shrink the largest share.
+    return replace(setup, settings=setup.settings | {"learners": learners}), "which should be faster than one trainer"
 
 
 def _share_of(setup: Setup, agent: Algorithm, learners: int, num_envs: int) -> Setup:

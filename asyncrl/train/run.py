@@ -32,7 +32,7 @@ from asyncrl.train.distributed import LostRank, launch_id, peers_from_environmen
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
-from asyncrl.train.lockstep import Lockstep
+from asyncrl.train.lockstep import Lockstep, with_faster_layout
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.trainer import TimeUp, Trainer
@@ -195,10 +195,11 @@ def run(
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
 
         agent = setup.build_agent(peers)
+        setup, layout_reason = with_faster_layout(setup, agent)
         setup.check_own_state(agent)
         unused = setup.unused_settings(agent)
         if peers.rank == 0:
-            setup.announce(unused, [*given.maps, edits])
+            setup.announce(layout_reason, unused, [*given.maps, edits])
 
         handle = Run(agent)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.

@@ -154,10 +154,14 @@ class Setup:
                 text = f"each Hogwild worker has its own {name}, so a checkpoint cannot hold it for a resume"
                 warnings.warn(text, stacklevel=2)
 
-    def announce(self, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
-        """Names the preset, and warns of each unused setting in the `sources` that the user has written."""
+    def announce(self, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
+        """Names the preset and the layout, and warns of each unused setting in the `sources` that the user has written."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
+        if self.learners > 1:
+            print(f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr)
+        elif self.may_choose_learners:
+            print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
             warnings.warn(f"the setting {key} has no effect here: {unused[key]}", stacklevel=2)
 

@@ -21,7 +21,7 @@ from asyncrl.sampler.backends.slots import (
     reset_result,
     step_result,
 )
-from asyncrl.sampler.layout import as_rows
+from asyncrl.sampler.layout import Layout, as_rows
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(float)
@@ -69,6 +69,18 @@ class VectorBackend(MultiSlotBackend):
         self.acting = np.ones(copies, bool)
         self.lengths = np.zeros(copies, np.int64)  # counted only under max_episode_steps
 
+    def prepare(self, layout: Layout) -> None:
+        super().prepare(layout)
+        # A wrapper's results are not its env's, so only the outermost object counts.
+        self.in_place = hasattr(type(self.env), "write_into")
+        if self.in_place and (layout.left_out or any(leaf.dtype == object for leaf in layout.ring)):
+            raise Mismatch("it has a write_into method, so every part of its observation must have a fixed size")
+
+    def lend(self, obs: list[np.ndarray], rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
+        """Gives the env the arrays for its results. Before a partial reset, `obs` holds the last observations."""
+        self.obs = obs
+        self.env.write_into(self.layout.obs.nest(obs), rewards, terminated, truncated)
+
     def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
         if chosen.all() or self.env.metadata.get("honours_reset_mask"):
             return self._reset(chosen, seed, options)
@@ -107,6 +119,9 @@ class VectorBackend(MultiSlotBackend):
         return info
 
     def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
+        if self.in_place:  # Native code would misread any dtype but the declared one.
+            pairs = zip(self.layout.actions.leaves, actions, strict=True)
+            actions = [conform(f"actions{leaf.label}", x, x.shape, leaf.dtype) for leaf, x in pairs]
         obs, rewards, terminated, truncated, info = step_result(self.env.step(nest(self.layout.action_tree, actions)))
         rewards = conform("its reward", rewards, self.acting.shape, FLOAT)
         terminated = self._flags("its terminated", terminated)
@@ -133,14 +148,14 @@ class VectorBackend(MultiSlotBackend):
             self.lengths[over] = 0
         finals = self._finals(self.wanted_finals(terminated, truncated & self.present), info)
         report = self.report(info, np.flatnonzero(over))
-        # Copies, since the env may clear its own arrays as it resets.
-        step = Step(rewards.copy(), terminated.copy(), truncated.copy(), self.present, report, finals)
-        all_over_and_some_cut = over.all() and not self.ended.all()
+        all_over_and_some_cut = self.options.max_episode_steps and over.all() and not self.ended.all()
         if all_over_and_some_cut or (self.mode is AutoresetMode.DISABLED and over.any()):
+            # The env may clear its own arrays as it resets.
+            rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
             self._reset(over)
         elif self.mask and not self.marks_absence:
             self.obs[self.layout.mask_index][~self.acting] = 1
-        return step
+        return Step(rewards, terminated, truncated, self.present, report, finals)
 
     def _flags(self, name: str, values: object) -> np.ndarray:
         return conform(name, values, (self.num_slots,), BOOL)

@@ -66,6 +66,7 @@ class Backend(ABC):
 
     traits: Traits
     is_batch = False
+    in_place = False  # The env writes its results into the shared arrays that its backend's `lend` is given.
     num_slots = 1
     life_lost = False  # The last episode ended with a lost life, so the game and its score carry on.
     info_keys: Sequence[str] = ()  # the keys of each step's info that a rollout records
