@@ -45,7 +45,11 @@ def test_divided_updates_and_their_state_equal_one_learners(settings):
         before = weights(made)
         for seed in range(12):
             batch = rollout(6, 5, continuous=True, seed=seed)[0]
-            extras = {"prox_log_probs": batch.extras["log_probs"], "advantages": batch.rewards, "targets": batch.rewards}
+            extras = {
+                "prox_log_probs": batch.extras["log_probs"],
+                "advantages": batch.rewards,
+                "targets": batch.rewards,
+            }
             made._native_update(batch._replace(extras=extras), torch.arange(30).chunk(peers.size)[peers.rank])
             if seed == 8:
                 made.optimizer.refresh(9)

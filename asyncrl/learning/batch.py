@@ -95,7 +95,9 @@ class Batch(NamedTuple):
         """
         count = self.rewards.numel() if self.state is None else len(self.state)
         # Sorting is the slower way on a CPU, but a CUDA graph can hold it.
-        order = torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        order = (
+            torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        )
         return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":

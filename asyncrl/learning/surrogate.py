@@ -93,7 +93,10 @@ class Surrogate:
             if illegal is not None:
                 outputs[illegal[chunk]] = ILLEGAL
             if isinstance(self.distribution, Gaussian):
-                log_std, bound_weights = rows_of(self.distribution.log_std), BOUND_WEIGHT * self.distribution.closed.numpy()
+                log_std, bound_weights = (
+                    rows_of(self.distribution.log_std),
+                    BOUND_WEIGHT * self.distribution.closed.numpy(),
+                )
                 loss.gaussian(steps[chunk], outputs, actions, log_std, bound_weights, grad, grads[-1])
             else:
                 loss.categorical(steps[chunk], outputs, actions, self.distribution.counts, grad)

@@ -155,11 +155,13 @@ class Setup:
                 warnings.warn(text, stacklevel=2)
 
     def announce(self, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
-        """Names the preset and the layout, and warns of each unused setting in the `sources` that the user has written."""
+        """Names the preset and the layout, and warns of each unused setting that the user's `sources` hold."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
         if self.learners > 1:
-            print(f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr)
+            print(
+                f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr
+            )
         elif self.may_choose_learners:
             print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):

@@ -2,9 +2,17 @@ from numpy import ndarray
 
 class Loss:
     def __init__(
-        self, old_log_probs: ndarray, advantages: ndarray, clip: float, entropy_weight: float, weight: float, sums: ndarray
+        self,
+        old_log_probs: ndarray,
+        advantages: ndarray,
+        clip: float,
+        entropy_weight: float,
+        weight: float,
+        sums: ndarray,
     ) -> None: ...
-    def categorical(self, index: ndarray, outputs: ndarray, actions: ndarray, counts: ndarray, grad: ndarray) -> None: ...
+    def categorical(
+        self, index: ndarray, outputs: ndarray, actions: ndarray, counts: ndarray, grad: ndarray
+    ) -> None: ...
     def gaussian(
         self,
         index: ndarray,

@@ -84,10 +84,8 @@ class Chain:
             self.inside = (slice(None), *(slice(at, at + side) for at, side in zip(starts, shapes[0], strict=True)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            y = Pass.apply(self, x, *self.params)
-        else:
-            y = torch.from_numpy(self.outputs(rows_of(x)))
+        learns = torch.is_grad_enabled()
+        y = Pass.apply(self, x, *self.params) if learns else torch.from_numpy(self.outputs(rows_of(x)))
         return y if len(self.shape) == 1 else y.view(-1, *self.shape)
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
@@ -149,7 +147,9 @@ class Members:
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         grads = [np.zeros(param.shape, np.float32) for param in self.params] if to_params else []
         inputs = [
-            _cnet.backward(self.layers, arrays, to_input, [x[member] for x in grads] or None, each[member], grad[member])
+            _cnet.backward(
+                self.layers, arrays, to_input, [x[member] for x in grads] or None, each[member], grad[member]
+            )
             for member, arrays in enumerate(self.members)
         ]
         stacked = map(torch.from_numpy, grads) if to_params else [None] * len(self.params)
