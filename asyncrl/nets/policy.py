@@ -115,15 +115,22 @@ class Policy(Accelerated):
         features, state = self.features(obs, state)
         return self.outputs(features, obs), state
 
+    def named(self, obs: Obs) -> Any:
+        """Nests the list `obs` as the observation space is nested, so that a Dict's parts have their names."""
+        return self.encoder.space.nest(obs)
+
     # For everyone.
 
     def forward(self, obs: Any, state: State = None, mask: Tensor | None = None) -> Any:
         """Returns the best actions for a batch of raw observations, as tensors. An LSTM makes it (actions, state)."""
-        parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
-        outputs, state = self.predict(parts, self._state(state, parts))
-        leaves = self.decoder(self.distribution.mode(outputs))
+        leaves, state = self.best_actions(obs, state, mask)
         actions = self.action_space.nest([x.float() if x.is_floating_point() else x for x in leaves])
         return actions if self.lstm is None else (actions, state)
+
+    def best_actions(self, obs: Any, state: State, mask: Tensor | None) -> tuple[list[Tensor], State]:
+        parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
+        outputs, state = self.predict(parts, self._state(state, parts))
+        return self.decoder(self.distribution.mode(outputs)), state
 
     @torch.no_grad()
     def act(self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = True) -> tuple[Any, Any]:

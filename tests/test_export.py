@@ -1,0 +1,146 @@
+"""An export acts as its policy does, where asyncrl cannot be imported."""
+
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support import command, python, succeed
+from torch import nn
+
+import asyncrl
+
+SMALL = {"num_envs": 2, "rollout": 16, "lr": 0.01}
+# It plays each episode's observations one at a time, with the state that the file itself gave.
+PLAYER = """
+    import pickle, sys
+    sys.modules["asyncrl"] = None
+    import numpy as np, onnxruntime
+
+    def runner(name):
+        if name.endswith(".pt2"):
+            import torch
+            module = torch.export.load(name).module()
+            return lambda x: {k: v.numpy() for k, v in module({k: torch.tensor(v) for k, v in x.items()}).items()}
+        session = onnxruntime.InferenceSession(name)
+        assert {each.shape[0] for each in session.get_inputs()} == {"batch"}
+        return lambda x: dict(zip([each.name for each in session.get_outputs()], session.run(None, x)))
+
+    played = {}
+    for name, (episodes, state_size) in pickle.load(open("episodes.pkl", "rb")).items():
+        run, played[name] = runner(name), []
+        for episode in episodes:
+            state = {"state": np.zeros((1, state_size), np.float32)} if state_size else {}
+            for inputs in episode:
+                outputs = run(inputs | state)
+                state = {"state": outputs.pop("next_state")} if state else {}
+                played[name].append(outputs)
+    pickle.dump(played, open("played.pkl", "wb"))
+"""
+
+
+class Drawn(gym.Env):
+    """Its observations are random, and so is the mask of three actions in its info."""
+
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = observations, actions
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.left = 12
+        return self.observation_space.sample(), {"legal": np.arange(3) != self.np_random.integers(3)}
+
+    def step(self, action):
+        self.left -= 1
+        legal = np.arange(3) != self.np_random.integers(3)
+        return self.observation_space.sample(), self.np_random.random(), self.left == 0, False, {"legal": legal}
+
+
+def image():
+    return Drawn(spaces.Box(0, 255, (17, 20, 3), np.uint8), spaces.Discrete(5, start=2))
+
+
+def nested():
+    observations = spaces.Dict(far=spaces.Box(1e9, 1e9 + 1, (2,), np.float64), day=spaces.Discrete(7))
+    return Drawn(observations, spaces.Discrete(3))
+
+
+def mixed():
+    actions = spaces.Dict(push=spaces.Box(0.1, 0.3, (2,), np.float64), keys=spaces.MultiBinary(2))
+    return Drawn(spaces.Tuple([spaces.Box(-1, 1, (3,)), spaces.MultiBinary(2)]), actions)
+
+
+def by_name(root, value, space):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        return {name: x for key in keys for name, x in by_name(f"{root}.{key}", value[key], space[key]).items()}
+    return {root: np.asarray(value, space.dtype)[None]}
+
+
+def play(policy, env, seed):
+    (obs, info), state, over = env.reset(seed=seed), None, False
+    while not over:
+        mask = info["legal"] if policy.mask_source else None
+        action, state = policy.act(obs, state, mask)
+        inputs = by_name("obs", obs, env.observation_space) | ({} if mask is None else {"mask": mask[None]})
+        yield inputs, by_name("action", action, env.action_space)
+        obs, _, terminated, truncated, info = env.step(action)
+        over = terminated or truncated
+
+
+def test_exports_act_as_their_policies_over_whole_episodes(tmp_path):
+    cases = {
+        "mlp.onnx": (lambda: gym.make("CartPole-v1"), {}),
+        "cnn.onnx": (image, {}),
+        "lstm.onnx": (nested, {"lstm": 8, "mask": "info:legal"}),
+        "sac.onnx": (lambda: gym.make("Pendulum-v1"), {"algo": "sac", "replay_start": 32, "replay_ratio": 16}),
+        "mixed.onnx": (mixed, {}),
+        "lstm.pt2": (nested, {"lstm": 8, "mask": "info:legal"}),
+    }
+    episodes, expected = {}, {}
+    for name, (make, settings) in cases.items():
+        policy = asyncrl.run(make, steps=64, workers=0, seed=1, settings=SMALL | settings).policy
+        asyncrl.export(policy, tmp_path / name)
+        played = [list(play(policy, make(), seed)) for seed in range(3)]
+        episodes[name] = [[inputs for inputs, _ in episode] for episode in played], policy.state_size
+        expected[name] = [actions for episode in played for _, actions in episode]
+    assert {path.name for path in tmp_path.iterdir()} == set(cases)
+    (tmp_path / "episodes.pkl").write_bytes(pickle.dumps(episodes))
+    python(PLAYER, cwd=tmp_path)
+    for name, steps in pickle.loads((tmp_path / "played.pkl").read_bytes()).items():
+        torch.testing.assert_close(steps, expected.pop(name), atol=1e-5, rtol=1e-5)
+    assert not expected
+
+
+class Counting(nn.Module):
+    """An export freezes its count, and so is not the same function."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return 50 * (x + self.calls).sin()
+
+
+def test_an_export_that_differs_from_its_policy_is_not_written(tmp_path):
+    policy = asyncrl.run("Pendulum-v1", steps=32, workers=0, seed=1, settings=SMALL, model=Counting).policy
+    (tmp_path / "policy.pt2").write_text("the last export")
+    with pytest.raises(ValueError, match=r"was not written.*its action differs from the policy's"):
+        asyncrl.export(policy, tmp_path / "policy.pt2")
+    assert (tmp_path / "policy.pt2").read_text() == "the last export"
+
+
+def test_the_command_names_the_inputs_and_outputs(tmp_path):
+    asyncrl.run("toy_games:Nim", algo="dqn", steps=8, workers=0, out=tmp_path, settings={"num_envs": 2})
+    assert succeed("export", tmp_path, tmp_path / "nim.pt2").splitlines() == [
+        "input obs.action_mask: int8 [batch, 2]",
+        "input obs.heap: int64 [batch]",
+        "output action: int64 [batch]",
+    ]
+    refused = command("export", tmp_path, tmp_path / "nim.pt")
+    assert refused.returncode == 2 and ".onnx file, or a .pt2" in refused.stderr
