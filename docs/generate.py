@@ -10,10 +10,11 @@ import asyncrl
 import asyncrl.algos
 import asyncrl.torch
 from asyncrl.algos import BUILT_IN
+from asyncrl.algos.foreign import NAMES
 from asyncrl.core.ring import Writer
 from asyncrl.sampler.vector import VectorEnv
 from asyncrl.settings.fields import Field, fields_in
-from asyncrl.settings.presets import PRESETS, preset_values
+from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_values
 from asyncrl.settings.resolve import fields_for
 from asyncrl.settings.schema import GROUPS
 
@@ -42,6 +43,7 @@ With `preset=auto` the env's spaces choose, never its name, and the choice is pr
 | `atari` | an Atari id, on CPUs: 40×40 frames and a small network |
 | `atari-large` | an Atari id in trainer mode, with a GPU: 84×84 and the Nature network. It has not been tuned on one. |
 | `paper` | only when asked: Mnih et al. 2016 |
+| `cleanrl`, `sb3` | only when asked: [that library's PPO](migrating.md#how-this-ppo-differs) |
 
 The cores decide `workers` and nothing else in trainer mode, so a preset learns alike on any machine. In Hogwild mode
 each worker has `num_envs` envs, and above 2 workers `lr` is multiplied by `sqrt(2 / workers)`. `hidden` is empty,
@@ -52,8 +54,8 @@ Each table has the values that differ from those [without a preset](settings.md)
 """
 # The methods that are public, for the classes that have others as well.
 METHODS = {
-    "Algorithm": "act learn",
-    "Policy": "act value forward predict features outputs values",
+    "Algorithm": "act learn departures",
+    "Policy": "act value forward predict features outputs values named",
     "Context": "policy encoder mlp optimizer target replay every average",
     "Optimizer": "step",
     "Replay": "batches update_priorities",
@@ -93,6 +95,17 @@ def settings_page() -> Iterator[str]:
             users.setdefault(pair, []).append(name)
     rows = [[f"`{key}`", ", ".join(names), shown(field.default), field.help] for (key, field), names in users.items()]
     yield "## Each algorithm's own\n\n" + table([["key", "of", "without a preset", "meaning"], *rows])
+    rows = [[*(", ".join(f"`{name}`" for name in cell.split()) for cell in row[:3]), row[3]] for row in NAMES]
+    yield "## Names in other libraries\n\n" + table([["CleanRL", "Stable-Baselines3", "here", "conversion"], *rows])
+
+
+def presets_table(algorithm: type, kinds: list[str]) -> str:
+    columns = [preset_values(algorithm, *kind.split("/")) for kind in kinds]
+    cells = {
+        key: [shown(x[key]) if x.get(key, field.default) != field.default else "" for x in columns]
+        for key, field in fields_for(algorithm).items()
+    }
+    return table([["key", *kinds], *([f"`{key}`", *row] for key, row in cells.items() if any(row))])
 
 
 def presets_page() -> Iterator[str]:
@@ -103,14 +116,9 @@ def presets_page() -> Iterator[str]:
         if "epsilon" in fields or "temperature" in fields:  # only some actions suit them
             unsuited = ["continuous"] if "epsilon" in fields else ["vector", "atari", "atari-large", "paper"]
             kinds = [kind for kind in kinds if kind not in unsuited]
-        columns = [preset_values(algorithm, kind) for kind in kinds]
-        cells = {
-            key: [shown(x[key]) if x.get(key, field.default) != field.default else "" for x in columns]
-            for key, field in fields.items()
-        }
-        yield f"## {name}\n\n" + table(
-            [["key", *kinds], *([f"`{key}`", *row] for key, row in cells.items() if any(row))]
-        )
+        yield f"## {name}\n\n" + presets_table(algorithm, kinds)
+        if libraries := [kind for kind in algorithm.presets if kind.startswith(LIBRARIES)]:
+            yield "A name with a slash applies to that kind of env.\n\n" + presets_table(algorithm, libraries)
 
 
 def signature(function: Any) -> inspect.Signature:

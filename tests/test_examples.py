@@ -1,9 +1,10 @@
 """The examples, the README's code and the docs' code run."""
 
 import re
+import shlex
 
 import pytest
-from support import ROOT, succeed
+from support import ROOT, command, succeed
 
 # The range of the last number that each example prints. inventory.py and td3.py have tests of their own.
 EXPECTED = {
@@ -14,8 +15,11 @@ EXPECTED = {
     "hogwild_numpy": (0, 0.05),
     "actors_and_replay": (0.7, 1),
     "two_models": (0, 0.3),
+    "curiosity": (0.9, 1),
+    "warm_start": (-175, -90),
 }
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 @pytest.mark.parametrize(
@@ -27,12 +31,33 @@ def test_example(name):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```python" in page.read_text() and page != TUTORIAL], ids=lambda page: page.name
 )
 def test_a_pages_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join([*blocks, "print('done')"]))
     assert succeed(tmp_path / "page.py", module=None, cwd=tmp_path).endswith("done\n")
+
+
+def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
+    """A block of Python that starts with a file's name is saved under it, and any other is run."""
+    text, printed = TUTORIAL.read_text(), []
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "sh":
+            for program, *words in map(shlex.split, block.splitlines()):
+                assert program == "asyncrl"
+                done = command(*words, cwd=tmp_path)
+                assert done.returncode == 0, done.stdout + done.stderr
+                printed.append(done.stderr + done.stdout)
+        elif named := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / named[1]).write_text(block)
+        else:
+            (tmp_path / "block.py").write_text(block)
+            succeed(tmp_path / "block.py", module=None, cwd=tmp_path)
+    quoted = re.findall(r"^\| `(.*?)` \|", text.partition("## Change a setting")[0], re.MULTILINE)
+    assert len(quoted) == 4 and all(re.search(line.replace("...", ".*"), printed[0]) for line in quoted), printed[0]
+    first, slow = (float(re.search(r"mean return ([\d.]+)", output)[1]) for output in printed[:2])
+    assert first > slow and (tmp_path / "plot.png").exists()
 
 
 def test_every_link_leads_somewhere():
