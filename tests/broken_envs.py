@@ -33,6 +33,16 @@ class Walk(gym.Env):
         return self.observe(), *((over, reward) if self.fault == "swapped" else (reward, over)), False, {}
 
 
+class Closing(Walk):
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def close(self):
+        with open(self.log, "a") as file:
+            file.write("x")
+
+
 def walks(num_envs, mode, declared=None, fault=""):
     envs = gym.vector.SyncVectorEnv([lambda: Walk(fault)] * num_envs, autoreset_mode=mode)
     envs.metadata = {"autoreset_mode": declared or mode}

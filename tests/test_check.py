@@ -3,16 +3,28 @@
 import json
 
 import pytest
-from support import ROOT, TOYS, command
+from support import ROOT, TOYS
+
+import asyncrl.train.envs  # noqa: F401 (imported once here, and not again for every check)
+from asyncrl.cli import main
+from asyncrl.sampler import check as playing
 
 BROKEN = ROOT / "tests" / "broken_envs.py"
 
 
-def check(words):
-    done = command("check", *words.split(), "--json")
-    found = json.loads(done.stdout)
-    assert done.returncode == bool(found["faults"]), done.stderr
-    return found
+@pytest.fixture
+def check(monkeypatch, capfd):
+    """Each env is played for less long than the command would."""
+    for name, value in {"EPISODES": 30, "ENDLESS": 400, "REPEATED": 8}.items():
+        monkeypatch.setattr(playing, name, value)
+
+    def run(words):
+        status = main(["check", *words.split(), "--json"])
+        found = json.loads(capfd.readouterr().out)
+        assert status == bool(found["faults"])
+        return found
+
+    return run
 
 
 WALKS = f"{BROKEN}:walks --set batched=true --env-arg mode="
@@ -34,11 +46,11 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("words", FAULTS, ids=lambda words: words.partition(":")[2])
-def test_a_fault_is_named(words):
+def test_a_fault_is_named(check, words):
     assert FAULTS[words] in check(words)["faults"][0]
 
 
-def test_a_file_that_hangs_as_it_is_imported_is_a_fault(tmp_path):
+def test_a_file_that_hangs_as_it_is_imported_is_a_fault(check, tmp_path):
     (tmp_path / "env.py").write_text("import time\ntime.sleep(1000)\n")
     assert "has not answered for 1 s" in check(f"{tmp_path}/env.py:make --set stall_limit=1")["faults"][0]
 
@@ -55,17 +67,21 @@ SOUND = {
 
 
 @pytest.mark.parametrize("words", SOUND, ids=lambda words: words.rpartition("/")[2])
-def test_a_sound_env_passes(words):
+def test_a_sound_env_passes(check, words):
     found = check(words)
     assert found["faults"] == found["notes"] == [] and found["steps_per_second"] > 0
     assert SOUND[words][0] <= found["mean_return"] <= SOUND[words][1]
 
 
-def test_an_unused_mask_and_a_time_limit_that_terminates_get_notes():
+def test_an_unused_mask_and_a_time_limit_that_terminates_get_notes(check):
     assert "try --set mask=" in check(f"{ROOT}/tests/toy_games.py:Counters --set batched=true")["notes"][0]
     assert "terminate at step 4" in check(f"{TOYS}:Auction --set mask=info:legal")["notes"][0]
 
 
-def test_a_bad_name_is_a_usage_error():
-    done = command("check", "CartPol-v1")
-    assert done.returncode == 2 and "Did you mean 'CartPole-v1'" in done.stderr
+def test_the_env_is_closed(check, tmp_path):
+    assert check(f"{BROKEN}:Closing --env-arg log={tmp_path}/log")["faults"] == []
+    assert (tmp_path / "log").read_text() == "xx"  # The first was built only to read its spaces.
+
+
+def test_a_bad_name_is_a_usage_error(capfd):
+    assert main(["check", "CartPol-v1"]) == 2 and "Did you mean 'CartPole-v1'" in capfd.readouterr().err

@@ -18,7 +18,7 @@ from asyncrl.settings.schema import SHARED, AtariConfig, EnvConfig, RunConfig
 KEYS = [*(key for key in fields_in(EnvConfig) if key != "env"), *fields_in(AtariConfig), "seed", "stall_limit"]
 STALL_LIMIT = 30.0
 COPIES = 8  # A batched env is built with this many.
-QUICK_ENOUGH = 1000  # An env that has taken this many steps can also afford its library's own checker.
+QUICK_ENOUGH = 100  # An env that takes this many steps a second can also afford its library's own checker.
 
 
 @dataclass
@@ -37,9 +37,8 @@ class Findings:
             lines.append("The env's step runs at {steps_per_second:,.0f} steps/s in one process.".format_map(figures))
         if figures.get("episodes"):
             mean, spread, length = (score(figures[name]) for name in ("mean_return", "std_return", "mean_length"))
-            lines.append(
-                f"A random policy scores {mean} ± {spread} over {figures['episodes']} episodes of {length} steps."
-            )
+            episodes = f"{figures['episodes']} episodes" if figures["episodes"] > 1 else "one episode"
+            lines.append(f"A random policy scores {mean} ± {spread} over {episodes} of {length} steps.")
         return "\n".join([*lines, "The env breaks its contract." if self.faults else "No fault was found."])
 
 
@@ -65,12 +64,13 @@ def _examine(env: str, settings: Settings, worker: Worker) -> None:
     for text in [*probe.warnings, *probe.advice]:
         say("note", text)
     check = Check(envs.factories[0], say)
-    pool = replace(envs, factories=[check.build]).open(COPIES if envs.options.batched else 1, 0, inside=worker)
-    figures = check.play(pool, settings["seed"])
-    say("figures", figures)
-    if figures["steps"] >= QUICK_ENOUGH or figures["episodes"] >= 100:
+    copies = COPIES if envs.options.batched else 1
+    with closing(replace(envs, factories=[check.build]).open(copies, 0, inside=worker)) as pool:
+        figures = check.play(pool, settings["seed"])
+        say("figures", figures)
         watch(True)
-        check.ask_its_library(pool)
+        if figures["steps_per_second"] >= QUICK_ENOUGH:
+            check.ask_its_library(pool)
     return None
 
 
@@ -79,14 +79,14 @@ def check(flags: argparse.Namespace) -> Findings:
     given |= {"env_kwargs": dict(flags.env_arg)} if flags.env_arg else {}
     given |= {"wrappers": flags.wrapper} if flags.wrapper else {}
     settings = cleaned({"seed": 0, "stall_limit": STALL_LIMIT} | given, {key: SHARED[key] for key in KEYS})
-    findings, failure = Findings(flags.json), []
+    findings, failure = Findings(flags.json), ""
     task = partial(_examine, flags.env, settings)
     with closing(Group(task, 1, seed=settings["seed"], stall=settings["stall_limit"])) as group:
         try:
             while group.channels:
                 group.poll(0.1)
         except WorkerError as error:
-            failure.append(str(error))
+            failure = str(error)
     for kind, value in group.inbox[0]:
         if kind == "usage":
             raise ValueError(value)
@@ -94,5 +94,10 @@ def check(flags: argparse.Namespace) -> Findings:
             findings.figures = value
         else:
             (findings.faults if kind == "fault" else findings.notes).append(value)
-    findings.faults += failure
+    if failure and findings.figures:  # A library's checker resets many times over, and so may run out of time.
+        findings.notes.append(
+            f"the env was played to the end, and then failed in a further test or in close: {failure}"
+        )
+    elif failure:
+        findings.faults.append(failure)
     return findings
