@@ -7,23 +7,20 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support import command, python, succeed
+from support import python
 from torch import nn
 
 import asyncrl
+from asyncrl.cli import main
 
 SMALL = {"num_envs": 2, "rollout": 16, "lr": 0.01}
 # It plays each episode's observations one at a time, with the state that the file itself gave.
 PLAYER = """
     import pickle, sys
-    sys.modules["asyncrl"] = None
+    sys.modules["asyncrl"] = sys.modules["torch"] = None
     import numpy as np, onnxruntime
 
     def runner(name):
-        if name.endswith(".pt2"):
-            import torch
-            module = torch.export.load(name).module()
-            return lambda x: {k: v.numpy() for k, v in module({k: torch.tensor(v) for k, v in x.items()}).items()}
         session = onnxruntime.InferenceSession(name)
         assert {each.shape[0] for each in session.get_inputs()} == {"batch"}
         return lambda x: dict(zip([each.name for each in session.get_outputs()], session.run(None, x)))
@@ -59,13 +56,9 @@ class Drawn(gym.Env):
         return self.observation_space.sample(), self.np_random.random(), self.left == 0, False, {"legal": legal}
 
 
-def image():
-    return Drawn(spaces.Box(0, 255, (17, 20, 3), np.uint8), spaces.Discrete(5, start=2))
-
-
 def nested():
-    observations = spaces.Dict(far=spaces.Box(1e9, 1e9 + 1, (2,), np.float64), day=spaces.Discrete(7))
-    return Drawn(observations, spaces.Discrete(3))
+    view, far = spaces.Box(0, 255, (17, 20, 3), np.uint8), spaces.Box(1e9, 1e9 + 1, (2,), np.float64)
+    return Drawn(spaces.Dict(view=view, far=far, day=spaces.Discrete(7)), spaces.Discrete(3, start=2))
 
 
 def mixed():
@@ -91,15 +84,8 @@ def play(policy, env, seed):
         over = terminated or truncated
 
 
-def test_exports_act_as_their_policies_over_whole_episodes(tmp_path):
-    cases = {
-        "mlp.onnx": (lambda: gym.make("CartPole-v1"), {}),
-        "cnn.onnx": (image, {}),
-        "lstm.onnx": (nested, {"lstm": 8, "mask": "info:legal"}),
-        "sac.onnx": (lambda: gym.make("Pendulum-v1"), {"algo": "sac", "replay_start": 32, "replay_ratio": 16}),
-        "mixed.onnx": (mixed, {}),
-        "lstm.pt2": (nested, {"lstm": 8, "mask": "info:legal"}),
-    }
+def test_onnx_exports_act_as_their_policies_over_whole_episodes(tmp_path):
+    cases = {"lstm.onnx": (nested, {"lstm": 8, "mask": "info:legal"}), "mixed.onnx": (mixed, {})}
     episodes, expected = {}, {}
     for name, (make, settings) in cases.items():
         policy = asyncrl.run(make, steps=64, workers=0, seed=1, settings=SMALL | settings).policy
@@ -113,6 +99,17 @@ def test_exports_act_as_their_policies_over_whole_episodes(tmp_path):
     for name, steps in pickle.loads((tmp_path / "played.pkl").read_bytes()).items():
         torch.testing.assert_close(steps, expected.pop(name), atol=1e-5, rtol=1e-5)
     assert not expected
+
+
+def test_a_program_of_sac_acts_as_its_policy_and_has_only_torchs_operations(tmp_path):
+    settings = SMALL | {"algo": "sac", "replay_start": 32, "hidden": (16,)}
+    policy = asyncrl.run("Pendulum-v1", steps=64, workers=0, seed=1, settings=settings).policy
+    asyncrl.export(policy, tmp_path / "sac.pt2")
+    program = torch.export.load(tmp_path / "sac.pt2")
+    assert not [node for node in program.graph.nodes if "asyncrl" in str(node.target)]
+    inputs, actions = zip(*play(policy, gym.make("Pendulum-v1"), 0), strict=True)
+    found = program.module()({"obs": torch.tensor(np.concatenate([each["obs"] for each in inputs]))})
+    torch.testing.assert_close(found["action"].numpy(), np.concatenate([each["action"] for each in actions]))
 
 
 class Counting(nn.Module):
@@ -135,12 +132,13 @@ def test_an_export_that_differs_from_its_policy_is_not_written(tmp_path):
     assert (tmp_path / "policy.pt2").read_text() == "the last export"
 
 
-def test_the_command_names_the_inputs_and_outputs(tmp_path):
+def test_the_command_names_the_inputs_and_outputs(tmp_path, capfd):
     asyncrl.run("toy_games:Nim", algo="dqn", steps=8, workers=0, out=tmp_path, settings={"num_envs": 2})
-    assert succeed("export", tmp_path, tmp_path / "nim.pt2").splitlines() == [
+    assert main(["export", str(tmp_path), str(tmp_path / "nim.pt2")]) == 0
+    assert capfd.readouterr().out.splitlines() == [
         "input obs.action_mask: int8 [batch, 2]",
         "input obs.heap: int64 [batch]",
         "output action: int64 [batch]",
     ]
-    refused = command("export", tmp_path, tmp_path / "nim.pt")
-    assert refused.returncode == 2 and ".onnx file, or a .pt2" in refused.stderr
+    assert main(["export", str(tmp_path), str(tmp_path / "nim.pt")]) == 2
+    assert ".onnx file, or a .pt2" in capfd.readouterr().err

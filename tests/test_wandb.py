@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import struct
+import sys
+from unittest.mock import Mock
 
 import pytest
 from support import ROOT, succeed
@@ -51,6 +53,21 @@ def test_a_resumed_run_continues_its_record_with_the_same_rows_as_its_folder(tmp
     rows = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
     assert [(row["steps"], row["entropy"]) for row in sent] == [(row["steps"], row["entropy"]) for row in rows]
     assert [row["steps"] for row in sent] == [32, 64, 96, 128]
+
+
+def test_a_stand_in_for_wandb_gets_the_rows_under_one_id_and_learns_of_a_failure(tmp_path, monkeypatch):
+    wandb = Mock(run=None, __spec__=Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    settings = {"wandb": True, "num_envs": 2, "rollout": 16, "log_steps": 32}
+    asyncrl.run("CartPole-v1", steps=64, workers=0, settings=settings, out=tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        asyncrl.run(resume=tmp_path, steps=128, callback=lambda row: 1 / 0)
+    record = wandb.init.return_value
+    assert [call.kwargs["id"] for call in wandb.init.call_args_list] == [(tmp_path / "wandb-id").read_text()] * 2
+    assert [call.args[0]["steps"] for call in record.config.update.call_args_list] == [64, 128]
+    assert [call.args[0]["steps"] for call in record.log.call_args_list] == [32, 64, 96]
+    assert [call.kwargs["exit_code"] for call in record.finish.call_args_list] == [0, 1]
+    assert wandb.teardown.call_count == 2
 
 
 def test_it_needs_a_run_folder():
