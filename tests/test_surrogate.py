@@ -15,6 +15,15 @@ ACTIONS = spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(np.array(
 OBSERVATIONS = BOX, spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 1, (5, 5, 2)), spaces.Discrete(4)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """With several threads the update is left to torch."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def steps_for(made, observations, count, masked, absent):
     obs = [torch.tensor(np.array([observations.sample() for _ in range(count)]))]
     with torch.no_grad():

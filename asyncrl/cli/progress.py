@@ -66,7 +66,7 @@ def pace(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     shares = row["time_shares"]
     slowest = max(shares, key=lambda phase: shares[phase])
     if slowest == "env":
-        more = "learners" if settings["learners"] > 1 else "--workers"
+        more = "learners" if settings.get("learners", 1) > 1 else "--workers"
         return f"The envs set the pace: more {more} would help, if there are cores for them."
     if slowest == "waiting":
         return "Another rank or learner sets the pace: an equal share of the cores for each would help."
