@@ -19,6 +19,7 @@ _MODULES = {
     "core.workers": ["Workers"],
     "learning.returns": ["vtrace"],
     "nets.policy": ["Policy"],
+    "runs.export": ["export"],
     "sampler.backends.atari": ["make_atari"],
     "sampler.collect": ["collect"],
     "sampler.vector": ["make_vec"],

@@ -9,6 +9,7 @@ from asyncrl.core.store import Store
 from asyncrl.core.workers import Workers
 from asyncrl.learning.returns import vtrace
 from asyncrl.nets.policy import Policy
+from asyncrl.runs.export import export
 from asyncrl.sampler.backends.atari import make_atari
 from asyncrl.sampler.collect import collect
 from asyncrl.sampler.vector import make_vec
@@ -32,6 +33,7 @@ __all__ = [
     "Workers",
     "collect",
     "evaluate",
+    "export",
     "load",
     "make_atari",
     "make_vec",

@@ -13,12 +13,12 @@ from asyncrl.settings.resolve import own_fields
 from asyncrl.settings.schema import RunConfig
 
 CORE = {"asyncrl.core", "numpy", "cloudpickle"}
-SAMPLER = CORE | {"asyncrl.sampler", "asyncrl._csampler", "gymnasium", "ale_py"}
+SAMPLER = CORE | {"asyncrl.sampler", "asyncrl._csampler", "gymnasium", "ale_py", "pettingzoo"}
 NETS = {"asyncrl.nets", "torch", "numpy"}
 SETTINGS = {"asyncrl.settings", "asyncrl.core"}
 LEARNING = NETS | SETTINGS | {"asyncrl.learning"}
 ALGOS = NETS | {"asyncrl.algos", "asyncrl.learning", "asyncrl.settings"}
-RUNS = NETS | SETTINGS | {"asyncrl.runs", "matplotlib"}
+RUNS = NETS | SETTINGS | {"asyncrl.runs", "matplotlib", "onnxruntime", "wandb"}
 TRAIN = SAMPLER | ALGOS | RUNS | {"asyncrl.train", "asyncrl.torch", "imageio"}
 ALLOWED = {
     "core": CORE,

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import asyncrl
+from asyncrl.cli.check import Findings, check
 from asyncrl.cli.flags import SETTING_FLAGS, parse
 from asyncrl.cli.progress import Progress, score, summary
 from asyncrl.core.checks import WorkerError, whole
@@ -124,16 +125,23 @@ def plot(flags: argparse.Namespace) -> str:
     return str(flags.out)
 
 
+def export(flags: argparse.Namespace) -> str:
+    policy = asyncrl.load(flags.run, checkpoint=flags.checkpoint, model=flags.model, algo=flags.algo)
+    return asyncrl.export(policy, flags.file)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     flags = parse(sys.argv[1:] if argv is None else argv)
     if (previous := signal.getsignal(signal.SIGTERM)) != signal.SIG_IGN:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         with output_to_stderr():
-            report = {"run": run, "eval": evaluate, "plot": plot}[flags.command](flags)
+            report = {"run": run, "eval": evaluate, "plot": plot, "check": check, "export": export}[flags.command](
+                flags
+            )
         if report:
             print(report)
-        return 0
+        return 1 if isinstance(report, Findings) and report.faults else 0
     except (KeyboardInterrupt, SystemExit) as stop:
         previous = signal.SIG_IGN  # the process is on its way out
         signal.signal(signal.SIGINT, signal.SIG_IGN)

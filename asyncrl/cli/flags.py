@@ -91,4 +91,18 @@ def parser() -> argparse.ArgumentParser:
     plot("--x", choices=("steps", "seconds"), default="steps", help="The x axis shows steps by default.")
     plot("--y", action="append", metavar="KEY", help="This metric gets a panel. By default the return and infos do.")
     plot("--out", type=Path, default=Path("plot.png"), metavar="FILE", help="The image goes to plot.png by default.")
+
+    check = command("check", "This plays an env at random, and names each way in which it breaks its contract.")
+    check("env", metavar="ENV", help="The env is a gymnasium id, module:Id-v0, module:name or FILE.py:name.")
+    check("--set", **pairs, help="This gives a setting of the env, such as mask or batched. It may be repeated.")
+    check("--env-arg", **pairs, help="The env gets this keyword argument. It may be repeated.")
+    check("--wrapper", **wrappers, help="This wraps the env. It may also be FILE.py:name, and may be repeated.")
+    check("--json", action="store_true", help="The findings are printed as one JSON object.")
+
+    export = command("export", "This writes a trained policy as one file that runs without asyncrl.")
+    export("run", type=Path, metavar="DIR", help="This is a run folder, or a checkpoint file.")
+    export("file", type=Path, metavar="FILE", help="This ends in .onnx, or in .pt2 for a torch.export program.")
+    export("--checkpoint", choices=("best", "latest"), default="best", help="The best checkpoint is read by default.")
+    export("--algo", metavar="FILE.py:Class", help="Name the run's algorithm again if it has moved or is not trusted.")
+    export("--model", metavar="FILE.py:factory", help="Name the run's model again if it has moved or is not trusted.")
     return top

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
         state: This is the LSTM's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
         ends: This holds the observations that `bootstrap` needs.
+        next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
     """
 
     obs: Obs
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     state: State
     extras: dict[str, Tensor]
     ends: Ends | None
+    next_obs: Obs | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
@@ -71,6 +73,16 @@ class Batch(NamedTuple):
             policy: This is the algorithm's policy, or its target network.
         """
         return policy.features(self.obs, self.state, self.first, self.present)[0]
+
+    def log_prob_and_entropy(self, policy: Policy) -> tuple[Tensor, Tensor]:
+        """Returns the [T, B] log-probabilities of the batch's actions, and the [T, B] entropies.
+
+        Args:
+            policy: Both are those of this policy's present weights, and have gradients.
+        """
+        outputs = policy.outputs(self.features(policy), self.obs)
+        log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, self.actions.flatten(0, 1))
+        return log_probs.view_as(self.rewards), entropies.view_as(self.rewards)
 
     def mean(self, x: Tensor) -> Tensor:
         """Returns the mean over the steps that are present.
@@ -112,6 +124,7 @@ class Batch(NamedTuple):
 
         return Batch(
             obs=[take(x) for x in self.obs],
+            next_obs=self.next_obs and [take(x) for x in self.next_obs],
             actions=take(self.actions),
             rewards=take(self.rewards),
             discounts=take(self.discounts),

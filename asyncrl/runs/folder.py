@@ -13,6 +13,7 @@ from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, write_atomically
 from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.toml import to_toml
+from asyncrl.runs.tracking import WandbRecord
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -76,6 +77,7 @@ class RunFolder:
         self._key = path.resolve()
         self._made = not path.exists()
         self._board: SummaryWriter | None = None
+        self.record: WandbRecord | None = None
         if self._key in _held:
             raise FileExistsError(f"another run is writing to {path}")
         path.mkdir(parents=True, exist_ok=True)
@@ -104,6 +106,8 @@ class RunFolder:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
+        if self.record:
+            self.record.begin(state["settings"])
 
     def log(self, row: Row) -> None:
         try:
@@ -114,6 +118,8 @@ class RunFolder:
         for name, value in row.items():
             if self._board and value is not None:
                 self._board.add_scalar(name, value, row["steps"])
+        if self.record:
+            self.record.log(row)
 
     def save(self, name: str, state: Checkpoint) -> None:
         checkpoint.save(self.path / name, state)

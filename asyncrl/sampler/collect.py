@@ -54,6 +54,7 @@ class Collector:
         self.gamma = np.float32(gamma)
         self.info_keys = tuple(info_keys)
         self.next_obs = next_obs
+        self._next_obs: Leaves = []
         widths = np.diff(pool.starts)
         parity = np.zeros(len(widths), np.int64)
         if pool.workers:
@@ -91,6 +92,8 @@ class Collector:
                     return
 
     def begin(self) -> None:
+        if self.next_obs:
+            self._next_obs = [np.empty((self.length, self.pool.size, *x.shape[1:]), x.dtype) for x in self.pool.obs]
         self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
 
     def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
@@ -100,6 +103,8 @@ class Collector:
         if t:
             pool.dispatcher.wait(group.envs, pool.check)
             writer.write(t - 1, group.envs)
+            for index, kept in enumerate(self._next_obs):
+                kept[t - 1, group.columns] = group.obs[index]
         return writer.first[t, group.columns], writer.acting[t, group.columns] if pool.can_be_absent else None
 
     def submit(self, group: EnvGroup, actions: Leaves) -> None:
@@ -130,7 +135,7 @@ class Collector:
             present=writer.present,
         )
         if self.next_obs:
-            rollout.next_obs = [np.concatenate([x[1:], last[None]]) for x, last in zip(obs, last_obs, strict=True)]
+            rollout.next_obs = self._next_obs
         if writer.payloads or self.info_keys:
             self._add_finals(rollout, writer)
             self._add_reports(rollout, writer)

@@ -8,6 +8,7 @@ from asyncrl.core.spaces import Space, image_of
 from asyncrl.settings.fields import Settings, fields_in
 
 Presets: TypeAlias = Mapping[str, Mapping[str, object]]
+LIBRARIES = ("cleanrl", "sb3")  # Only an algorithm that names one of these presets has it.
 GRID_SIDE = 16  # An image with a shorter side is taken for a board or a map, where every cell counts.
 
 VECTOR = {"normalize_obs": True, "normalize_returns": True}
@@ -49,8 +50,8 @@ def preset_for(spaces: tuple[Space, Space], channels: str) -> tuple[str, str]:
     return "vector", "no image, and discrete actions"
 
 
-def preset_values(algorithm: type, name: str) -> Settings:
-    """Each class adds, from the base class down, its `Config`'s own defaults, its "all", and its preset `name`."""
+def preset_values(algorithm: type, name: str, kind: str = "") -> Settings:
+    """Each class adds, from the base class down, its `Config`'s own defaults, its "all", `name` and "name/kind"."""
     values = dict(PRESETS.get(name, {}))
     for each in reversed(algorithm.__mro__):
         own = vars(each)
@@ -58,5 +59,5 @@ def preset_values(algorithm: type, name: str) -> Settings:
             declared = inspect.get_annotations(own["Config"])
             values |= {key: field.default for key, field in fields_in(own["Config"]).items() if key in declared}
         presets = own.get("presets", {})
-        values |= {**presets.get("all", {}), **presets.get(name, {})}
+        values |= {**presets.get("all", {}), **presets.get(name, {}), **presets.get(f"{name}/{kind}", {})}
     return values

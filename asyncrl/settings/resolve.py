@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
-from asyncrl.settings.presets import PRESETS, preset_for, preset_values
+from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_values
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
@@ -90,7 +90,8 @@ def resolve(
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
-    from_preset = cleaned(preset_values(algorithm, preset), {**other_fields, **fields})
+    kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
+    from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     if "gamma" in given:
         from_preset["horizon"] = 0.0
     chosen = from_preset | given
@@ -144,7 +145,7 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     """Every preset is checked, so that a mistake in one does not wait for the env that it is meant for."""
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
-            if name != "all" and name not in PRESETS:
+            if name != "all" and name not in PRESETS and name.partition("/")[0] not in LIBRARIES:
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
                 if key in ("algo", "env", "model") or (key == "preset" and name != "all"):
@@ -177,6 +178,9 @@ def _unchanged(given: Settings, saved: Settings, names: Collection[str]) -> Sett
 
 
 def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts) -> tuple[str, str]:
+    name = chosen.get("preset")
+    if name in LIBRARIES and not any(name in vars(each).get("presets", {}) for each in algorithm.__mro__):
+        raise ValueError(f"preset={name} gives that library's PPO, and {algorithm.__name__} has no such preset")
     if chosen.get("preset", "auto") != "auto":
         return chosen["preset"], "as asked"
     if facts.atari:

@@ -6,7 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from asyncrl.settings.fields import Field, fields_in, setting
 
-Preset: TypeAlias = Literal["auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper"]
+Preset: TypeAlias = Literal[
+    "auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper", "cleanrl", "sb3"
+]
 RETIRED = {"target_device": Field("auto", str)}  # It is still accepted, though a target is on the trainer's device.
 
 
@@ -30,6 +32,7 @@ class RunConfig:
     log_steps: int = setting(0, "If this is above 0, a row is logged at each multiple of this many steps instead.", 0)
     checkpoint_seconds: float = setting(30.0, "A checkpoint is written every this many seconds.", 0)
     tensorboard: bool = setting(False, "The metrics are also written to `tensorboard/` in the run folder.")
+    wandb: bool | str = setting(False, "The metrics also go to Weights & Biases, if this is true or a project's name.")
     eval_episodes: int = setting(
         0, "A background process logs the greedy policy's mean over this many episodes as `eval_return`.", 0, 100_000
     )

@@ -132,6 +132,7 @@ class Actor:
         arrays = rollout.rewards, rollout.discounts, rollout.first, rollout.present, np.flatnonzero(rollout.truncated)
         with self.device.working():
             rewards, discounts, first, present, truncated, *end_obs = self.device.upload([*arrays, *ends])
+            next_obs = rollout.next_obs and self.device.upload(rollout.next_obs)
             state = end_state = None
             if self._state_size:
                 _, _, before, after = zip(*self._moves, strict=True)
@@ -141,4 +142,5 @@ class Actor:
                 end_state = torch.cat([last, next_states.flatten(0, 1)[truncated]])
         flags = first, present if self.collector.pool.can_be_absent else None
         end = Ends(end_obs, end_state, truncated)
-        return Batch(rollout.obs, rollout.actions, rewards, discounts, *flags, state, rollout.extras, end)
+        batch = Batch(rollout.obs, rollout.actions, rewards, discounts, *flags, state, rollout.extras, end)
+        return batch._replace(next_obs=next_obs)

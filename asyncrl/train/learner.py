@@ -37,7 +37,7 @@ class Learner:
         self.algorithm = agent
         self.context = agent.context
         self.name = setup.run.algo
-        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma)
+        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma, next_obs=agent.needs_next_obs)
         collector.resume(self.context.placement.seed)
         self.actor = Actor(watched_act(agent), agent.policy, collector, self.context.device)
         # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
@@ -25,6 +26,7 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_p
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
+from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
@@ -141,6 +143,7 @@ class Run:
             self._recorder.note_attribute(name, values)
 
 
+@translating_keywords
 def run(
     env: EnvLike | Sequence[EnvLike] | None = None,
     *,
@@ -193,13 +196,16 @@ def run(
         resumed = with_local_code(resumed, path) if path and resumed else None
         initial = read_run(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
+        record = wandb_record(setup.algorithm, setup.settings, path)
+        if folder and record:
+            folder.record = cleanup.enter_context(closing(record))
 
         agent = setup.build_agent(peers)
         setup, layout_reason = with_faster_layout(setup, agent)
         setup.check_own_state(agent)
         unused = setup.unused_settings(agent)
         if peers.rank == 0:
-            setup.announce(layout_reason, unused, [*given.maps, edits])
+            setup.announce(agent, layout_reason, unused, [*given.maps, edits])
 
         handle = Run(agent)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.

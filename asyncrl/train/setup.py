@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.algos.foreign import refuse_foreign, translation
 from asyncrl.core.child import seed_globals
 from asyncrl.core.host import bind
 from asyncrl.core.segment import require_memory
@@ -154,7 +155,9 @@ class Setup:
                 text = f"each Hogwild worker has its own {name}, so a checkpoint cannot hold it for a resume"
                 warnings.warn(text, stacklevel=2)
 
-    def announce(self, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
+    def announce(
+        self, agent: Algorithm, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]
+    ) -> None:
         """Names the preset and the layout, and warns of each unused setting that the user's `sources` hold."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
@@ -164,8 +167,10 @@ class Setup:
             )
         elif self.may_choose_learners:
             print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
+        if departures := agent.departures(self.settings):
+            print(f"asyncrl: unlike the published algorithm, this has {', '.join(departures)}", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
-            warnings.warn(f"the setting {key} has no effect here: {unused[key]}", stacklevel=2)
+            warnings.warn(f"the setting {key} has no effect here: {unused[key]}{translation(key)}", stacklevel=2)
 
 
 def resolve_setup(
@@ -182,6 +187,7 @@ def resolve_setup(
     stored = resumed["settings"] | edits if resumed else {}
     algorithm = user_code.algorithm_for(asked.pop("algo", None), resumed["settings"]["algo"] if resumed else "", edits)
     fields = BUILT_IN_FIELDS | fields_for(algorithm)
+    refuse_foreign([*asked, *edits], fields)
     given = cleaned(asked, fields)
     tasks = tasks or as_tasks(given.get("env"))
     model = model or given.get("model")
