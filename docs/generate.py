@@ -117,8 +117,8 @@ def presets_page() -> Iterator[str]:
             unsuited = ["continuous"] if "epsilon" in fields else ["vector", "atari", "atari-large", "paper"]
             kinds = [kind for kind in kinds if kind not in unsuited]
         yield f"## {name}\n\n" + presets_table(algorithm, kinds)
-        if libraries := [kind for kind in algorithm.presets if kind.startswith(LIBRARIES)]:
-            yield "A name with a slash applies to that kind of env.\n\n" + presets_table(algorithm, libraries)
+        if others := [kind for kind in algorithm.presets if kind.startswith(LIBRARIES) or "/" in kind]:
+            yield "A name with a slash applies to that kind of env.\n\n" + presets_table(algorithm, others)
 
 
 def signature(function: Any) -> inspect.Signature:

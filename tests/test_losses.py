@@ -6,11 +6,13 @@ import math
 
 import pytest
 import torch
+from gymnasium import spaces
 from parts import BOX, PLAIN_STEP, TWO, algorithm, gradient, learn, rollout, weights
 from torch import nn
 from torch.distributions import Categorical, Normal
 
 from asyncrl.algos import Transitions
+from asyncrl.nets.distributions import ILLEGAL
 
 
 def assert_steps_down(loss, module, update):
@@ -84,6 +86,22 @@ def test_ppo_clips_a_ratio_only_where_that_gains():
 def test_ppos_first_ratio_is_1_whatever_the_model(layer):
     made = algorithm("ppo", model=lambda space: nn.Sequential(nn.Linear(3, 3), layer))
     assert learn(made, rollout(16)[0])[0]["approx_kl"] < 1e-9
+
+
+def test_the_floor_pushes_up_only_the_legal_actions_below_it():
+    distribution = algorithm("ppo", actions=spaces.MultiDiscrete([4, 2])).policy.distribution
+    logits = torch.tensor([[0.9, 0.09, 0.01, 0.0, 0.5, 0.5]]).log().clamp(min=ILLEGAL)
+    assert distribution.shortfall(logits, torch.tensor(0.15)).item() == pytest.approx(math.log(0.15 / 3 / 0.01) / 3)
+    assert distribution.shortfall(logits, torch.tensor(0.0)).item() == 0
+
+
+def test_the_floor_falls_to_0_over_the_run():
+    made, floors = algorithm("ppo", action_floor=0.4), []
+    for share in (0, 0.75, 1.1):
+        made.context.steps = int(share * made.context.total_steps)
+        learn(made, rollout()[0])
+        floors.append(made.floor.item())
+    assert floors == pytest.approx([0.4, 0.1, 0])
 
 
 def test_target_kl_leaves_a_rollout_early():
@@ -216,7 +234,7 @@ def test_absent_slots_change_no_gradient(name, lstm):
 def test_a_high_kl_lowers_ppos_rate_and_a_low_one_brings_it_back():
     made, rates = algorithm("ppo", lr=0.05, steer_kl=1e-3), []
     for turn in range(6):
-        made.config = dataclasses.replace(made.config, steer_kl=1e-6 if turn < 2 else 1e6)
+        made.config = dataclasses.replace(made.config, steer_kl=1e-6 if turn < 2 else 1e12)
         made.optimizer.schedule(0, 1)
         rates.append(learn(made, rollout(16, seed=turn)[0])[0]["lr"].item() / 0.05)
     assert rates == pytest.approx([1, 0.7, 0.49, 0.588, 0.7056, 0.84672])

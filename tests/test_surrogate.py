@@ -49,9 +49,10 @@ def steps_for(made, observations, count, masked, absent):
 )
 def test_the_update_and_its_scalars_are_torchs(observations, actions, hidden, count, masked, absent, seed):
     settings = PLAIN_STEP | {"hidden": hidden, "convs": ((4, 3, 1),), "entropy_weight": 0.3, "value_weight": 0.7}
+    settings["action_floor"] = 0.9 * (seed % 2)
     plain, fused = (algorithm("ppo", observations, actions, seed=seed, native=x, **settings) for x in (False, True))
     with torch.no_grad():
-        plain.policy.actor[-1].bias += 1  # Some of a Gaussian's means then lie beyond a bound.
+        plain.policy.actor[-1].bias[1:] += 1  # A Gaussian's mean may then pass its bound, and an action may be rare.
     fused.load_state_dict(plain.state_dict())
     observations.seed(seed)
     batch = steps_for(plain, observations, count, masked and not isinstance(actions, spaces.Box), absent)

@@ -20,6 +20,7 @@ from asyncrl.learning.context import Context
 from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
 from asyncrl.learning.surrogate import Weights, plan_surrogate
+from asyncrl.nets.distributions import FLOOR_WEIGHT
 from asyncrl.nets.native.stack import Kernel
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
@@ -38,6 +39,13 @@ class PPO(ActorCritic):
         minibatches: int = setting(4, "Each epoch is split into this many updates.", 1, 10_000)
         clip: float = setting(0.2, "The probability ratio is clipped to within this much of 1.", 0, above=True)
         steer_kl: float = setting(0.0, "If this is above 0, the learning rate falls while `approx_kl` exceeds it.", 0)
+        action_floor: float = setting(
+            0.0,
+            "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
+            "uniform policy, so that it is still tried. The floor falls to 0 over the run.",
+            0,
+            1,
+        )
         target_kl: float | None = setting(
             None,
             "This turns on early stopping: a rollout's remaining updates are skipped once `approx_kl` exceeds "
@@ -54,10 +62,12 @@ class PPO(ActorCritic):
     fixed_by_weights = ("conventions",)
     config: Config
     lr_scale: Tensor
+    floor: Tensor
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.register_buffer("lr_scale", torch.ones(()))
+        self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
             self.policy.reward_normalizer.about_mean = True
@@ -78,6 +88,8 @@ class PPO(ActorCritic):
         extras, stats = self.prepare(batch, last_values)
         batch = batch._replace(extras=batch.extras | extras)
 
+        if config.action_floor:
+            self.floor.fill_(config.action_floor * max(1 - self.context.steps / self.context.total_steps, 0))
         if config.steer_kl:
             stats["lr"] = self.optimizer.lr.mul_(self.lr_scale).clone()
         kls = []
@@ -171,6 +183,8 @@ class PPO(ActorCritic):
             loss = loss - config.entropy_weight * entropy
         if config.conventions == "asyncrl" and isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
             loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
+        if config.action_floor and isinstance(short := self.policy.distribution.shortfall(outputs, self.floor), Tensor):
+            loss = loss + FLOOR_WEIGHT * batch.mean(short)
         norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
 
@@ -182,7 +196,7 @@ class PPO(ActorCritic):
         if self.policy.native and is_plain and not has_options and config.conventions == "asyncrl":
             for surrogate in self._kernel.steps_for(self.policy):
                 if surrogate.suits(batch):
-                    weights = Weights(config.clip, config.value_weight, config.entropy_weight)
+                    weights = Weights(config.clip, config.value_weight, config.entropy_weight, float(self.floor))
                     return surrogate.update(batch, index, weights, self.optimizer)
         return None
 
@@ -190,6 +204,7 @@ class PPO(ActorCritic):
         switches = {
             "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
             "a steered learning rate (steer_kl)": self.config.steer_kl,
+            "a floor under rare actions (action_floor)": self.config.action_floor,
             "an adaptive discount (horizon)": settings["horizon"],
             "SOAP (optimizer)": settings["optimizer"] == "soap",
             "weight decay (weight_decay)": settings["weight_decay"],
@@ -200,7 +215,15 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
-        "vector": {"num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
+        "vector": {
+            "num_envs": 32,
+            "gamma": 0.998,
+            "horizon": 2.0,
+            "lam": 0.95,
+            "entropy_weight": 0.01,
+            "action_floor": 0.05,
+        },
+        "vector/batched": {"num_envs": 128, "rollout": 16, "epochs": 2, "minibatches": 2, "lr": 3e-3},
         "continuous": {
             "optimizer": "soap",
             "weight_decay": 0.1,  # Without it, the weights of inputs that are only noise wander and shake the actions.
@@ -224,6 +247,7 @@ class PPO(ActorCritic):
             "lr": 3e-3,
             "horizon": 2.0,
             "entropy_weight": 0.03,
+            "action_floor": 0.05,
         },
         "image": {"epochs": 2},
         "atari": {"epochs": 2},

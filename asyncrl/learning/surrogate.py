@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.stats import Stats
-from asyncrl.nets.distributions import BOUND_WEIGHT, ILLEGAL, Categorical, Gaussian
+from asyncrl.nets.distributions import BOUND_WEIGHT, FLOOR_WEIGHT, ILLEGAL, Categorical, Gaussian
 from asyncrl.nets.inference import whole_chain
 from asyncrl.nets.native import _closs, _cnet, can_take
 from asyncrl.nets.native.passes import CHUNK_ROWS, Chain, in_memory_order, rows_of
@@ -27,6 +27,7 @@ class Weights(NamedTuple):
     clip: float
     value: float
     entropy: float
+    action_floor: float
 
 
 class Surrogate:
@@ -100,6 +101,11 @@ class Surrogate:
                 loss.gaussian(steps[chunk], outputs, actions, log_std, bound_weights, grad, grads[-1])
             else:
                 loss.categorical(steps[chunk], outputs, actions, self.distribution.counts, grad)
+                if weights.action_floor:
+                    scale = FLOOR_WEIGHT / len(steps)
+                    _closs.add_shortfall(
+                        outputs, self.distribution.counts, weights.action_floor, ILLEGAL / 2, scale, grad
+                    )
             if illegal is not None:
                 grad[illegal[chunk]] = 0
             from_actor = _cnet.backward(self.actor.layers, self.actor.arrays, to_input, grads, values, grad)

@@ -12,6 +12,7 @@ from asyncrl.nets.native import Accelerated, _cnet, can_read
 
 ILLEGAL = -1e9  # A logit or a Q-value this low is never chosen. -inf would make the entropy NaN.
 BOUND_WEIGHT = 0.01  # This weights the penalty on a Gaussian's mean for leaving the action space.
+FLOOR_WEIGHT = 0.05  # This weights the penalty on discrete actions that have become too rare.
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -33,6 +34,13 @@ class Distribution(Accelerated):
 
     def penalty(self, outputs: Tensor) -> Tensor | float:
         """Returns [N] terms to add to a policy-gradient loss."""
+        return 0.0
+
+    def shortfall(self, outputs: Tensor, floor: Tensor) -> Tensor | float:
+        """Returns [N] terms: how far a legal discrete action's log-probability is below the floor, on average.
+
+        The `floor` is a share of the probability that a uniform policy gives each legal action.
+        """
         return 0.0
 
 
@@ -72,6 +80,12 @@ class Categorical(Distribution):
         # With the samples on the last axis, the softmax is vectorised however few the actions are.
         log_probs = self._split(outputs).permute(1, 2, 0).contiguous().log_softmax(1)
         return log_probs.gather(1, actions.T[:, None].long()).sum((0, 1)), -(log_probs.exp() * log_probs).sum((0, 1))
+
+    def shortfall(self, outputs: Tensor, floor: Tensor) -> Tensor:
+        logits = self._split(outputs).permute(1, 2, 0).contiguous()
+        legal = logits > ILLEGAL / 2
+        counts = legal.sum(1, keepdim=True).clamp(min=1)
+        return (((floor / counts).log() - logits.log_softmax(1)).relu() * legal / counts).sum((0, 1))
 
 
 class Gaussian(Distribution):
@@ -132,6 +146,9 @@ class Joint(Distribution):
 
     def penalty(self, outputs: Tensor) -> Tensor | float:
         return sum(part.penalty(x) for part, x in self._split(outputs))
+
+    def shortfall(self, outputs: Tensor, floor: Tensor) -> Tensor | float:
+        return sum(part.shortfall(x, floor) for part, x in self._split(outputs))
 
 
 class SquashedGaussian(Distribution):

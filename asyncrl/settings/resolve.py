@@ -91,6 +91,8 @@ def resolve(
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
     kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
+    if preset not in LIBRARIES and (everywhere | given).get("batched"):
+        kind, reason = "batched", f"{reason}, from a batched env"
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     if "gamma" in given:
         from_preset["horizon"] = 0.0
@@ -145,7 +147,7 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     """Every preset is checked, so that a mistake in one does not wait for the env that it is meant for."""
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
-            if name != "all" and name not in PRESETS and name.partition("/")[0] not in LIBRARIES:
+            if name != "all" and name.removesuffix("/batched") not in PRESETS and name.split("/")[0] not in LIBRARIES:
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
                 if key in ("algo", "env", "model") or (key == "preset" and name != "all"):

@@ -23,3 +23,7 @@ class Loss:
         grad: ndarray,
         log_std_grad: ndarray,
     ) -> None: ...
+
+def add_shortfall(
+    log_probs: ndarray, counts: ndarray, floor: float, illegal: float, weight: float, grad: ndarray
+) -> None: ...

@@ -100,3 +100,25 @@ cdef class Loss:
                 beyond = bound_weights[0, j] * min(mean + 1, 0) + bound_weights[1, j] * max(mean - 1, 0)
                 grad[i, j] = slope * gap * precision[j] + 2 * self.weight * beyond
                 log_std_grad[j] += slope * (gap * gap * precision[j] - 1)
+
+
+def add_shortfall(const float[:, ::1] log_probs, const int64_t[::1] counts, float floor, float illegal, float weight,
+                  float[:, ::1] grad):
+    """Adds the gradient of `weight` times `Categorical.shortfall`. An action below `illegal` does not count."""
+    cdef Py_ssize_t i, j, choice, start, legal, rare
+    cdef float limit
+    for i in range(len(log_probs)):
+        start = 0
+        for choice in range(len(counts)):
+            legal = rare = 0
+            for j in range(start, start + counts[choice]):
+                legal += log_probs[i, j] > illegal
+            limit = logf(floor / legal)
+            for j in range(start, start + counts[choice]):
+                if illegal < log_probs[i, j] < limit:
+                    rare += 1
+                    grad[i, j] -= weight / legal
+            if rare:
+                for j in range(start, start + counts[choice]):
+                    grad[i, j] += weight / legal * rare * expf(log_probs[i, j])
+            start += counts[choice]
