@@ -15,6 +15,15 @@ ACTIONS = spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(np.array(
 OBSERVATIONS = BOX, spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 1, (5, 5, 2)), spaces.Discrete(4)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """With several threads the update is left to torch."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def steps_for(made, observations, count, masked, absent):
     obs = [torch.tensor(np.array([observations.sample() for _ in range(count)]))]
     with torch.no_grad():
@@ -40,9 +49,10 @@ def steps_for(made, observations, count, masked, absent):
 )
 def test_the_update_and_its_scalars_are_torchs(observations, actions, hidden, count, masked, absent, seed):
     settings = PLAIN_STEP | {"hidden": hidden, "convs": ((4, 3, 1),), "entropy_weight": 0.3, "value_weight": 0.7}
+    settings["action_floor"] = 0.9 * (seed % 2)
     plain, fused = (algorithm("ppo", observations, actions, seed=seed, native=x, **settings) for x in (False, True))
     with torch.no_grad():
-        plain.policy.actor[-1].bias += 1  # Some of a Gaussian's means then lie beyond a bound.
+        plain.policy.actor[-1].bias[1:] += 1  # A Gaussian's mean may then pass its bound, and an action may be rare.
     fused.load_state_dict(plain.state_dict())
     observations.seed(seed)
     batch = steps_for(plain, observations, count, masked and not isinstance(actions, spaces.Box), absent)
