@@ -70,14 +70,6 @@ class SwappedRelay(Relay):
 class ForgetfulNim(Nim):
     """It never adds a reward to what `last` gives."""
 
-    spaces = Nim().observation_space("first"), Nim().action_space("first")
-
-    def observation_space(self, agent):
-        return self.spaces[0]
-
-    def action_space(self, agent):
-        return self.spaces[1]
-
     def observe(self, agent):
         return {"heap": np.int64(self.heap), "action_mask": self.legal()}
 

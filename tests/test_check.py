@@ -39,7 +39,7 @@ FAULTS = {
     f"{WALKS}NextStep --env-arg declared=SameStep": "must have an ended episode's 'final_obs'",
     f"{BROKEN}:Hasty --set batched=true": "uses the action that follows",
     f"{BROKEN}:SwappedRelay": "its reward is a bool",
-    f"{BROKEN}:ForgetfulNim": "PettingZoo's API test",
+    f"{BROKEN}:ForgetfulNim": "PettingZoo's API test: AssertionError: reward returned by last",
     f"{TOYS}:Faulty --env-arg fault=segfault": "killed by SIGSEGV",
     f"{TOYS}:Faulty --env-arg fault=hang --set stall_limit=1": "in stuck_in_the_simulator",
 }

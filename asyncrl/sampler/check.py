@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stdout
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -210,6 +211,8 @@ class Check:
                 if is_game and pool.mask in ("", "obs:action_mask", "info:action_mask"):
                     from pettingzoo.test import api_test, parallel_api_test
 
+                    # The test would stop at a space that is built anew each time, which does training no harm.
+                    env.observation_space, env.action_space = cache(env.observation_space), cache(env.action_space)
                     (api_test if hasattr(env, "agent_iter") else parallel_api_test)(env, num_cycles=100)
                 elif isinstance(env, gym.Env) and not pool.mask and not hasattr(env.unwrapped, "asyncrl_backend"):
                     check_env(env, skip_render_check=True, skip_close_check=True)
