@@ -5,10 +5,25 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from asyncrl.learning.peers import Peers
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
+
+
+class Slots(NamedTuple):
+    """An algorithm gets these beside its observations if its `sees` asks for them. They have the same leading axes.
+
+    Attributes:
+        agent: This is the agent's index in the game's `possible_agents`.
+        game: This is the number of the game, or the env, among this rank's `num_envs`.
+        state: This is what the game's `state()` gave with the observation, as floats, or None if it is not asked for.
+    """
+
+    agent: Tensor
+    game: Tensor
+    state: Tensor | None = None
 
 
 class Ends(NamedTuple):
@@ -17,6 +32,7 @@ class Ends(NamedTuple):
     obs: Obs
     state: State
     truncated: Tensor  # Those episodes ended at these steps, each given as t·B + b.
+    slots: Slots | None = None
 
 
 class Batch(NamedTuple):
@@ -31,7 +47,8 @@ class Batch(NamedTuple):
         present: These [T, B] flags are false at the steps of an absent agent. It is None if no agent can be absent.
         state: This is the LSTM's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
-        ends: This holds the observations that `bootstrap` needs.
+        ends: This holds the observations that `bootstrap` needs, and as `ends.slots` their `Slots`.
+        slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
     """
 
     obs: Obs
@@ -43,6 +60,7 @@ class Batch(NamedTuple):
     state: State
     extras: dict[str, Tensor]
     ends: Ends | None
+    slots: Slots | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
@@ -116,6 +134,7 @@ class Batch(NamedTuple):
             state=None if self.state is None else self.state[index],
             extras={name: take(x) for name, x in self.extras.items()},
             ends=None,
+            slots=tree_map_only(Tensor, take, self.slots) if self.slots else None,
         )
 
 

@@ -70,6 +70,8 @@ class Placement:
     rollout: int = 1  # Its rollouts are [rollout, slots].
     slots: int = 1
     frame_stack: int = 1  # Above 1, an observation's first axis is known to be a stack of this many frames.
+    agents: tuple[str, ...] = ()  # These are a game's possible agents, if the algorithm sees slots or plays in a team.
+    state_shape: tuple[int, ...] = ()  # A game's `state()` has this shape, if the algorithm sees it.
 
 
 def relocate(tensor: Tensor, memory: Tensor) -> Tensor:

@@ -8,6 +8,11 @@ from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import WINDOW, Metrics, Row
 from asyncrl.settings.schema import EnvConfig
 
+NO_SCORE = (
+    "The agents play against each other, so their mean return does not show how well, and best.pt holds the newest "
+    "weights. In a game of two sides, --set pool=8 gives a rating, and asyncrl eval --against plays a match."
+)
+
 
 def warn_if_fruitless(first: AgentState, last: AgentState, metrics: Metrics, replay_start: int | None) -> None:
     counts = [name for name in first["optimizer"] if name.endswith("/updates")]
@@ -42,7 +47,7 @@ class Advisor:
     def _trouble(self, row: Row) -> str:
         if self.first and not self.metrics.rewarded:
             return "No reward was ever seen. Try more exploration, or a shaped reward."
-        if row["reached_target"] or not self.peak:
+        if row["reached_target"] or not self.peak or "rating" in self.metrics.standing:
             return ""
         first, peak, now = self.first["mean_return"], self.peak["mean_return"], row["mean_return"]
         noise = 0.4 * statistics.pstdev(episode["return"] for episode in self.metrics.recent)  # 4 standard errors
@@ -64,5 +69,7 @@ class Advisor:
         if mixed and target is not None and row["mean_return"] >= target:
             text = f"target_return does not count as reached: a callback changed the envs in the last {WINDOW} episodes"
             warnings.warn(text, RuntimeWarning, stacklevel=2)
+        if self.metrics.episodes >= WINDOW and not self.metrics.has_score:
+            return [NO_SCORE]
         trouble = self._trouble(row)
         return [trouble, *advise({key: value for key, value in row.items() if value is not None})] if trouble else []

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NotRequired, TypeAlias, TypedDict
@@ -29,6 +29,14 @@ class Header(NamedTuple):
     own_model: bool
     head: str
     launch: str
+    more: Mapping[str, Any] = {}  # A run with teams has these further keys.
+
+
+class Team(TypedDict):
+    agents: list[str]
+    spaces: tuple[PlainSpace, PlainSpace]
+    head: str
+    settings: Settings  # These differ from the run's.
 
 
 class Checkpoint(TypedDict):
@@ -43,6 +51,9 @@ class Checkpoint(TypedDict):
     best: tuple[int, float]
     folder: NotRequired[str]
     attributes: NotRequired[Settings]  # A callback has set these in the envs. They are encoded as plain values.
+    teams: NotRequired[dict[str, Team]]  # These teams learn. `runs/teams.py` finds each one's part of `agent`.
+    agents: NotRequired[tuple[str, ...]]  # These two are for an algorithm that sees a game's slots or its state.
+    state_shape: NotRequired[tuple[int, ...]]
 
 
 def spaces_in(saved: Checkpoint) -> tuple[Space, Space]:

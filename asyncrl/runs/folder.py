@@ -12,7 +12,9 @@ from asyncrl.core.checks import unknown
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, write_atomically
 from asyncrl.runs.metrics import Row, cut_after
+from asyncrl.runs.teams import selected
 from asyncrl.runs.toml import to_toml
+from asyncrl.settings.fields import Settings
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -59,11 +61,17 @@ def with_local_code(saved: Checkpoint, folder: Path) -> Checkpoint:
         return f"{used}:{attribute}"
 
     names = {key: saved["settings"][key] for key in ("env", "wrappers", "algo", "model") if key in saved["settings"]}
-    found = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
+    found: Settings = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
+    if isinstance(players := saved["settings"].get("players"), dict) and "teams" in saved:
+        found["players"] = {team: located(name) for team, name in players.items()}
     return {**saved, "settings": saved["settings"] | found}
 
 
 def read_run(run: PathLike, which: str) -> Checkpoint:
+    """RUN@NAME is one team or one snapshot of a run. The latest checkpoint has the newest snapshots."""
+    whole, _, name = os.fspath(run).rpartition("@")
+    if whole and "/" not in name and not os.path.exists(run):
+        return selected(read_run(whole, "latest" if name.startswith("step-") else which), name)
     path = checkpoint_path(run, which)
     return with_local_code(checkpoint.read(path), path.parent)
 

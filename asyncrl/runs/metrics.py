@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
@@ -31,6 +31,8 @@ class Report(NamedTuple):
     gauges: dict[str, float]  # These are logged as they last were.
     peaks: dict[str, int]  # These are logged as the highest of any learner.
     sums: dict[str, tuple[float, int]]  # These totals and counts are averaged over a row.
+    rivals: bool = False  # Several teams learn, and they have not always had the same return.
+    rating: float | None = None  # A run with a pool has this Elo rating.
 
 
 NO_NEWS = Report(0, 0, math.inf, 0.0, False, [], {}, {}, {}, {})  # It lets the time limit hold while no env answers.
@@ -41,12 +43,21 @@ def numbered_from(first_slot: int, episodes: list[Episode]) -> list[Episode]:
     return [each | {"env": each["env"] + first_slot} for each in episodes] if first_slot else episodes
 
 
+class Standing(TypedDict, total=False):
+    """These tell whether the mean return of a game's agents measures how well they play, and what does if not."""
+
+    totals: tuple[float, float]  # The sum of a game's returns has always been in this range.
+    rivals: bool
+    rating: float
+
+
 class Progress(TypedDict):
     steps: int
     seconds: float
     episodes: int
     recent: list[Episode]
     on_task: NotRequired[int]
+    standing: NotRequired[Standing]
 
 
 class Restarts:
@@ -81,6 +92,13 @@ def episode_means(episodes: Iterable[Mapping[str, float]]) -> Row:
     return {name if "/" in name else f"mean_{name}": mean for name, mean in means.items()}
 
 
+def headlines(keys: Collection[str]) -> list[str]:
+    """Returns the keys that are shown beside the mean return. Of a team's own, only its return is."""
+    teams = tuple(key.removesuffix("mean_return") for key in keys if key.endswith("/mean_return"))
+    named = [key for key in keys if key.endswith("/mean_return") or ("/" in key and not key.startswith(teams))]
+    return [*(key for key in ("rating", "win_rate") if key in keys), *named]
+
+
 class Metrics:
     def __init__(self, target: float | None, state: Progress | None) -> None:
         """`state` is what `state()` returned before the run was resumed."""
@@ -90,6 +108,7 @@ class Metrics:
         self.episodes = state["episodes"]
         self.recent: deque[Episode] = deque(state["recent"], WINDOW)
         self.on_task = state.get("on_task", len(self.recent))  # The last this many episodes are of the present task.
+        self.standing = state.get("standing", Standing()).copy()
         self._task_changed_at = -math.inf
         self._renewed: set[tuple[int, float]] | None = None  # These envs have begun an episode since that change.
         self.gauges: dict[str, float | None] = {}
@@ -116,8 +135,19 @@ class Metrics:
                 self.on_task = self.on_task + 1 if env in self._renewed else 0
                 self._renewed.add(env)
 
+    def _note_standing(self, report: Report) -> None:
+        standing = self.standing
+        if report.rating is not None:
+            standing["rating"] = report.rating
+        if report.rivals:
+            standing["rivals"] = True
+        if totals := [episode["game_return"] for episode in report.episodes if "game_return" in episode]:
+            totals += standing.get("totals", ())
+            standing["totals"] = min(totals), max(totals)
+
     def add(self, report: Report) -> None:
         self._count_on_task(report)
+        self._note_standing(report)
         self.steps = max(self.steps, report.steps)
         self.episodes += len(report.episodes)
         self.began = min(self.began, report.began)
@@ -141,10 +171,28 @@ class Metrics:
         return self._earlier + max(self.ended - self.began, 0)
 
     @property
-    def reached_target(self) -> bool:
-        if self.target is None or self.on_task < WINDOW:
+    def constant_sum(self) -> bool:
+        """The agents' returns differ, but apart from rounding they have had the same sum in every game."""
+        if "totals" not in self.standing or not self.recent:
             return False
-        return sum(episode["return"] for episode in self.recent) / WINDOW >= self.target
+        least, most = self.standing["totals"]
+        returns = [episode["return"] for episode in self.recent]
+        return most - least < 1e-4 * (max(returns) - min(returns))
+
+    @property
+    def has_score(self) -> bool:
+        """Between opponents that all learn, one's gain is another's loss, and only a rating shows progress."""
+        return "rating" in self.standing or not (self.constant_sum or self.standing.get("rivals"))
+
+    @property
+    def score(self) -> float:
+        """The best checkpoint and the target go by this."""
+        mean = sum(episode["return"] for episode in self.recent) / max(len(self.recent), 1)
+        return self.standing.get("rating", finite(mean) or 0.0)
+
+    @property
+    def reached_target(self) -> bool:
+        return self.target is not None and self.on_task >= WINDOW and self.score >= self.target
 
     def row(self) -> Row:
         """Each diagnostic is its mean since the last row, or as it was if there has been no update since."""
@@ -157,6 +205,7 @@ class Metrics:
             "episodes": self.episodes,
             **episode_means(self.recent),
             "reached_target": self.reached_target,
+            **({"rating": self.standing["rating"]} if "rating" in self.standing else {}),
             **self.gauges,
             **self._means,
         }
@@ -167,9 +216,10 @@ class Metrics:
 
     def state(self) -> Progress:
         recent = list(self.recent)
-        return Progress(
+        progress = Progress(
             steps=self.steps, seconds=self.seconds, episodes=self.episodes, recent=recent, on_task=self.on_task
         )
+        return progress | {"standing": self.standing.copy()} if self.standing else progress
 
 
 def _rows(path: Path) -> Iterator[tuple[Row, int]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncrl.core.checks import unknown
 from asyncrl.runs.folder import METRICS, SETTINGS, runs_in
-from asyncrl.runs.metrics import read_metrics
+from asyncrl.runs.metrics import headlines, read_metrics
 from asyncrl.runs.toml import read_settings
 
 Curves = dict[str, np.ndarray]  # by key: [points, 2]
@@ -75,7 +75,7 @@ def draw(paths: Sequence[Path], x: str, keys: Sequence[str] | None) -> Any:
         raise ValueError("plots need matplotlib: pip install matplotlib") from None
     groups = experiments(paths, x)
     known = list(dict.fromkeys(key for runs in groups.values() for curves in runs for key in curves))
-    keys = keys or ["mean_return", *(key for key in known if "/" in key or key == "eval_return")]
+    keys = keys or ["mean_return", *(key for key in known if key == "eval_return"), *headlines(known)]
     figure = Figure(figsize=(7, 1 + 2.5 * len(keys)), layout="constrained")
     for key, panel in zip(keys, figure.subplots(len(keys), squeeze=False, sharex=True)[:, 0], strict=True):
         if key not in known:

@@ -74,6 +74,7 @@ class Recorder:
             restarts=self.restarts.count,
             best=self._best,
             attributes=dict(self.attributes),
+            **header.more,  # type: ignore[typeddict-item]
         )
 
     def row(self) -> Row:
@@ -132,8 +133,8 @@ class Recorder:
         self.advisor.add(row)
         if self.folder:
             self.folder.log(row)
-            score = min(self.metrics.on_task, WINDOW), row["mean_return"] or 0.0
-            if score >= self._best or score[0] < WINDOW:
+            score = min(self.metrics.on_task, WINDOW), self.metrics.score
+            if score >= self._best or score[0] < WINDOW or not self.metrics.has_score:
                 self._unsaved_best = self._checkpoint()
                 self._unsaved_best["best"] = self._best = score
         return row

@@ -14,6 +14,7 @@ from asyncrl.core.checks import Mismatch, conform, same_keys, whole
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends import Options
+from asyncrl.sampler.backends.slots import RESULT
 from asyncrl.sampler.layout import blank
 from asyncrl.sampler.pool import Pool, Replaced
 from asyncrl.sampler.vector import VectorEnv, guarded
@@ -29,6 +30,11 @@ class EnvGroup(NamedTuple):
     rows: np.ndarray  # Each env's observations start at this row of the ring.
     obs: Leaves  # These are views of all of those rows.
     columns: Columns  # Their slots have these columns of a rollout.
+
+
+class GameResult(NamedTuple):
+    env: int
+    returns: list[float]  # Each agent earned this in the whole game. It is NaN for one that never joined.
 
 
 class Collector:
@@ -68,6 +74,8 @@ class Collector:
                 span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
                 columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
                 self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
+        self.games: list[GameResult] = []  # These have ended in the present rollout, as far as `read_games` has come.
+        self._read = 0
         self._writer: RolloutWriter | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
@@ -92,6 +100,20 @@ class Collector:
 
     def begin(self) -> None:
         self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
+        self.games = []
+        self._read = 0
+
+    def read_games(self) -> None:
+        """Extends `games`. An agent that never moved gets an episode of length 0, and the game's first its total."""
+        writer, agents = self._writer, self.pool.traits.agents
+        assert writer
+        for _, env, first_episode, (_, report) in writer.payloads[self._read :]:
+            for _, idle, returns in (each for each in (report[1] if report else ()) if each[0] == RESULT):
+                self.games.append(GameResult(env, returns))
+                writer.episodes[first_episode]["game_return"] = float(np.nansum(returns))
+                for slot in idle.tolist():
+                    writer.episodes.append({"return": returns[slot], "length": 0, "env": env * agents + slot})
+        self._read = len(writer.payloads)
 
     def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
         """Waits until `group.obs` is that of step t. Returns which slots begin an episode, and which of them act."""
@@ -113,6 +135,8 @@ class Collector:
             self.observe(self.length, group)
             for last, view in zip(last_obs, group.obs, strict=True):
                 last[group.columns] = view
+        if self.pool.traits.names:
+            self.read_games()
         writer, self._writer = self._writer, None
         assert writer
         rollout = Rollout(
@@ -161,7 +185,7 @@ class Collector:
                 values, seen = logged
                 for row, index in np.argwhere(seen[:, : len(names)]).tolist():
                     rollout.episodes[episode + row][names[index]] = values.item(row, index)
-            for key, slots, found in picked:
+            for key, slots, found in (each for each in picked if each[0] != RESULT):
                 columns = np.atleast_1d(self.columns[env] + slots)
                 _store(infos, key, shape, (t, columns), np.asarray([found] if isinstance(slots, int) else found))
                 infos[f"_{key}"][t, columns] = True

@@ -15,6 +15,7 @@ from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, Optim
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
 LAYOUT_KEYS = {"learners", "workers", "threads", "bf16", "graphs", "on_policy"}
+TEAM_KEYS = ("teams", "players", "pool", "pool_share")
 
 
 class Configurable(Protocol):
@@ -36,6 +37,7 @@ class Facts(NamedTuple):
     ranks: int = 1
     gpu: bool = False
     random_seed: int = 0
+    teams: bool = False  # The slots are routed to several policies, fixed players or snapshots.
 
 
 class Resolved(NamedTuple):
@@ -106,7 +108,7 @@ def resolve(
         values["workers"] = _default_workers(algorithm, values["num_envs"], facts)
     if "num_envs" not in given:
         values["num_envs"] = math.ceil(values["num_envs"] / facts.tasks) * facts.tasks
-    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2:
+    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2 and not facts.teams:
         values["lr"] *= math.sqrt(2 / values["workers"])  # A gradient is `workers` updates old when it is applied.
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
@@ -129,6 +131,12 @@ def learners_in(algorithm: type, values: Settings) -> int:
     return 1 if "learners" in own_fields(algorithm) else values.get("learners", 1)
 
 
+def team_settings(algorithm: type, values: Settings) -> Settings:
+    """As with `learners`, an algorithm's own key of one of these names means something else."""
+    own = own_fields(algorithm)
+    return {key: values[key] if key in values and key not in own else SHARED[key].default for key in TEAM_KEYS}
+
+
 def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Facts) -> str:
     reasons = {
         "each of Hogwild's workers learns": algorithm.hogwild,
@@ -136,6 +144,7 @@ def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Fac
         "a run on a GPU has one trainer": values["device"].startswith("cuda"),
         "each of several ranks has one trainer": facts.ranks > 1,
         "save_replay needs the whole replay memory in one trainer": values["save_replay"],
+        "a run with teams, fixed players or a pool has one trainer": facts.teams,
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
 
@@ -147,7 +156,7 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
             if name != "all" and name not in PRESETS:
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
-                if key in ("algo", "env", "model") or (key == "preset" and name != "all"):
+                if key in ("algo", "env", "model") or (key in ("preset", *TEAM_KEYS) and name != "all"):
                     raise ValueError(f"a preset cannot give {key}, which is needed before {name!r} is read")
 
 
@@ -236,6 +245,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     name = values["algo"]
     needs: dict[str, tuple[Collection[str], str]] = {
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),
+        "game": (TEAM_KEYS, "the env is no PettingZoo game"),
         "trainer": ((LAYOUT_KEYS - {"workers"} | {"save_replay"}), f"{name} runs in Hogwild mode"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
@@ -250,6 +260,8 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
     if learners_in(algorithm, values) > 1:
         unused |= dict.fromkeys(LAYOUT_KEYS - {"learners"}, "each of the learners steps its own envs, on one CPU core")
+    if not values["pool"]:
+        unused.setdefault("pool_share", "pool is 0")
     if values["optimizer"] != "rmsprop":
         unused["bias_correction"] = "the optimizer is not RMSProp"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

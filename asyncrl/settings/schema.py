@@ -62,6 +62,14 @@ class EnvConfig:
     mask: str = setting("", "The action mask is read from `obs:KEY`, `info:KEY` or `method:NAME`.")
     info_last: tuple[str, ...] = setting((), "Each of these `info` keys logs its last value in an episode.")
     info_sum: tuple[str, ...] = setting((), "Each of these `info` keys logs its sum over an episode.")
+    teams: Mapping[str, Any] | tuple[str, ...] = setting(
+        (), "Each of these agents or groups, as in `player_0,player_1`, has its own policy. A dict names the teams too."
+    )
+    players: Mapping[str, Any] = setting(
+        {}, "Each of these teams does not learn, and is played by `random`, a run, or `FILE.py:function` (`--player`)."
+    )
+    pool: int = setting(0, "If this is above 0, a two-sided game is also played against this many snapshots.", 0, 100)
+    pool_share: float = setting(0.25, "This share of the games is played against the pool.", 0, 1, above=True)
 
 
 @dataclass(frozen=True)

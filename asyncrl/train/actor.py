@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from asyncrl.core.rollout import Rollout
+from asyncrl.core.spaces import Space
 from asyncrl.learning.batch import Batch, Ends
 from asyncrl.learning.device import Device
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 from asyncrl.sampler.collect import Collector, Leaves
 
-Act = Callable[[Obs, State], tuple[Tensor, State, dict[str, Tensor]]]
+Act = Callable[..., tuple[Tensor, State, dict[str, Tensor]]]
 
 
 class Move(NamedTuple):
@@ -31,14 +32,16 @@ class Move(NamedTuple):
 class Actor:
     """Collects rollouts: call `step` for each t from 0, and then `finish`. Each `act` costs one upload and one wait."""
 
-    def __init__(self, act: Act, policy: Policy, collector: Collector, device: Device) -> None:
+    def __init__(
+        self, act: Act, policy: Policy, collector: Collector, device: Device, action_space: Space | None = None
+    ) -> None:
         self.collector = collector
         self.device = device
         self.seconds = 0.0
         self._act = act
         self._decoder = policy.decoder
         self._state_size = policy.state_size
-        self._leaves = collector.pool.action_space.leaves
+        self._leaves = (action_space or collector.pool.action_space).leaves
         self._has_turns = collector.pool.traits.holds  # A move's outcome may come some steps later.
         # The indices of a discrete space that starts at 0 are the env's actions as they are.
         self._needs_decoding = len(self._leaves) > 1 or self._leaves[0].kind == "Box" or self._leaves[0].low.any()
@@ -51,12 +54,15 @@ class Actor:
         collector = self.collector
         if t == 0:
             collector.begin()
-            self._obs.clear()
-            self._moves.clear()
+            self.forget()
         with self.device.working(), torch.set_grad_enabled(False):
             for index, group in enumerate(collector.groups):
                 first, acting = collector.observe(t, group)
                 collector.submit(group, self._infer(index, group.obs, first, acting))
+
+    def forget(self) -> None:
+        self._obs.clear()
+        self._moves.clear()
 
     def _infer(self, group: int, views: Leaves, first: np.ndarray, acting: np.ndarray | None) -> Leaves:
         start, device = time.perf_counter(), self.device
@@ -114,16 +120,19 @@ class Actor:
         """Within a step, the groups came in the order of their columns."""
         return torch.cat(list(parts)).unflatten(0, (self.collector.length, -1))
 
-    @torch.no_grad()
     def finish(self) -> Rollout:
         """Returns the rollout. Its observations, actions and extras are the tensors that are on the device already."""
+        return self.collector.finish(*self.recorded())
+
+    @torch.no_grad()
+    def recorded(self) -> tuple[Obs, Tensor, dict[str, Tensor]]:
         moves = self._moves
         with self.device.working():
             obs = [self._joined(leaf) for leaf in zip(*self._obs, strict=True)]
             actions = self._joined([move.actions for move in moves])
             extras = {name: self._joined([move.extras[name] for move in moves]) for name in moves[0].extras}
         self._obs.clear()
-        return self.collector.finish(obs, actions, extras)
+        return obs, actions, extras
 
     @torch.no_grad()
     def on_device(self, rollout: Rollout) -> Batch:

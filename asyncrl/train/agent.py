@@ -79,6 +79,13 @@ def build(
     return agent
 
 
+def sight_of(algorithm: type[Algorithm]) -> str:
+    """An algorithm `sees` its "obs" alone, also their "slots", or also the game's "state"."""
+    if (sight := getattr(algorithm, "sees", "obs")) not in ("obs", "slots", "state"):
+        raise ValueError(f'{algorithm.__name__}.sees must be "obs", "slots" or "state"; got {sight!r:.80}')
+    return sight
+
+
 def watched_act(agent: Algorithm) -> Act:
     """Returns the agent's `act`. The user's own is watched now and then, in case it leaves the policy out."""
     if agent.act.__module__.startswith("asyncrl."):
@@ -92,17 +99,17 @@ def watched_act(agent: Algorithm) -> Act:
     warned = False
 
     @wraps(agent.act)
-    def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+    def act(obs: Obs, state: State, *slots: object) -> tuple[Tensor, State, dict[str, Tensor]]:
         nonlocal calls, warned
         calls += 1
         if warned or calls.bit_count() > 1:  # Only calls 1, 2, 4 and so on are watched, which outlasts any warm-up.
-            return agent.act(obs, state)
+            return agent.act(obs, state, *slots)
         called: set[nn.Module] = set()
         with ExitStack() as hooks:
             for module in [agent.policy.actor, *others]:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(lambda module, args: called.add(module)))
-            result = agent.act(obs, state)
+            result = agent.act(obs, state, *slots)
         if agent.policy.actor not in called and (called or only_others_learn):
             warned = True
             warnings.warn(

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +16,7 @@ from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import decode, encode, lost_keys
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, is_atari
+from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
 from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import Settings, pick
@@ -34,6 +35,7 @@ class Probe(NamedTuple):
     warnings: list[str]
     advice: list[str]
     restarts: Restarts
+    traits: Traits
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ class Envs:
             warn_of += normalizer_warnings(pool)
             advice = [f"The env has an action mask that is not used: try --set mask={x}." for x in _unused_masks(pool)]
             pool.close(graceful=True)
-        return Probe(spaces, pool.mask, pool.traits.agents, warn_of, advice, restarts)
+        return Probe(spaces, pool.mask, pool.traits.agents, warn_of, advice, restarts, pool.traits)
 
 
 def _unused_masks(pool: Pool) -> list[str]:
-    if pool.mask or all(leaf.kind == "Box" for leaf in pool.action_space.leaves):
+    if pool.mask or any(role.mask for role in pool.traits.roles) or all(leaf.kind == "Box" for leaf in pool.action_space.leaves):
         return []
     paths = [leaf.path for leaf in pool.observation_space.leaves if "action_mask" in leaf.path]
     found = {"obs:" + ".".join(map(str, path[: path.index("action_mask") + 1])) for path in paths}
@@ -102,7 +104,7 @@ def _wrapped(factory: Factory, wrappers: list[Callable[[Any], Any]], **kwargs: A
     return env
 
 
-def envs_for(tasks: Tasks, settings: Settings) -> Envs:
+def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs:
     config = pick(EnvConfig, settings)
     if both := set(config.info_last) & set(config.info_sum):
         raise ValueError(f"{sorted(both)} cannot be in both info_last and info_sum")
@@ -119,6 +121,7 @@ def envs_for(tasks: Tasks, settings: Settings) -> Envs:
     options = Options(
         batched=config.batched, strict=True, mask=config.mask, info_last=config.info_last, info_sum=config.info_sum
     )
+    options = replace(options, teams=True, game_state=game_state)
     return Envs(factories, options, atari is not None, atari.frame_stack if atari and not wrappers else 1)
 
 
@@ -144,7 +147,10 @@ def _task(settings: Settings) -> object:
     """Two runs are on the same task if this is equal. A file that has only moved to another folder is the same."""
     config = pick(EnvConfig, settings)
     names = map(str, (*as_tasks(config.env), *config.wrappers))
-    return [os.path.basename(name) if ".py:" in name else name for name in names], encode(dict(config.env_kwargs))
+    code = [os.path.basename(name) if ".py:" in name else name for name in names]
+    players = config.players.items() if isinstance(config.players, Mapping) else ()
+    opponents = {team: os.path.basename(name) if ".py:" in str(name) else name for team, name in players}
+    return code, encode(dict(config.env_kwargs)), opponents, bool(config.pool)
 
 
 def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Checkpoint:
@@ -161,7 +167,7 @@ def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Che
             warnings.warn(f"{name}, which the run's callback had set, is not set again: {reason}", stacklevel=2)
     if same_task and attributes == resumed.get("attributes", {}):
         return resumed
-    monitor = resumed["monitor"] | {"recent": [], "on_task": 0}
+    monitor = resumed["monitor"] | {"recent": [], "on_task": 0, "standing": {}}
     return resumed | {"monitor": monitor, "best": NO_BEST, "attributes": attributes}
 
 

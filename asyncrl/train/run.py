@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_p
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
+from asyncrl.runs.teams import split
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
@@ -33,8 +35,10 @@ from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.lockstep import Lockstep
+from asyncrl.train.players import PlayerLike
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
+from asyncrl.train.teams import League, TeamTrainer
 from asyncrl.train.trainer import TimeUp, Trainer
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model, name_of
 
@@ -54,9 +58,10 @@ class Result:
         time_shares: These fractions of the time went on "env" (stepping envs, or waiting for them), "inference",
             "learning" and "waiting" (for other ranks or learners).
         settings: This holds the value of every setting.
-        policy: This is the trained network, on the CPU.
+        policy: This is the trained network, on the CPU. If several teams learn, it is the first one's.
         advice: If the run stalled or collapsed, these sentences say what the diagnostics show and what to try.
         stop_reason: The run ended by its "steps", its "target_return", its "time_limit" or its "callback".
+        policies: In a run with teams, this has the network of each team that learns, by name.
     """
 
     steps: int
@@ -71,6 +76,14 @@ class Result:
     policy: Policy = field(repr=False)
     advice: Sequence[str] = field(default=(), repr=False)
     stop_reason: str = "steps"
+    policies: Mapping[str, Policy] = field(default_factory=dict, repr=False)
+
+
+def _plain_copy(policy: Policy) -> Policy:
+    policy = copy_of(policy).eval()
+    use_kernel(policy, False)
+    lay_out(policy, for_kernel=False)
+    return policy
 
 
 class Run:
@@ -79,11 +92,11 @@ class Run:
     The envs are closed by the time of the last row. From then on `call` returns nothing, and `set_attr` does nothing.
     """
 
-    def __init__(self, agent: Algorithm) -> None:
-        self._policy = copy_of(agent.policy).eval()
-        use_kernel(self._policy, False)
-        lay_out(self._policy, for_kernel=False)
-        self._last_state = snapshot(agent)
+    def __init__(self, agent: Algorithm, league: League | None = None) -> None:
+        self._policy = _plain_copy(agent.policy)
+        self._policies = {team: _plain_copy(each.policy) for team, each in league.agents.items()} if league else {}
+        self._league = league
+        self._last_state = league.state() if league else snapshot(agent)
         self._mode: Trainer | Lockstep | Hogwild | None = None
         self._recorder: Recorder | None = None
 
@@ -113,6 +126,14 @@ class Run:
         policy = copy_of(self._policy)
         restore_policy(policy, self._state())
         return policy
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """In a run with teams, this has such a copy for each team that learns, by name."""
+        policies = {team: copy_of(policy) for team, policy in self._policies.items()}
+        for team, state in split(self._state(), policies).items() if policies else ():
+            restore_policy(policies[team], state)
+        return policies
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute of each, and returns the results.
@@ -158,6 +179,7 @@ def run(
     resume: PathLike | bool = False,
     init: PathLike | None = None,
     callback: Callable[..., object] | None = None,
+    players: Mapping[str, PlayerLike] | None = None,
 ) -> Result:
     """Trains an agent. A signal to end the job saves a checkpoint, and then raises KeyboardInterrupt or SystemExit.
 
@@ -179,9 +201,11 @@ def run(
         resume: The run in this folder carries on. With True, the run in `out` carries on if there is one.
         init: A new run starts from the weights of this run folder or checkpoint.
         callback: It gets each row of metrics, and a `Run` too if it needs two arguments. Returning True stops the run.
+        players: Each of these teams or agents of a game does not learn, and is played by "random", a run folder, a
+            checkpoint, a `Policy`, or a function from an observation to an action, which may be "FILE.py:function".
     """
     named: Settings = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
-    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs}
+    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs, "players": players}
     sources = settings.maps if isinstance(settings, ChainMap) else [dict(settings or {})]
     given = ChainMap({name: value for name, value in named.items() if value is not None}, *sources)
     tasks = as_tasks(env)
@@ -196,15 +220,17 @@ def run(
 
         agent = setup.build_agent(peers)
         setup.check_own_state(agent)
-        unused = setup.unused_settings(agent)
+        league = League(setup, agent) if setup.lineup else None
+        unused = league.unused_settings() if league else setup.unused_settings(agent)
         if peers.rank == 0:
             setup.announce(unused, [*given.maps, edits])
 
-        handle = Run(agent)
+        handle = Run(agent, league)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
         dropped = unused.keys() - {"horizon", "workers"}
         used = {name: value for name, value in setup.settings.items() if name not in dropped}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
+        header = league.described(header) if league else header
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
         replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
@@ -229,6 +255,7 @@ def run(
             policy=handle.policy,
             advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
             stop_reason=reason,
+            policies=handle.policies,
         )
 
 
@@ -247,9 +274,10 @@ def _train(
     with ExitStack() as processes:
         evaluator = None
         if setup.run.eval_episodes and peers.rank == 0:
-            evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policy)))
+            evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policies or {"": handle.policy})))
         layout = Hogwild if agent.hogwild else Lockstep if setup.learners > 1 else Trainer
-        mode = layout(setup, agent, recorder.restarts, processes, cleanup)
+        start = partial(TeamTrainer, handle._league) if handle._league else layout
+        mode = start(setup, agent, recorder.restarts, processes, cleanup)
         if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
             mode.restore_replay(replay_file)
         failed = True
@@ -260,7 +288,7 @@ def _train(
                     row = recorder.record(report)
                     stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
                     if row and evaluator:
-                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()["policy"]))
+                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()))
                     if peers.total(int(bool(stop))):
                         reason = next(filter(None, peers.gather(stop)))
                         break

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -24,11 +24,12 @@ from asyncrl.nets.encoders import OneHot
 from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import decode
-from asyncrl.settings.fields import Settings, pick
-from asyncrl.settings.resolve import Facts, cleaned, fields_for, learners_in, lists_everything, resolve, unused_settings
-from asyncrl.settings.schema import EnvConfig, RunConfig
+from asyncrl.runs.teams import one_policy
+from asyncrl.settings.fields import Settings, fields_in, pick
+from asyncrl.settings.resolve import Facts, cleaned, fields_for, learners_in, lists_everything, resolve, team_settings, unused_settings
+from asyncrl.settings.schema import EnvConfig, RunConfig, TrainerConfig
 from asyncrl.train import user_code
-from asyncrl.train.agent import build
+from asyncrl.train.agent import build, sight_of
 from asyncrl.train.distributed import local_share, own_cores
 from asyncrl.train.envs import (
     Envs,
@@ -41,6 +42,8 @@ from asyncrl.train.envs import (
     remembered,
     space_difference,
 )
+from asyncrl.train.lineup import Lineup, lineup_for
+from asyncrl.train.players import name_of_player, remembered_players
 from asyncrl.train.state import restore, restore_weights, stateful_objects, tensors_of
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 
@@ -58,6 +61,9 @@ class Setup:
     resumed: Checkpoint | None
     initial: Checkpoint | None
     may_choose_learners: bool
+    lineup: Lineup | None = None  # This is None if every slot goes to one policy, which sees only observations.
+    teams: dict[str, "Setup"] = field(default_factory=dict)  # Each team that learns has a setup of its own,
+    team: str = ""  # which has its name here.
 
     @property
     def run(self) -> RunConfig:
@@ -103,6 +109,8 @@ class Setup:
 
         `again` says that the run has built one before, whose warnings need no repeating.
         """
+        if self.teams:
+            return next(iter(self.teams.values())).build_agent(peers, device=device, again=again)
         run = self.run
         index = peers.rank + worker
         steps = self.steps if steps is None else steps
@@ -110,6 +118,10 @@ class Setup:
         seed = self.env_seed(index * slots if first_slot is None else first_slot, steps)
         seed_globals(run.seed, peers.rank)
         placement = Placement(device, peers, index, steps, seed, run.rollout, slots, self.envs.frame_stack)
+        if self.lineup:
+            shape = self.probe.traits.observation_space[-1].shape if self.envs.options.game_state else ()  # type: ignore[index]
+            seats = int(self.lineup.seats_of(self.team, run.num_envs).sum())
+            placement = replace(placement, slots=seats, agents=tuple(self.lineup.names), state_shape=shape)
         with warnings.catch_warnings(action="ignore") if again else nullcontext():
             return self._restored(build(self.algorithm, self.settings, self.probe.spaces, self.model, placement))
 
@@ -135,6 +147,7 @@ class Setup:
         context = agent.context
         has = {
             "atari": self.envs.atari,
+            "game": self.probe.traits.names,
             "trainer": not agent.hogwild,
             "replay": context.replays,
             "optimizer": context.optimizers,
@@ -158,6 +171,12 @@ class Setup:
         """Names the preset, and warns of each unused setting in the `sources` that the user has written."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
+        if self.lineup and (len(self.lineup.teams) > 1 or self.lineup.pool):
+            print(f"asyncrl: {self.lineup.describe()}", file=sys.stderr)
+        for team in (team for team in self.teams.values() if team.run.preset != self.run.preset):
+            print(f"asyncrl: {team.team} has the {team.run.preset} preset ({team.preset_reason})", file=sys.stderr)
+        if self.lineup and self.algorithm.hogwild:
+            print(f"asyncrl: {name} has one trainer here, and its workers only step envs", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
             warnings.warn(f"the setting {key} has no effect here: {unused[key]}", stacklevel=2)
 
@@ -209,13 +228,17 @@ def resolve_setup(
     if draft["pin"] and share.size > 1:
         bind(share.rank, share.size)
     earlier_restarts = resumed["restarts"] if resumed else 0
-    envs = envs_for(tasks, draft)
+    with_state = sight_of(algorithm) == "state"
+    envs = envs_for(tasks, draft, with_state)
     probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts))
-    settings, preset_reason, guesses, may_choose_learners = settings_for(facts._replace(spaces=probe.spaces))
+    lineup = _lineup(algorithm, probe, draft, given, stored)
+    facts = facts._replace(teams=bool(lineup), spaces=lineup.spaces_of(next(iter(lineup.learning))) if lineup else probe.spaces)
+    settings, preset_reason, guesses, may_choose_learners = settings_for(facts)
     if pick(EnvConfig, settings) != pick(EnvConfig, draft):  # The preset has a mask or a wrapper of its own.
-        envs = envs_for(tasks, settings)
+        envs = envs_for(tasks, settings, with_state)
         probe = envs.probe(pick(RunConfig, settings), probe.restarts)
-    settings |= {"mask": probe.mask, "wrappers": tuple(map(user_code.name_of, settings["wrappers"]))}
+        lineup = _lineup(algorithm, probe, settings, given, stored)
+    settings |= {"mask": probe.mask or settings["mask"], "wrappers": tuple(map(user_code.name_of, settings["wrappers"]))}
 
     step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
     require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
@@ -223,9 +246,53 @@ def resolve_setup(
         for text in [*probe.warnings, *guesses, *([] if resumed else probe.advice)]:
             warnings.warn(text, stacklevel=2)
     if resumed:
-        learners = max(settings["workers"], 1) if algorithm.hogwild else 1
+        learners = max(settings["workers"], 1) if algorithm.hogwild and not lineup else 1
         resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
-    return Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial, may_choose_learners)
+    setup = Setup(settings, preset_reason, algorithm, factory, envs, probe, resumed, initial, may_choose_learners)
+    if lineup:
+        return _with_teams(setup, lineup, given, facts)
+    return replace(setup, resumed=resumed and one_policy(resumed), initial=initial and one_policy(initial))
+
+
+def _lineup(algorithm: type[Algorithm], probe: Probe, settings: Settings, given: Settings, stored: Settings) -> Lineup | None:
+    asked = team_settings(algorithm, settings if probe.traits.names else {})
+    if sight_of(algorithm) == "state" and not probe.traits.names:
+        raise ValueError(f"{algorithm.__name__} sees the state of a game, and this env is no PettingZoo game")
+    before = team_settings(algorithm, stored)["players"]
+    players = remembered_players(before, asked["players"] if "players" in given or not stored else {})
+    lineup = lineup_for(probe.traits, asked["teams"], players, asked["pool"])
+    if not lineup.learning:
+        raise ValueError("every team has a fixed player, so none would learn. To watch them play, use asyncrl eval.")
+    return lineup if len(lineup.teams) > 1 or lineup.pool or sight_of(algorithm) != "obs" else None
+
+
+def _with_teams(setup: Setup, lineup: Lineup, given: Settings, facts: Facts) -> Setup:
+    """Each team has the preset that its own spaces call for, apart from the settings that concern the whole run."""
+    algorithm, settings = setup.algorithm, dict(setup.settings)
+    share = team_settings(algorithm, settings)["pool_share"]
+    lineup = lineup.with_past(share, settings["num_envs"], facts.tasks)
+    if lineup.players:
+        settings["players"] = {team: name_of_player(player) for team, player in lineup.players.items()}
+    before = list(setup.resumed.get("teams", ["one policy"])) if setup.resumed else None
+    if before and before != list(lineup.learning) and len(before) + len(lineup.learning) > 2:
+        text = f"the teams that learn are {', '.join(before)} in the checkpoint, and cannot be"
+        raise ValueError(f"{text} {', '.join(lineup.learning)}. Start a new run from it with --init.")
+    common = {key: settings[key] for each in (RunConfig, TrainerConfig, EnvConfig) for key in fields_in(each)}
+    del common["preset"]
+    own_given = {key: value for key, value in given.items() if key != "mask"}
+    teams = {}
+    for team in lineup.learning:
+        resumed, initial = (each and one_policy(each, lineup.first_of(team)) for each in (setup.resumed, setup.initial))
+        earlier = {name: each["settings"] for name, each in (("resumed", resumed), ("initial", initial)) if each}
+        spaces = lineup.spaces_of(team)
+        own = resolve(algorithm, own_given, facts._replace(spaces=spaces), other_fields=BUILT_IN_FIELDS, **earlier)
+        values = own.values | common | {"mask": lineup.role_of(team).mask}
+        probe = setup.probe._replace(spaces=spaces)
+        each = replace(setup, settings=values, preset_reason=own.preset_reason, probe=probe, lineup=lineup, team=team)
+        teams[team] = replace(each, resumed=resumed, initial=initial)
+        for text in own.warnings if len(teams) > 1 else ():
+            warnings.warn(text, stacklevel=2)
+    return replace(setup, settings=settings, lineup=lineup, teams=teams)
 
 
 def _check_machine(settings: Settings) -> None:

@@ -22,12 +22,14 @@ from asyncrl.settings.fields import Settings
 from asyncrl.settings.resolve import cleaned, fields_for
 from asyncrl.settings.schema import RETIRED, SHARED, RunConfig
 
-Kind: TypeAlias = Literal["env", "wrapper", "algo", "model"]
+Kind: TypeAlias = Literal["env", "wrapper", "algo", "model", "player"]
 Model: TypeAlias = Callable[[Any], nn.Module]
 BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()} | RETIRED
 ENV_PACKAGES = ("gymnasium", "pettingzoo")
 PACKAGES = {"env": ENV_PACKAGES, "wrapper": ENV_PACKAGES, "algo": ("asyncrl",), "model": ("torch",)}
 HINTS = {"env": r"gym|pettingzoo|Env\b", "wrapper": r"gym|pettingzoo|Wrapper\b", "algo": "asyncrl", "model": "torch"}
+PACKAGES["player"] = (*ENV_PACKAGES, "asyncrl")
+HINTS["player"] = "gym|pettingzoo|asyncrl"
 PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")
 
 

@@ -4,7 +4,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +14,10 @@ from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.spaces import nest
 from asyncrl.sampler._cinfo import batch_infos
 from asyncrl.sampler.backends.infos import Found, locate
+from asyncrl.sampler.backends.masks import ActionMask, has_source
+from asyncrl.sampler.backends.roles import Role, side_by_side
 from asyncrl.sampler.backends.slots import (
+    RESULT,
     Info,
     MultiSlotBackend,
     Options,
@@ -28,6 +31,14 @@ from asyncrl.sampler.backends.slots import (
 from asyncrl.sampler.layout import Layout, blank, describe
 
 INFO_MASK = "info:action_mask"
+Spaces: TypeAlias = tuple[gym.Space, gym.Space]  # An agent has these observations and actions.
+
+
+class Reader(NamedTuple):
+    """This reads the observations of one role."""
+
+    layout: Layout
+    mask: ActionMask | None
 
 
 class Game(MultiSlotBackend):
@@ -42,50 +53,78 @@ class Game(MultiSlotBackend):
         self.agents = list(env.possible_agents)
         self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
         self.num_slots = len(self.agents)
-        observation_space = self._shared_space("observation_space")
-        action_space = self._shared_space("action_space")
+        spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in self.agents]
+        distinct = [pair for slot, pair in enumerate(spaces) if spaces.index(pair) == slot]
+        if len(distinct) > 1 and not options.teams:
+            raise self._unequal(distinct[0], distinct[1], self.agents[spaces.index(distinct[1])])
+        roles = [Role(*pair, mask) for pair, mask in zip(distinct, self._masks_of(distinct), strict=True)]
+        whole = roles[0]
+        if len(roles) > 1 or options.game_state:
+            whole, roles = side_by_side(roles, self._state_space() if options.game_state else None)
+        self.roles = roles
+        self.kinds = [distinct.index(pair) for pair in spaces]  # by slot: the index of its role
         self.traits = Traits(
-            observation_space,
-            action_space,
+            whole.observation_space,
+            whole.action_space,
             {**getattr(env, "metadata", {}), "can_be_absent": True},
             getattr(env, "render_mode", None),
-            options.mask or self._own_mask(observation_space, action_space),
+            whole.mask,
             agents=self.num_slots,
             can_be_absent=True,
             holds=self.holds,
             autoreset_mode=AutoresetMode.SAME_STEP,
+            names=tuple(map(str, self.agents)),
+            roles=tuple(roles[kind] for kind in self.kinds),
         )
 
-    def _shared_space(self, name: str) -> gym.Space:
-        first, *others = (getattr(self.env, name)(agent) for agent in self.agents)
-        for agent, space in zip(self.agents[1:], others, strict=True):
-            if space != first:
-                raise Mismatch(
-                    f"its agents share one policy, but the {name} of {agent!r} is {space} and that of "
-                    f"{self.agents[0]!r} is {first}. Make them equal by padding, with PadObservationsV1 and "
-                    "PadActionSpaceV1 from pettingzoo.utils.wrappers, or for a parallel game with "
-                    "PadObservationsParallelV1 and PadActionSpaceParallelV1."
-                )
-        return first
+    def _unequal(self, first: Spaces, other: Spaces, agent: Hashable) -> Mismatch:
+        index = int(first[0] == other[0])
+        return Mismatch(
+            f"its agents are the rows of one vector env, but the {('observation', 'action')[index]}_space of {agent!r} "
+            f"is {other[index]} and that of {self.agents[0]!r} is {first[index]}. Make them equal by padding, with "
+            "PadObservationsV1 and PadActionSpaceV1 from pettingzoo.utils.wrappers, or for a parallel game with "
+            "PadObservationsParallelV1 and PadActionSpaceParallelV1."
+        )
 
-    def _own_mask(self, observation_space: gym.Space, action_space: gym.Space) -> str:
-        if all(leaf.kind == "Box" for leaf in describe(action_space).leaves):
-            return ""
+    def _masks_of(self, distinct: list[Spaces]) -> list[str]:
+        """A mask that was asked for goes to the roles that can have it, or to all if none can, which is an error."""
+        asked = self.options.mask
+        discrete = [any(leaf.kind != "Box" for leaf in describe(actions).leaves) for _, actions in distinct]
+        fits = [flag and has_source(obs, asked) for flag, (obs, _) in zip(discrete, distinct, strict=True)]
+        return [
+            asked if asked and (fit or not any(fits)) else self._own_mask(obs) if flag else ""
+            for fit, flag, (obs, _) in zip(fits, discrete, distinct, strict=True)
+        ]
+
+    def _own_mask(self, observation_space: gym.Space) -> str:
         if isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces:
             return "obs:action_mask"
         return INFO_MASK if "action_mask" in self.first_info() else ""
+
+    def _state_space(self) -> gym.Space:
+        self.first_info()
+        try:
+            return gym.spaces.Box(-np.inf, np.inf, np.asarray(self.env.state(), np.float32).shape)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise Mismatch(f"the algorithm asks for its state(), which gives no array of numbers: {error}") from None
 
     def prepare(self, layout: Layout) -> None:
         super().prepare(layout)
         self.saw_info_mask = False
         self.obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         self.final_obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
-        in_mask = self.mask.path if self.mask and self.mask.kind == "obs" else None
-        self.masks = [  # the flat mask in the ring, and any mask inside the observation
-            rows
-            for index, (leaf, rows) in enumerate(zip(layout.ring, self.obs, strict=True))
-            if (self.mask and index == layout.mask_index) or (in_mask and leaf.path[: len(in_mask)] == in_mask)
-        ]
+        self.readers = []
+        self.masks = []  # the flat masks in the ring, and any mask inside an observation
+        for role in self.roles:
+            own = layout if role.obs == slice(None) else role.layout()
+            mask = ActionMask(role.mask, own, role.action_space) if role.mask else None
+            self.readers.append(Reader(own, mask))
+            in_mask = mask.path if mask and mask.kind == "obs" else None
+            self.masks += [
+                rows
+                for index, (leaf, rows) in enumerate(zip(own.ring, self.obs[role.obs], strict=True))
+                if (mask and index == own.mask_index) or (in_mask and leaf.path[: len(in_mask)] == in_mask)
+            ]
 
     @abstractmethod
     def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
@@ -105,7 +144,9 @@ class Game(MultiSlotBackend):
             raise Mismatch(f"its agent {agent!r} is not one of its possible_agents")
         slot = self.slots[agent]
         try:
-            self.owed[slot] += as_reward(reward)
+            paid = as_reward(reward)
+            self.owed[slot] += paid
+            self.returns[slot] = self.returns.get(slot, 0.0) + paid
             if not (terminated or truncated):
                 self._observe(self.obs, slot, obs, info)
                 self.acting[slot] = True
@@ -130,24 +171,30 @@ class Game(MultiSlotBackend):
             self.lengths[slot] = 0
 
     def _observe(self, into: list[np.ndarray], slot: int, obs: Any, info: Info) -> None:
-        carried = self.layout.carried
+        role = self.roles[self.kinds[slot]]
+        layout, mask = self.readers[self.kinds[slot]]
+        carried = layout.carried
         values = [
             value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
             for leaf, value in zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
         ]
         if "action_mask" in info:
-            self._notice_info_mask(slot)
-        elif self.mask and self.traits.mask == INFO_MASK:  # In PettingZoo, an agent with no mask may take any action.
-            info = {"action_mask": np.ones(self.mask.size, np.int8)}
-        if self.mask:
+            self._notice_info_mask(slot, unmasked=bool(layout.choices) and not mask)
+        elif mask and role.mask == INFO_MASK:  # In PettingZoo, an agent with no mask may take any action.
+            info = {"action_mask": np.ones(mask.size, np.int8)}
+        if mask:
             needed = np.array([into is self.obs])
-            mask = self.mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
-            values.insert(self.layout.mask_index, mask[0])
-        for rows, value in zip(into, values, strict=True):
+            legal = mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
+            values.insert(layout.mask_index, legal[0])
+        for rows, value in zip(into[role.obs], values, strict=True):
             rows[slot] = value
+        if self.options.game_state:
+            if self.state is None:
+                self.state = conform("its state()", self.env.state(), into[-1].shape[1:], into[-1].dtype)
+            into[-1][slot] = self.state
 
-    def _notice_info_mask(self, slot: int) -> None:
-        if self.options.strict and self.layout.choices and not (self.mask or self.saw_info_mask):
+    def _notice_info_mask(self, slot: int, unmasked: bool) -> None:
+        if self.options.strict and unmasked and not self.saw_info_mask:
             warnings.warn(
                 f"agent {self.agents[slot]!r} has an action_mask in its info, but no agent had one after the first "
                 f"reset, so actions are not masked. To use it, pass --set mask={INFO_MASK}.",
@@ -165,6 +212,9 @@ class Game(MultiSlotBackend):
         self.owed = np.zeros(self.num_slots)
         self.lengths = np.zeros(self.num_slots, np.int64)
         self.infos: dict[int, Info] = {}  # by slot: the info of the observation that it is to act on
+        self.returns: dict[int, float] = {}  # by slot: all that its agent has earned in this game, if it has joined
+        self.has_moved = np.zeros(self.num_slots, bool)
+        self.state: np.ndarray | None = None  # It is read once in a step, if it is wanted.
         self.start(seed, options)
         if not self.acting.any():
             raise Mismatch("its reset left no agent to move")
@@ -181,11 +231,13 @@ class Game(MultiSlotBackend):
     def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
         movers = np.flatnonzero(self.acting).tolist()
         self.moved |= self.acting
+        self.has_moved |= self.acting
         self.acting = np.zeros(self.num_slots, bool)
         self.infos = {}
+        self.state = None
         outcome = self._clear_outcome()
-        tree = self.layout.action_tree
-        self.play({self.agents[slot]: nest(tree, [leaf[slot] for leaf in actions]) for slot in movers})
+        result = []
+        self.play({self.agents[slot]: self._action(actions, slot) for slot in movers})
         if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
             self._cut()
         if not self.acting.any():
@@ -195,16 +247,25 @@ class Game(MultiSlotBackend):
                 self.arrive(self.agents[slot], None, 0, True, False, {})
             if self.options.max_episode_steps:
                 self.log.mark("game_over", outcome.terminated | outcome.truncated)
+            if self.options.teams:
+                idle = np.array([slot for slot in self.returns if not self.has_moved[slot]], np.int64)
+                result = [(RESULT, idle, [self.returns.get(slot, np.nan) for slot in range(self.num_slots)])]
             self._begin()
         self._unmask_absent()
         if not rollout:
             return outcome._replace(info=self._batched_info())
         self.log.add(self.outcome_infos, self.find)
         slots = self.wanted_finals(outcome.terminated, outcome.truncated)
+        report = self.report(self.outcome_infos, np.flatnonzero(outcome.terminated | outcome.truncated))
+        logged, picked = report or (None, [])
         return outcome._replace(
-            info=self.report(self.outcome_infos, np.flatnonzero(outcome.terminated | outcome.truncated)),
+            info=(logged, [*picked, *result]) if result else report,
             finals=(slots, [rows[slots] for rows in self.final_obs]) if len(slots) else None,
         )
+
+    def _action(self, actions: list[np.ndarray], slot: int) -> Any:
+        kind = self.kinds[slot]
+        return nest(self.readers[kind].layout.action_tree, [leaf[slot] for leaf in actions[self.roles[kind].actions]])
 
     def _clear_outcome(self) -> Step:
         terminated, truncated, present = np.zeros((3, self.num_slots), bool)

@@ -9,9 +9,19 @@ import gymnasium as gym
 import numpy as np
 
 from asyncrl.core.checks import Mismatch, unknown
-from asyncrl.core.spaces import Space
+from asyncrl.core.spaces import Path, Space
 from asyncrl.sampler.backends.infos import locate
-from asyncrl.sampler.layout import Layout
+from asyncrl.sampler.layout import Layout, describe
+
+
+def _paths_by_name(space: Space) -> dict[str, Path]:
+    paths = [leaf.path[:end] for leaf in space.leaves for end in range(len(leaf.path) + 1)]
+    return {".".join(map(str, path)): path for path in paths if path}
+
+
+def has_source(observation_space: gym.Space, source: str) -> bool:
+    """Only a mask in the observation can be seen to be missing before the env has been reset."""
+    return not source.startswith("obs:") or source.removeprefix("obs:") in _paths_by_name(describe(observation_space))
 
 
 class ActionMask:
@@ -24,8 +34,7 @@ class ActionMask:
         if not layout.choices:
             raise Mismatch(f"its actions are {action_space}, which cannot be masked")
         if self.kind == "obs":
-            paths = [leaf.path[:end] for leaf in layout.obs.leaves for end in range(len(leaf.path) + 1)]
-            by_name = {".".join(map(str, path)): path for path in paths if path}
+            by_name = _paths_by_name(layout.obs)
             if self.name not in by_name:
                 raise Mismatch(unknown("observation key", self.name, by_name))
             self.path = by_name[self.name]

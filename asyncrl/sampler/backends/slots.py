@@ -13,12 +13,14 @@ from gymnasium.vector import AutoresetMode
 from asyncrl.core.checks import Mismatch
 from asyncrl.sampler.backends.infos import FLAGS, EpisodeLog, Found
 from asyncrl.sampler.backends.masks import ActionMask
+from asyncrl.sampler.backends.roles import Role
 from asyncrl.sampler.layout import Layout
 
 Seed: TypeAlias = int | list[int | None] | None
 Info: TypeAlias = dict[str, Any]
 # What a rollout keeps of an info: the logged values of finished episodes, and (key, slots, values) for `info_keys`.
 InfoValues: TypeAlias = tuple[tuple[np.ndarray, np.ndarray] | None, list[tuple[str, int | np.ndarray, Any]]]
+RESULT = "asyncrl/result"  # Under this key, a game that has ended gives the slots that never moved, and all returns.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Options:
     info_last: tuple[str, ...] = ()  # info keys whose last value an episode logs, as "info/KEY"; dots nest
     info_sum: tuple[str, ...] = ()  # info keys whose sum over an episode is logged in the same way
     max_episode_steps: int | None = None  # truncates an episode at this length, and makes episodes log their FLAGS
+    teams: bool = False  # allows a game's agents to have unequal spaces, and makes each game report its RESULT
+    game_state: bool = False  # adds a game's `state()` to each observation, as the ring's last leaf
 
     @property
     def logged(self) -> list[str]:
@@ -51,9 +55,11 @@ class Traits(NamedTuple):
     can_be_absent: bool = False
     holds: bool = False  # a move's outcome may come some steps later, as in a turn-based game
     autoreset_mode: AutoresetMode | None = None  # None if the backend supports every mode
+    names: tuple[str, ...] = ()  # a game's possible agents
+    roles: tuple[Role, ...] = ()  # and the role of each
 
     def require_same(self, other: "Traits", numbers: tuple[int, int]) -> None:
-        for name in ("observation_space", "action_space", "agents", "mask", "autoreset_mode"):
+        for name in ("observation_space", "action_space", "agents", "mask", "autoreset_mode", "roles"):
             ours = getattr(self, name)
             theirs = getattr(other, name)
             if ours != theirs:
