@@ -147,3 +147,82 @@ class Nim(AECEnv):
         self._accumulate_rewards()
         self.terminations = dict.fromkeys(self.agents, bool(won))
         self.tell()
+
+
+class Cards(AECEnv):
+    """What the two card games share: `pay` ends the game, and gives the first player `chips` of the second's."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ["player_0", "player_1"]  # noqa: RUF012
+    generator = np.random.default_rng()
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.generator = self.generator if seed is None else np.random.default_rng(seed)
+        self.cards, self.history = self.generator.permutation(3), ""
+        self.agents, self.agent_selection = list(self.possible_agents), "player_0"
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos = {agent: {} for agent in self.agents}
+
+    def pay(self, chips):
+        self._cumulative_rewards = {"player_0": chips, "player_1": -chips}
+        self.terminations = dict.fromkeys(self.agents, True)
+
+
+class Kuhn(Cards):
+    """Kuhn poker. Action 0 passes ("p") and 1 bets ("b"). A player sees its card and the betting, as one of 12."""
+
+    TURNS = ("", "p", "b", "pb")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(12)
+
+    def observe(self, agent):
+        turn = self.TURNS.index(self.history) if self.history in self.TURNS else 0
+        return 3 * turn + self.cards[self.possible_agents.index(agent)]
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.history += "pb"[action]
+        self.agent_selection = self.possible_agents[len(self.history) % 2]
+        if self.history not in self.TURNS:
+            self.pay(kuhn_payoff(self.cards, self.history))
+
+
+def kuhn_payoff(cards, history):
+    showdown = 1 if cards[0] > cards[1] else -1
+    return {"pp": showdown, "bp": 1, "pbp": -1, "bb": 2 * showdown, "pbb": 2 * showdown}[history]
+
+
+def kuhn_exploitability(bets):
+    """Returns the mean over both seats of what a best response wins. `bets` has the chance of a bet for each of 12."""
+
+    def value(seat, card, history, reach):  # `reach` has the chance of each card of the other player's, and of this play.
+        if history not in Kuhn.TURNS:
+            deals = {other: (other, card) if seat else (card, other) for other in reach}
+            return (-1) ** seat * sum(reach[other] * kuhn_payoff(deals[other], history) for other in reach)
+        if len(history) % 2 == seat:
+            return max(value(seat, card, history + move, reach) for move in "pb")
+        bet = {other: bets[3 * Kuhn.TURNS.index(history) + other] for other in reach}
+        passed = value(seat, card, history + "p", {other: reach[other] * (1 - bet[other]) for other in reach})
+        return passed + value(seat, card, history + "b", {other: reach[other] * bet[other] for other in reach})
+
+    deals = [(seat, card, dict.fromkeys({0, 1, 2} - {card}, 1 / 6)) for seat in range(2) for card in range(3)]
+    return sum(value(seat, card, "", reach) for seat, card, reach in deals) / 2
+
+
+class Fold(Cards):
+    """The first player loses 3 chips with its first move, so the second wins them and never moves."""
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    def observe(self, agent):
+        return 0
+
+    def step(self, action):
+        return self._was_dead_step(action) if self.terminations[self.agent_selection] else self.pay(-3)

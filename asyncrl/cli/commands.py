@@ -18,6 +18,7 @@ import asyncrl
 from asyncrl.cli.flags import SETTING_FLAGS, parse
 from asyncrl.cli.progress import Progress, score, summary
 from asyncrl.core.checks import WorkerError, whole
+from asyncrl.runs.metrics import headlines
 from asyncrl.settings.fields import Settings
 
 Row = dict[str, Any]
@@ -63,6 +64,8 @@ def run(flags: argparse.Namespace) -> str | None:
         typed["env_kwargs"] = kwargs | dict(flags.env_arg)
     if flags.wrapper:
         typed["wrappers"] = flags.wrapper
+    if flags.player and isinstance(players := settings.get("players", {}), dict):
+        typed["players"] = players | dict(flags.player)
     options = {"settings": settings, "out": flags.out, "resume": flags.resume or flags.auto_resume, "init": flags.init}
     if flags.seeds is not None:
         rows = [row for row, *_ in launch.side_by_side(partial(train, flags.env), options, flags.seeds)]
@@ -78,7 +81,7 @@ def run(flags: argparse.Namespace) -> str | None:
 
 def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more: Row, as_json: bool) -> str:
     """Gives the mean and the standard deviation over runs of their return, their info keys, and `names`."""
-    shown = ["mean_return", *dict.fromkeys(name for row in rows for name in row if "/" in name)]
+    shown = ["mean_return", *dict.fromkeys(name for row in rows for name in headlines(row))]
     means: Row = {}
     for name in (*names, *shown):
         values = [row[name] for row in rows if row.get(name) is not None]
@@ -93,9 +96,12 @@ def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more
 def evaluate(flags: argparse.Namespace) -> str:
     from asyncrl.runs.folder import runs_in
 
-    names = "episodes", "seed", "checkpoint", "env", "video", "algo", "model", "max_episode_steps"
+    if flags.episodes is None:
+        flags.episodes = 20 if flags.against is None else 400
+    names = "episodes", "seed", "checkpoint", "env", "video", "algo", "model", "max_episode_steps", "against"
     options = {name: value for name in names if (value := getattr(flags, name)) is not None}
     options |= {"deterministic": not flags.stochastic, "env_kwargs": dict(flags.env_arg), "wrappers": flags.wrapper}
+    options["players"] = dict(flags.player)
     way = "sampled actions" if flags.stochastic else "greedy; --stochastic samples actions"
 
     def scores_of(path: Path) -> Row:
@@ -106,6 +112,10 @@ def evaluate(flags: argparse.Namespace) -> str:
         others = "".join(f", {name} {score(value)}" for name, value in scores.items() if "/" in name)
         cut = f", {scores['cut']} of them cut short at --max-episode-steps" if scores["cut"] else ""
         spread = f"{score(scores['mean_return'])} ± {score(scores['std_return'])}"
+        if "wins" in scores:
+            low, high = scores["interval"]
+            counts = "{wins} wins, {draws} draws and {losses} losses: {win_rate:.1%} of the points".format_map(scores)
+            return f"{counts} (95% interval {low:.1%} to {high:.1%})\nmean return {spread}{cut}{others} ({way})"
         return f"mean return {spread} over {scores['episodes']} episodes{cut}{others} ({way})"
 
     if (paths := runs_in(flags.run)) in ([], [flags.run]):

@@ -27,6 +27,10 @@ def assignment(text: str) -> tuple[str, Any]:
     return name.strip(), literal(value)
 
 
+def player(text: str) -> tuple[str, str]:
+    return assignment(text)[0], text.partition("=")[2]
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """argparse would take a number such as -1e2 for a flag."""
     joined: list[str] = []
@@ -48,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=about, description=about, allow_abbrev=False, **options).add_argument
 
     pairs = {"type": assignment, "action": "append", "default": [], "metavar": "KEY=VALUE"}
+    players = {"type": player, "action": "append", "default": [], "metavar": "TEAM=PLAYER"}
     wrappers = {"action": "append", "metavar": "module:Name"}
     run = command("run", "This trains an agent.", epilog="docs/settings.md lists the --set keys.")
     run("env", nargs="?", metavar="ENV", help="The env is a gymnasium id, module:Id-v0, module:name or FILE.py:name.")
@@ -70,10 +75,11 @@ def parser() -> argparse.ArgumentParser:
     run("--json", action="store_true", help="The summary is printed as one JSON object.")
     run("--model", metavar="FILE.py:factory", help="This factory builds your own encoder.")
     run("--wrapper", **wrappers, help="This wraps each env. It may also be FILE.py:name, and may be repeated.")
+    run("--player", **players, help="This team does not learn, and is played by random, a run, or FILE.py:function.")
 
     score = command("eval", "This scores a trained policy.")
     score("run", type=Path, metavar="DIR", help="This is a run folder, a folder of them, or a checkpoint file.")
-    score("--episodes", type=int, default=20, metavar="N", help="The policy plays N episodes, 20 by default.")
+    score("--episodes", type=int, metavar="N", help="The policy plays N episodes: 20, or in a match 400 games.")
     score("--seed", type=int, default=0, metavar="N", help="This seeds the envs. It is 0 by default.")
     score("--checkpoint", choices=("best", "latest"), default="best", help="The best checkpoint is read by default.")
     score("--stochastic", action="store_true", help="The policy samples its actions instead of taking the best.")
@@ -85,6 +91,8 @@ def parser() -> argparse.ArgumentParser:
     score("--algo", metavar="FILE.py:Class", help="Name the run's algorithm again if it has moved or is not trusted.")
     score("--model", metavar="FILE.py:factory", help="Name the run's model again if it has moved or is not trusted.")
     score("--wrapper", **wrappers, help="This replaces the run's own wrappers. It may be repeated.")
+    score("--against", metavar="PLAYER", help="The run plays a match against random, a run, or FILE.py:function.")
+    score("--player", **players, help="This team is played by that player, and not by the run. It may be repeated.")
 
     plot = command("plot", "This draws learning curves. Runs that differ only in their seed form a band.")
     plot("runs", type=Path, nargs="+", metavar="DIR", help="These are run folders, or folders of them.")

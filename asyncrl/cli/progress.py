@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from asyncrl.runs.metrics import headlines
+
 LINE_SECONDS = 10.0
 PHASES = {
     "env": "env (stepping or waiting)",
@@ -38,7 +40,9 @@ class Progress:
     def training(self, row: Mapping[str, Any]) -> None:
         rate = row["steps_per_second"]
         left = tqdm.format_interval(max(row["total_steps"] - row["steps"], 0) / rate) if rate else "?"
-        text = f"{row['steps']:,} steps, return {score(row['mean_return'])}, {rate:,.0f} steps/s, {left} left"
+        shown = [name for name in row if name == "rating" or name.endswith("/mean_return")] or ["mean_return"]
+        scores = ", ".join(f"{name.replace('mean_', '').replace('/', ' ')} {score(row[name])}" for name in shown)
+        text = f"{row['steps']:,} steps, {scores}, {rate:,.0f} steps/s, {left} left"
         self.show(row["steps"] / row["total_steps"], text, 0.0)
 
     def evaluating(self, episodes: int, row: Mapping[str, int]) -> None:
@@ -86,7 +90,8 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequenc
         f"The run stopped because {REASONS[row['stop_reason']]}.",
     ]
     shown = ("lag", "max_lag", "replay_ratio", "eval_return", "restarts")
-    if others := [f"{name} {score(value)}" for name, value in row.items() if "/" in name or (name in shown and value)]:
+    names = [*headlines(row), *(name for name in row if name in shown and row[name])]
+    if others := [f"{name} {score(row[name])}" for name in names]:
         lines.append(", ".join(others))
     if any((shares := row["time_shares"]).values()):
         lines.append("time: " + ", ".join(f"{PHASES[phase]} {share:.0%}" for phase, share in shares.items() if share))

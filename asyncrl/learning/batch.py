@@ -32,7 +32,6 @@ class Ends(NamedTuple):
     obs: Obs
     state: State
     truncated: Tensor  # Those episodes ended at these steps, each given as t·B + b.
-    slots: Slots | None = None
 
 
 class Batch(NamedTuple):
@@ -47,8 +46,9 @@ class Batch(NamedTuple):
         present: These [T, B] flags are false at the steps of an absent agent. It is None if no agent can be absent.
         state: This is the LSTM's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
-        ends: This holds the observations that `bootstrap` needs, and as `ends.slots` their `Slots`.
+        ends: This holds the observations that `bootstrap` needs.
         slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
+        end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
     """
 
     obs: Obs
@@ -61,6 +61,7 @@ class Batch(NamedTuple):
     extras: dict[str, Tensor]
     ends: Ends | None
     slots: Slots | None = None
+    end_slots: Slots | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
@@ -113,7 +114,9 @@ class Batch(NamedTuple):
         """
         count = self.rewards.numel() if self.state is None else len(self.state)
         # Sorting is the slower way on a CPU, but a CUDA graph can hold it.
-        order = torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        order = (
+            torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        )
         return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":

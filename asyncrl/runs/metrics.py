@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
+import numpy as np
+
 from asyncrl.core.checks import WorkerError
 
 Row: TypeAlias = dict[str, Any]  # The keys are partly the user's, and a value is a number, a flag or None.
@@ -90,6 +92,14 @@ def episode_means(episodes: Iterable[Mapping[str, float]]) -> Row:
                 columns.setdefault(name, []).append(value)
     means = {name: finite(sum(values) / len(values)) if values else None for name, values in columns.items()}
     return {name if "/" in name else f"mean_{name}": mean for name, mean in means.items()}
+
+
+def episode_scores(episodes: list[Episode]) -> Row:
+    """Returns what an evaluation reports."""
+    returns = [episode["return"] for episode in episodes]
+    spread = {"std_return": float(np.std(returns or [0])), "returns": returns}
+    cut = sum(episode.get("cut") == 1 for episode in episodes)
+    return {"episodes": len(episodes), **episode_means(episodes), **spread, "cut": cut}
 
 
 def headlines(keys: Collection[str]) -> list[str]:

@@ -111,7 +111,7 @@ class Collector:
             for _, idle, returns in (each for each in (report[1] if report else ()) if each[0] == RESULT):
                 self.games.append(GameResult(env, returns))
                 writer.episodes[first_episode]["game_return"] = float(np.nansum(returns))
-                for slot in idle.tolist():
+                for slot in np.ravel(idle).tolist():
                     writer.episodes.append({"return": returns[slot], "length": 0, "env": env * agents + slot})
         self._read = len(writer.payloads)
 

@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
@@ -20,42 +19,32 @@ from asyncrl.core.child import Worker
 from asyncrl.core.group import Group
 from asyncrl.core.host import cpu_count
 from asyncrl.core.store import Store
-from asyncrl.learning.device import CPU, Placement
+from asyncrl.learning.device import CPU
 from asyncrl.nets.encoders import Obs
-from asyncrl.nets.native import lay_out
 from asyncrl.nets.policy import Policy, State
-from asyncrl.runs.checkpoint import Checkpoint, spaces_in
+from asyncrl.runs.checkpoint import AgentState, spaces_in
 from asyncrl.runs.folder import PathLike, read_run
-from asyncrl.runs.metrics import Episode, Row, episode_means
+from asyncrl.runs.metrics import Episode, Row, episode_scores
+from asyncrl.runs.teams import one_policy, selected, split
+from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.sampler.pool import Pool
-from asyncrl.settings.fields import pick
-from asyncrl.settings.resolve import learners_in
+from asyncrl.settings.fields import Settings, pick
+from asyncrl.settings.resolve import learners_in, team_settings
 from asyncrl.settings.schema import RunConfig
 from asyncrl.torch import publish, pull, state_arrays
-from asyncrl.train import user_code
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import build, host_state_restored
+from asyncrl.train.agent import host_state_restored
 from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, remembered, space_difference
+from asyncrl.train.lineup import Lineup, lineup_for
+from asyncrl.train.matches import OnStep, Referee
+from asyncrl.train.players import PlayerLike, remembered_players, saved_agent
 from asyncrl.train.setup import Setup
-from asyncrl.train.state import restore_policy
 from asyncrl.train.user_code import Model
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
 MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
-
-
-def _agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
-    settings = saved["settings"]
-    algorithm = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
-    user_code.check_stored(settings, algorithm)
-    factory = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
-    with host_state_restored():
-        agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, Placement())
-        restore_policy(agent.policy, saved["agent"])
-    lay_out(agent, for_kernel=False)
-    return agent.eval()
 
 
 def load(
@@ -64,6 +53,7 @@ def load(
     checkpoint: str = "best",
     model: Model | str | None = None,
     algo: str | type[Algorithm] | None = None,
+    team: str | None = None,
 ) -> Policy:
     """Returns a trained policy, on the CPU. It needs no simulator.
 
@@ -72,8 +62,10 @@ def load(
         checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
         model: Pass the run's own model again if it had one that cannot be found by its name.
         algo: Pass the run's own algorithm again if it cannot be found by its name.
+        team: If several teams have learnt, this names the one whose policy is wanted, or one of its agents.
     """
-    return _agent(read_run(run, checkpoint), model, algo).policy
+    saved = read_run(run, checkpoint)
+    return saved_agent(selected(saved, team) if team else one_policy(saved), model, algo).policy
 
 
 def evaluate(
@@ -92,15 +84,19 @@ def evaluate(
     wrappers: Sequence[str] | None = None,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     callback: Callable[[dict[str, int]], object] | None = None,
+    against: PlayerLike | None = None,
+    players: Mapping[str, PlayerLike] | None = None,
 ) -> Row:
     """Plays whole episodes with a run's policy, on its own env with its own arguments and wrappers.
 
     The result has "episodes", "mean_return", "std_return", "mean_length", "returns", "cut" and any "info/..." keys.
+    A game adds "games" and each "TEAM/mean_return". A match adds "wins", "draws", "losses", "win_rate", in which a
+    draw counts as half, and its 95% "interval".
 
     Args:
         run: This is a run folder, or a checkpoint file.
         episodes: This many episodes are shared out in advance over up to 8 envs. In a game each agent has its own
-            episode, and the number is rounded up to whole games.
+            episode, and the number is rounded up to whole games. In a match this counts games, half on each side.
         seed: This seeds the envs, and the policy's sampling.
         checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
         deterministic: The policy takes its best action if this is true, and otherwise samples one.
@@ -113,11 +109,14 @@ def evaluate(
         wrappers: These replace the run's own wrappers.
         max_episode_steps: An episode that gets this long is cut short, and counted in "cut".
         callback: Before each step, it gets a dict of the "episodes" and the "steps" so far.
+        against: The run plays a match against this player, which is anything that `players` takes.
+        players: Each of these teams or agents is played by "random", a run folder, a checkpoint, a `Policy` or a
+            function. The run's other fixed players stay.
     """
     episodes = whole("episodes", episodes)
     seed = whole("seed", seed, 0)
     saved = read_run(run, checkpoint)
-    agent = _agent(saved, model, algo)
+    agent = saved_agent(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
     config = pick(RunConfig, saved["settings"])
     if names := ", ".join(saved.get("attributes", {})):
         warnings.warn(f"the envs are scored without what the run's callback had set: {names}", stacklevel=2)
@@ -132,7 +131,11 @@ def evaluate(
     with host_state_restored(), ExitStack() as cleanup:
         pool = envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
         cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
-        if difference := space_difference((pool.observation_space, pool.action_space), spaces_in(saved), exact=True):
+        is_game = bool(pool.traits.names)
+        if (against is not None or players) and not is_game:
+            raise ValueError("another player needs a PettingZoo game, and this env is none")
+        spaces = pool.observation_space, pool.action_space
+        if not is_game and (difference := space_difference(spaces, spaces_in(saved), exact=True)):
             raise ValueError(difference)
         for text in normalizer_warnings(pool):
             warnings.warn(text, stacklevel=2)
@@ -140,13 +143,20 @@ def evaluate(
             cleanup.enter_context(_video_writer(Path(video), pool.metadata.get("render_fps", 30))) if video else None
         )
 
-        def on_step(played: list[list[Episode]], steps: int) -> None:
-            if writer and not played[0]:
+        def on_step(played: int, steps: int, in_first: bool) -> None:
+            if writer and in_first:
                 writer.append_data(pool.render_first())
             if callback:
-                callback({"episodes": sum(map(len, played)), "steps": steps})
+                callback({"episodes": played, "steps": steps})
 
-        return _play(agent.policy, pool, episodes, seed, deterministic, on_step)
+        def policy_of(name: str) -> Policy:
+            return saved_agent(one_policy(saved, name), model, algo).policy if "teams" in saved else agent.policy
+
+        if not is_game:
+            return _play(agent.policy, pool, episodes, seed, deterministic, on_step)
+        lineup = _lineup(pool.traits, team_settings(type(agent), saved["settings"]), players or {}, against is not None)
+        referee = Referee(pool, lineup, policy_of, deterministic, on_step)
+        return referee.scores(episodes, seed) if against is None else referee.match(against, episodes, seed)
 
 
 def _video_writer(path: Path, fps: float) -> Any:
@@ -171,58 +181,58 @@ def _play(
     episodes: int,
     seed: int,
     deterministic: bool,
-    on_step: Callable[[list[list[Episode]], int], object] = lambda played, steps: None,
+    on_step: OnStep = lambda episodes, steps, first: None,
 ) -> Row:
-    """Each env plays a fixed quota, since taking the first episodes to end would favour short ones.
-
-    A game is played to its end, so that every agent counts. Before each step, `on_step` gets each env's episodes so
-    far, and the steps that they have all taken.
-    """
+    """Each env plays a fixed quota, since taking the first episodes to end would favour short ones."""
 
     def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         outputs, state = policy.predict(obs, state)
         return policy.distribution.mode(outputs) if deterministic else policy.distribution.sample(outputs)[0], state, {}
 
-    agents = pool.traits.agents
-    envs = pool.size // agents
-    quotas = [agents * len(range(env, math.ceil(episodes / agents), envs)) for env in range(envs)]
+    quotas = [len(range(env, episodes, pool.size)) for env in range(pool.size)]
     played: list[list[Episode]] = [[] for _ in quotas]
-    playing = {env for env in range(envs) if quotas[env]}
+    playing = {env for env, quota in enumerate(quotas) if quota}
     torch.default_generator.manual_seed(seed)
     actor = Actor(act, policy, Collector(pool, 1, 1.0), CPU)
     actor.collector.resume(seed)
     steps = 0
     while playing:
-        on_step(played, steps)
+        on_step(sum(map(len, played)), steps, not played[0])
         steps += pool.size
         actor.step(0)
         overdue = steps > pool.size * (pool.options.max_episode_steps or MAX_EPISODE_STEPS)
-        at_an_end = set()
         for episode in actor.finish().episodes:
-            env = int(episode["env"]) // agents
+            env = int(episode["env"])
             if env in playing:
                 played[env].append(episode)
-                if agents == 1 or episode.get("game_over") or overdue:
-                    at_an_end.add(env)
             elif overdue and pool.can_be_absent and (idle := [other for other in playing if not played[other]]):
                 quotas[env] = len(played[env]) + sum(quotas[other] for other in idle)  # They may never join.
                 playing = playing - set(idle) | {env}
-        playing -= {env for env in at_an_end if len(played[env]) >= quotas[env]}
-    kept = [episode for done in played for episode in done]
-    returns = [episode["return"] for episode in kept]
-    spread = {"std_return": float(np.std(returns)), "returns": returns}
-    return {"episodes": len(kept), **episode_means(kept), **spread, "cut": sum(each.get("cut") == 1 for each in kept)}
+        playing = {env for env in playing if len(played[env]) < quotas[env]}
+    return episode_scores([episode for done in played for episode in done])
 
 
-def _keep_evaluating(setup: Setup, policy: Policy, store: Store, worker: Worker) -> None:
+def _lineup(traits: Traits, stored: Settings, players: Mapping[str, PlayerLike], is_match: bool) -> Lineup:
+    """In a match, the run takes the sides that its fixed players had too, if it can."""
+    if is_match and (lineup := lineup_for(traits, stored["teams"], players)).sides():
+        return lineup
+    return lineup_for(traits, stored["teams"], remembered_players(stored["players"], dict(players)))
+
+
+def _keep_evaluating(setup: Setup, policies: Any, store: Store, worker: Worker) -> None:
     os.nice(10)
     run = setup.run
     count = min(run.eval_episodes, MOST_ENVS, _envs_to_a_process(run, setup.algorithm.hogwild, setup.learners))
     version = 0
     with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
         while True:
-            version = pull(store, policy, newer_than=version)
-            scores = _play(policy, pool, run.eval_episodes, run.seed, deterministic=True)
+            version = pull(store, policies, newer_than=version)
+            if pool.traits.names:
+                lineup = setup.lineup or lineup_for(pool.traits, (), {})
+                own = dict(zip(map(lineup.first_of, lineup.learning), policies, strict=True))
+                scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
+            else:
+                scores = _play(policies[0], pool, run.eval_episodes, run.seed, deterministic=True)
             worker.send({"eval_return": scores["mean_return"]})
             time.sleep(run.log_seconds)
 
@@ -230,15 +240,17 @@ def _keep_evaluating(setup: Setup, policy: Policy, store: Store, worker: Worker)
 class BackgroundEvaluator:
     """A process of low priority scores the newest weights. The run never waits for it."""
 
-    def __init__(self, setup: Setup, policy: Policy) -> None:
-        self.policy = policy
-        self.store = Store(state_arrays(policy))
-        self.group = Group(partial(_keep_evaluating, setup, policy, self.store), 1, seed=setup.run.seed)
+    def __init__(self, setup: Setup, policies: dict[str, Policy]) -> None:
+        self.policies = policies
+        self.modules = nn.ModuleList(policies.values())
+        self.store = Store(state_arrays(self.modules))
+        self.group = Group(partial(_keep_evaluating, setup, self.modules, self.store), 1, seed=setup.run.seed)
 
-    def exchange(self, weights: dict[str, Tensor]) -> dict[str, float | None]:
+    def exchange(self, state: AgentState) -> dict[str, float | None]:
         """Publishes the weights, and returns the newest score, if one has come."""
-        self.policy.load_state_dict(weights)
-        publish(self.store, self.policy)
+        for team, own in split(state, self.policies).items():
+            self.policies[team].load_state_dict(own["policy"])
+        publish(self.store, self.modules)
         self.group.poll()
         return self.group.inbox[0].popleft() if self.group.inbox[0] else {}
 

@@ -129,12 +129,14 @@ def _name_for(agents: list[int], names: Sequence[str], taken: Teams) -> str:
     return free[0]
 
 
-def lineup_for(traits: Traits, asked: Mapping[Any, Any] | Sequence[str], players: Mapping[Any, Any], pool: int = 0) -> Lineup:
+def lineup_for(
+    traits: Traits, asked: Mapping[Any, Any] | Sequence[str], players: Mapping[Any, Any], pool: int = 0
+) -> Lineup:
     """The agents that neither `asked` nor `players` names share one policy, unless the game's spaces differ."""
     names = traits.names or ("agent",)
     roles = traits.roles or (Role(traits.observation_space, traits.action_space, traits.mask),)
     teams = _by_hand(asked, names)
-    fixed = {}
+    fixed: dict[str, Any] = {}
     for word, player in players.items():
         agents = _agents_called(word, names, teams)
         if clash := [team for team in fixed if set(agents) & set(teams[team])]:

@@ -176,7 +176,9 @@ def player_for(
         player = user_code.load(player)
     if isinstance(player, str | os.PathLike):
         if not Path(os.fspath(player).partition("@")[0]).exists() and not Path(player).exists():
-            raise ValueError(f"a player is random, a run folder, a checkpoint or FILE.py:function; there is no {player}")
+            raise ValueError(
+                f"a player is random, a run folder, a checkpoint or FILE.py:function; there is no {player}"
+            )
         player = saved_agent(one_policy(read_run(player, "best"), agent), None, None).policy
     if isinstance(player, Policy):
         check_spaces(role, (player.encoder.space, player.action_space), team)

@@ -274,7 +274,9 @@ def _train(
     with ExitStack() as processes:
         evaluator = None
         if setup.run.eval_episodes and peers.rank == 0:
-            evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policies or {"": handle.policy})))
+            evaluator = processes.enter_context(
+                closing(BackgroundEvaluator(setup, handle.policies or {"": handle.policy}))
+            )
         layout = Hogwild if agent.hogwild else Lockstep if setup.learners > 1 else Trainer
         start = partial(TeamTrainer, handle._league) if handle._league else layout
         mode = start(setup, agent, recorder.restarts, processes, cleanup)

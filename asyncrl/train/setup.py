@@ -26,7 +26,16 @@ from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import decode
 from asyncrl.runs.teams import one_policy
 from asyncrl.settings.fields import Settings, fields_in, pick
-from asyncrl.settings.resolve import Facts, cleaned, fields_for, learners_in, lists_everything, resolve, team_settings, unused_settings
+from asyncrl.settings.resolve import (
+    Facts,
+    cleaned,
+    fields_for,
+    learners_in,
+    lists_everything,
+    resolve,
+    team_settings,
+    unused_settings,
+)
 from asyncrl.settings.schema import EnvConfig, RunConfig, TrainerConfig
 from asyncrl.train import user_code
 from asyncrl.train.agent import build, sight_of
@@ -232,13 +241,18 @@ def resolve_setup(
     envs = envs_for(tasks, draft, with_state)
     probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts))
     lineup = _lineup(algorithm, probe, draft, given, stored)
-    facts = facts._replace(teams=bool(lineup), spaces=lineup.spaces_of(next(iter(lineup.learning))) if lineup else probe.spaces)
+    facts = facts._replace(
+        teams=bool(lineup), spaces=lineup.spaces_of(next(iter(lineup.learning))) if lineup else probe.spaces
+    )
     settings, preset_reason, guesses, may_choose_learners = settings_for(facts)
     if pick(EnvConfig, settings) != pick(EnvConfig, draft):  # The preset has a mask or a wrapper of its own.
         envs = envs_for(tasks, settings, with_state)
         probe = envs.probe(pick(RunConfig, settings), probe.restarts)
         lineup = _lineup(algorithm, probe, settings, given, stored)
-    settings |= {"mask": probe.mask or settings["mask"], "wrappers": tuple(map(user_code.name_of, settings["wrappers"]))}
+    settings |= {
+        "mask": probe.mask or settings["mask"],
+        "wrappers": tuple(map(user_code.name_of, settings["wrappers"])),
+    }
 
     step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
     require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
@@ -254,7 +268,9 @@ def resolve_setup(
     return replace(setup, resumed=resumed and one_policy(resumed), initial=initial and one_policy(initial))
 
 
-def _lineup(algorithm: type[Algorithm], probe: Probe, settings: Settings, given: Settings, stored: Settings) -> Lineup | None:
+def _lineup(
+    algorithm: type[Algorithm], probe: Probe, settings: Settings, given: Settings, stored: Settings
+) -> Lineup | None:
     asked = team_settings(algorithm, settings if probe.traits.names else {})
     if sight_of(algorithm) == "state" and not probe.traits.names:
         raise ValueError(f"{algorithm.__name__} sees the state of a game, and this env is no PettingZoo game")

@@ -81,7 +81,9 @@ class Snapshots:
             self.rating += K_FACTOR * (score - expected_score(self.rating - rating))
 
     def is_due(self, steps: int) -> bool:
-        return not self.members or (self.games >= GAMES and self.rollouts >= ROLLOUTS and steps > self.members[-1].steps)
+        return not self.members or (
+            self.games >= GAMES and self.rollouts >= ROLLOUTS and steps > self.members[-1].steps
+        )
 
     def add(self, steps: int, states: dict[str, AgentState]) -> None:
         self.members.append(Snapshot(steps, self.rating, {team: _policy_of(state) for team, state in states.items()}))

@@ -96,7 +96,7 @@ class TeamActor(Actor):
             return batch
         assert batch.ends
         (obs, slots), (end_obs, end_slots) = self._parted(batch.obs), self._parted(batch.ends.obs)
-        return batch._replace(obs=obs, slots=slots, ends=batch.ends._replace(obs=end_obs, slots=end_slots))
+        return batch._replace(obs=obs, ends=batch.ends._replace(obs=end_obs), slots=slots, end_slots=end_slots)
 
 
 class Table:

@@ -45,6 +45,7 @@ class Game(MultiSlotBackend):
     """A slot that has moved keeps its observation until the move's outcome arrives. A finished game resets at once."""
 
     holds = False
+    state: np.ndarray | None  # The game's is read once in a step, if it is wanted.
 
     def __init__(self, env: Any, options: Options) -> None:
         super().__init__(env, options)
@@ -214,7 +215,7 @@ class Game(MultiSlotBackend):
         self.infos: dict[int, Info] = {}  # by slot: the info of the observation that it is to act on
         self.returns: dict[int, float] = {}  # by slot: all that its agent has earned in this game, if it has joined
         self.has_moved = np.zeros(self.num_slots, bool)
-        self.state: np.ndarray | None = None  # It is read once in a step, if it is wanted.
+        self.state = None
         self.start(seed, options)
         if not self.acting.any():
             raise Mismatch("its reset left no agent to move")
@@ -245,8 +246,6 @@ class Game(MultiSlotBackend):
                 raise Mismatch(f"mask={INFO_MASK} was asked for, but no agent's info had one in a whole game")
             for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
                 self.arrive(self.agents[slot], None, 0, True, False, {})
-            if self.options.max_episode_steps:
-                self.log.mark("game_over", outcome.terminated | outcome.truncated)
             if self.options.teams:
                 idle = np.array([slot for slot in self.returns if not self.has_moved[slot]], np.int64)
                 result = [(RESULT, idle, [self.returns.get(slot, np.nan) for slot in range(self.num_slots)])]

@@ -8,8 +8,7 @@ import numpy as np
 from asyncrl.core.checks import Mismatch
 
 Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
-# An episode logs "cut": 1.0 if max_episode_steps ended it, and "game_over": 1.0 if its game ended on the same step.
-FLAGS = ("cut", "game_over")
+FLAGS = ("cut",)  # An episode logs "cut": 1.0 if max_episode_steps ended it.
 
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
