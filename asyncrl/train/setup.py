@@ -176,8 +176,8 @@ class Setup:
                 text = f"each Hogwild worker has its own {name}, so a checkpoint cannot hold it for a resume"
                 warnings.warn(text, stacklevel=2)
 
-    def announce(self, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
-        """Names the preset, and warns of each unused setting in the `sources` that the user has written."""
+    def announce(self, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
+        """Names the preset and the layout, and warns of each unused setting in the `sources` that the user has written."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
         if self.lineup and (len(self.lineup.teams) > 1 or self.lineup.pool):
@@ -186,6 +186,10 @@ class Setup:
             print(f"asyncrl: {team.team} has the {team.run.preset} preset ({team.preset_reason})", file=sys.stderr)
         if self.lineup and self.algorithm.hogwild:
             print(f"asyncrl: {name} has one trainer here, and its workers only step envs", file=sys.stderr)
+        if self.learners > 1:
+            print(f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr)
+        elif self.may_choose_learners:
+            print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
             warnings.warn(f"the setting {key} has no effect here: {unused[key]}", stacklevel=2)
 
