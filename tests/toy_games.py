@@ -201,7 +201,9 @@ def kuhn_payoff(cards, history):
 def kuhn_exploitability(bets):
     """Returns the mean over both seats of what a best response wins. `bets` has the chance of a bet for each of 12."""
 
-    def value(seat, card, history, reach):  # `reach` has the chance of each card of the other player's, and of this play.
+    def value(
+        seat, card, history, reach
+    ):  # `reach` has the chance of each card of the other player's, and of this play.
         if history not in Kuhn.TURNS:
             deals = {other: (other, card) if seat else (card, other) for other in reach}
             return (-1) ** seat * sum(reach[other] * kuhn_payoff(deals[other], history) for other in reach)
@@ -226,3 +228,50 @@ class Fold(Cards):
 
     def step(self, action):
         return self._was_dead_step(action) if self.terminations[self.agent_selection] else self.pay(-3)
+
+
+class Signal(ParallelEnv):
+    """A caller sees one of three colours and says one of three words, and two runners are paid 1 for naming the colour.
+
+    A runner sees (its number, the word). The caller is paid `wage`, and the game is truncated after `length` steps.
+    The state is (the colour, the step). `masked` forbids a runner's action 3, which would be of no use anyway.
+    """
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ["caller_0", "runner_0", "runner_1"]  # noqa: RUF012
+    generator = np.random.default_rng()
+
+    def __init__(self, length=3, wage=None, masked=False):
+        self.length, self.wage, self.masked = length, wage, masked
+
+    def observation_space(self, agent):
+        seen = spaces.Box(-1, 2, (2,), np.float32)
+        seen = spaces.Dict(seen=seen, action_mask=spaces.MultiBinary(4)) if self.masked else seen
+        return spaces.Discrete(3) if agent == "caller_0" else seen
+
+    def action_space(self, agent):
+        return spaces.Discrete(3) if agent == "caller_0" else spaces.Discrete(4)
+
+    def state(self):
+        return np.array([self.colour, self.t])
+
+    def observe(self):
+        seen = {f"runner_{number}": np.float32([number, self.word]) for number in range(2)}
+        mask = np.int8([1, 1, 1, 0])
+        return {"caller_0": self.colour} | {
+            a: {"seen": x, "action_mask": mask} if self.masked else x for a, x in seen.items()
+        }
+
+    def reset(self, seed=None, options=None):
+        self.generator = self.generator if seed is None else np.random.default_rng(seed)
+        self.t, self.word, self.colour, self.agents = 0, -1, self.generator.integers(3), list(self.possible_agents)
+        return self.observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        assert all(self.action_space(agent).contains(action) for agent, action in actions.items())
+        assert not (self.masked and 3 in actions.values()), "illegal move"
+        self.t, self.word = self.t + 1, actions["caller_0"]
+        rewards = {agent: float(actions[agent] == self.colour) for agent in ("runner_0", "runner_1")}
+        rewards["caller_0"] = sum(rewards.values()) / 2 if self.wage is None else self.wage
+        names, self.agents = self.agents, self.agents * (self.t < self.length)
+        return self.observe(), rewards, dict.fromkeys(names, False), dict.fromkeys(names, not self.agents), {}

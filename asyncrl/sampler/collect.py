@@ -76,6 +76,7 @@ class Collector:
                 self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
         self.games: list[GameResult] = []  # These have ended in the present rollout, as far as `read_games` has come.
         self._read = 0
+        self._idle: list[tuple[int, dict[str, float]]] = []  # Each of these episodes belongs at its place in the others.
         self._writer: RolloutWriter | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
@@ -102,6 +103,7 @@ class Collector:
         self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
         self.games = []
         self._read = 0
+        self._idle = []
 
     def read_games(self) -> None:
         """Extends `games`. An agent that never moved gets an episode of length 0, and the game's first its total."""
@@ -112,7 +114,8 @@ class Collector:
                 self.games.append(GameResult(env, returns))
                 writer.episodes[first_episode]["game_return"] = float(np.nansum(returns))
                 for slot in np.ravel(idle).tolist():
-                    writer.episodes.append({"return": returns[slot], "length": 0, "env": env * agents + slot})
+                    episode = {"return": returns[slot], "length": 0, "env": env * agents + slot}
+                    self._idle.append((first_episode, episode))
         self._read = len(writer.payloads)
 
     def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
@@ -158,6 +161,8 @@ class Collector:
         if writer.payloads or self.info_keys:
             self._add_finals(rollout, writer)
             self._add_reports(rollout, writer)
+        for place, episode in reversed(self._idle):
+            rollout.episodes.insert(place, episode)
         return rollout
 
     def _add_finals(self, rollout: Rollout, writer: RolloutWriter) -> None:

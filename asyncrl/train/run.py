@@ -34,8 +34,8 @@ from asyncrl.train.distributed import LostRank, launch_id, peers_from_environmen
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
-from asyncrl.train.players import PlayerLike
 from asyncrl.train.lockstep import Lockstep, with_faster_layout
+from asyncrl.train.players import PlayerLike
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.teams import League, TeamTrainer

@@ -187,7 +187,9 @@ class Setup:
         if self.lineup and self.algorithm.hogwild:
             print(f"asyncrl: {name} has one trainer here, and its workers only step envs", file=sys.stderr)
         if self.learners > 1:
-            print(f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr)
+            print(
+                f"asyncrl: {self.learners} learners divide the envs and the updates ({layout_reason})", file=sys.stderr
+            )
         elif self.may_choose_learners:
             print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
         for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):

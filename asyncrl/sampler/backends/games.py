@@ -31,6 +31,7 @@ from asyncrl.sampler.backends.slots import (
 from asyncrl.sampler.layout import Layout, blank, describe
 
 INFO_MASK = "info:action_mask"
+NEEDED = np.array([True])
 Spaces: TypeAlias = tuple[gym.Space, gym.Space]  # An agent has these observations and actions.
 
 
@@ -145,7 +146,7 @@ class Game(MultiSlotBackend):
             raise Mismatch(f"its agent {agent!r} is not one of its possible_agents")
         slot = self.slots[agent]
         try:
-            paid = as_reward(reward)
+            paid = float(reward) if isinstance(reward, int | float) else as_reward(reward)
             self.owed[slot] += paid
             self.returns[slot] = self.returns.get(slot, 0.0) + paid
             if not (terminated or truncated):
@@ -184,7 +185,7 @@ class Game(MultiSlotBackend):
         elif mask and role.mask == INFO_MASK:  # In PettingZoo, an agent with no mask may take any action.
             info = {"action_mask": np.ones(mask.size, np.int8)}
         if mask:
-            needed = np.array([into is self.obs])
+            needed = NEEDED if into is self.obs else ~NEEDED
             legal = mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
             values.insert(layout.mask_index, legal[0])
         for rows, value in zip(into[role.obs], values, strict=True):
@@ -230,7 +231,7 @@ class Game(MultiSlotBackend):
         return self._batched_info()
 
     def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
-        movers = np.flatnonzero(self.acting).tolist()
+        movers = self.acting.nonzero()[0].tolist()
         self.moved |= self.acting
         self.has_moved |= self.acting
         self.acting = np.zeros(self.num_slots, bool)
@@ -241,7 +242,7 @@ class Game(MultiSlotBackend):
         self.play({self.agents[slot]: self._action(actions, slot) for slot in movers})
         if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
             self._cut()
-        if not self.acting.any():
+        if not np.count_nonzero(self.acting):
             if self.options.mask == INFO_MASK and not self.saw_info_mask:
                 raise Mismatch(f"mask={INFO_MASK} was asked for, but no agent's info had one in a whole game")
             for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
@@ -254,8 +255,11 @@ class Game(MultiSlotBackend):
         if not rollout:
             return outcome._replace(info=self._batched_info())
         self.log.add(self.outcome_infos, self.find)
+        ended = (outcome.terminated | outcome.truncated).nonzero()[0]
+        if not (len(ended) or self.info_keys):
+            return outcome
         slots = self.wanted_finals(outcome.terminated, outcome.truncated)
-        report = self.report(self.outcome_infos, np.flatnonzero(outcome.terminated | outcome.truncated))
+        report = self.report(self.outcome_infos, ended)
         logged, picked = report or (None, [])
         return outcome._replace(
             info=(logged, [*picked, *result]) if result else report,
@@ -267,8 +271,8 @@ class Game(MultiSlotBackend):
         return nest(self.readers[kind].layout.action_tree, [leaf[slot] for leaf in actions[self.roles[kind].actions]])
 
     def _clear_outcome(self) -> Step:
-        terminated, truncated, present = np.zeros((3, self.num_slots), bool)
-        self.outcome = Step(np.zeros(self.num_slots), terminated, truncated, present, None)
+        flags = np.zeros((3, self.num_slots), bool)
+        self.outcome = Step(np.zeros(self.num_slots), flags[0], flags[1], flags[2], None)
         self.outcome_infos: dict[int, Info] = {}
         return self.outcome
 
@@ -283,8 +287,9 @@ class Game(MultiSlotBackend):
             self.interrupt(self.agents[slot])
 
     def _unmask_absent(self) -> None:
-        for rows in self.masks:
-            rows[~(self.acting | self.moved)] = 1
+        if self.masks and len(absent := (~(self.acting | self.moved)).nonzero()[0]):
+            for rows in self.masks:
+                rows[absent] = 1
 
     def _batched_info(self) -> Info:
         payloads: list[tuple[int, list[Info]]] = [(slot, [info]) for slot, info in self.infos.items()]
