@@ -177,7 +177,7 @@ class Setup:
                 warnings.warn(text, stacklevel=2)
 
     def announce(self, layout_reason: str, unused: dict[str, str], sources: Iterable[Collection[str]]) -> None:
-        """Names the preset and the layout, and warns of each unused setting in the `sources` that the user has written."""
+        """Names the preset and the layout, and warns of each unused setting that the user's `sources` hold."""
         name = self.run.algo.rpartition(":")[2]
         print(f"asyncrl: {name} with the {self.run.preset} preset ({self.preset_reason})", file=sys.stderr)
         if self.lineup and (len(self.lineup.teams) > 1 or self.lineup.pool):
