@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.algos import Batch, Context, Slots, setting
+from asyncrl.algos import Batch, Context, setting
+from asyncrl.learning.batch import Slots
 
 
 class CentralCritic(nn.Module):

@@ -261,7 +261,7 @@ def test_a_turn_holds_until_its_outcome_which_gets_the_rewards_since_the_move(ma
 
 def test_cutting_a_game_truncates_everyone_in_it():
     rollout = rollout_of([partial(Nim, 50, 1)], 0, 5, lambda mask, heap, _: [0, 0], max_episode_steps=2)
-    assert rollout.episodes == [{"return": 2, "length": 2, "env": env, "cut": 1, "game_over": 1} for env in (0, 1)]
+    assert rollout.episodes == [{"return": 2, "length": 2, "env": env, "cut": 1} for env in (0, 1)]
     assert rollout.truncated.tolist() == [[t == 3] * 2 for t in range(5)]
     assert (rollout.final_obs[1].tolist(), rollout.obs[1][4, 0]) == ([46, 46], 50)
 
@@ -452,10 +452,3 @@ def test_the_error_for_unequal_spaces_names_wrappers_that_exist():
     names = re.findall(r"Pad\w+", str(caught.value))
     assert len(names) == 4
     assert set(names) <= set(dir(wrappers))
-
-
-def test_under_a_step_limit_the_episodes_that_end_with_their_game_say_so():
-    episodes = rollout_of([Relay], 0, 12, lambda obs: [1] * 3, max_episode_steps=100).episodes
-    assert [(each["env"], each.get("game_over")) for each in episodes] == [(0, None), (1, 1), (2, 1)] * 2
-    episodes = rollout_of([partial(Nim, 2)], 0, 4, lambda *_: [0, 0], max_episode_steps=100).episodes
-    assert [(each.get("game_over"), each.get("cut")) for each in episodes] == [(1, None)] * 4

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import signal
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -108,7 +110,7 @@ def test_team_settings_are_named_where_they_do_nothing_and_an_algorithm_may_have
 
 @pytest.mark.parametrize("algo", ["ppo", f"{ROOT}/examples/mappo.py:MAPPO"])
 def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, capsys, algo):
-    settings = {"num_envs": 16, "hidden": 32, "lr": 0.01, "gamma": 0.9}
+    settings = {"num_envs": 16, "hidden": 32, "lr": 0.003, "gamma": 0.9}
     result = train(f"{GAMES}:Signal", 9000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
     assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in capsys.readouterr().err
     assert {"caller/entropy", "runner/entropy", "caller/mean_return"} < set(result.metrics)
@@ -177,7 +179,7 @@ def test_every_kind_of_algorithm_trains_teams_against_a_pool_and_resumes(tmp_pat
     for team, policy in first.policies.items():
         assert same_weights(policy, again.policies[team]) and not same_weights(policy, later.policies[team])
     with pytest.raises(ValueError, match="are caller, runner in the checkpoint, and cannot be caller"):
-        asyncrl.run(Signal, resume=tmp_path, players={"runner": "random"})
+        asyncrl.run(Signal, resume=tmp_path, players={"runner": "random"}, settings={"pool": 0})
 
 
 class Steering(Signal):
@@ -240,6 +242,47 @@ def test_an_agent_that_never_moves_is_scored_and_the_newest_weights_are_the_best
         assert read_run(tmp_path / name, "best")["monitor"]["steps"] == steps
     steps = train(Signal, 1200, {"lr": 0}, out=tmp_path / "friends").steps
     assert read_run(tmp_path / "friends", "best")["monitor"]["steps"] < steps
+
+
+class Endless(Relay):
+    """The agent "early" plays two steps in every four, so that some agent is always in the game."""
+
+    def step(self, actions):
+        self.t = (self.t + 1) % 4
+        self.agents = [["early", "whole"], ["early"], ["whole"], ["whole"]][self.t]
+        seen = list(dict.fromkeys([*actions, *self.agents]))
+        terminations = {agent: agent not in self.agents for agent in seen}
+        return self.observe(seen), dict.fromkeys(actions, 1), terminations, dict.fromkeys(seen, False), {}
+
+
+def test_a_game_that_is_too_long_or_never_ends_is_scored_as_far_as_it_came(tmp_path):
+    train(Relay, 1, out=tmp_path)
+    scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=1, max_episode_steps=3)
+    assert (scores["games"], scores["cut"], scores["mean_length"]) == (1, 1, 5 / 3)  # "late" has not moved yet.
+    scores = asyncrl.evaluate(tmp_path, env=Endless, episodes=1, max_episode_steps=9)
+    assert (scores["games"], scores["early/mean_return"]) == (1, 2)
+
+
+def test_a_pool_brings_the_self_play_preset_which_goes_on_top_of_the_vector_one():
+    class Bold(PPO):
+        presets: ClassVar = {"vector": {"clip": 0.3, "lam": 0.1}, "self-play": {"lam": 0.2}}
+
+    settings = [train(Nim, 1, {"pool": pool}, algo=Bold).settings for pool in (0, 2)]
+    assert [(x["preset"], x["clip"], x["lam"]) for x in settings] == [("vector", 0.3, 0.1), ("self-play", 0.3, 0.2)]
+
+
+def test_a_run_with_a_pool_carries_on_when_a_worker_is_killed():
+    def kill_once(row, run):
+        if not killed:
+            killed.append(run.call("pid")[0])
+            os.kill(killed[0], signal.SIGKILL)
+
+    class Mortal(Signal):
+        pid = staticmethod(os.getpid)
+
+    killed = []
+    result = train(partial(Mortal, wage=2), 400, {"pool": 2, "max_restarts": 1}, 2, callback=kill_once)
+    assert (result.metrics["restarts"], result.metrics["caller/mean_return"]) == (1, 6) and result.steps >= 400
 
 
 def test_a_match_takes_each_side_equally(tmp_path, capsys):

@@ -16,6 +16,7 @@ GAME = {"steps": 10_000_000, "clip_rewards": True, "life_loss": True, "fire_on_r
 NATURE = {"frame_size": 84, "convs": ((32, 8, 4), (64, 4, 2), (64, 3, 1)), "image_features": 512}
 PRESETS: Presets = {
     "vector": VECTOR,
+    "self-play": VECTOR,
     "continuous": VECTOR,
     "grid": {**IMAGE, "convs": ((16, 3, 1),), "normalize_returns": True},
     "image": IMAGE,
@@ -50,13 +51,17 @@ def preset_for(spaces: tuple[Space, Space], channels: str) -> tuple[str, str]:
 
 
 def preset_values(algorithm: type, name: str) -> Settings:
-    """Each class adds, from the base class down, its `Config`'s own defaults, its "all", and its preset `name`."""
+    """Each class adds, from the base class down, its `Config`'s own defaults, its "all", and its preset `name`.
+
+    "self-play" goes on top of "vector", so an algorithm that has no values for it loses nothing.
+    """
+    names = ("all", "vector", name) if name == "self-play" else ("all", name)
     values = dict(PRESETS.get(name, {}))
     for each in reversed(algorithm.__mro__):
         own = vars(each)
         if "Config" in own:
             declared = inspect.get_annotations(own["Config"])
             values |= {key: field.default for key, field in fields_in(own["Config"]).items() if key in declared}
-        presets = own.get("presets", {})
-        values |= {**presets.get("all", {}), **presets.get(name, {})}
+        for layer in names:
+            values |= own.get("presets", {}).get(layer, {})
     return values

@@ -193,7 +193,10 @@ def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts
         if not algorithm.hogwild and (device.startswith("cuda") or (device == "auto" and facts.gpu)):
             return "atari-large", "an Atari game, and a GPU"
         return "atari", "an Atari game, on CPUs"
-    return preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
+    preset, reason = preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
+    if preset == "vector" and facts.teams and team_settings(algorithm, chosen)["pool"]:
+        return "self-play", "a pool, no image, and discrete actions"
+    return preset, reason
 
 
 def _default_workers(algorithm: type[Configurable], num_envs: int, facts: Facts) -> int:

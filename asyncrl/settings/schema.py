@@ -6,7 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from asyncrl.settings.fields import Field, fields_in, setting
 
-Preset: TypeAlias = Literal["auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper"]
+Preset: TypeAlias = Literal[
+    "auto", "vector", "self-play", "continuous", "grid", "image", "atari", "atari-large", "paper"
+]
 RETIRED = {"target_device": Field("auto", str)}  # It is still accepted, though a target is on the trainer's device.
 
 
@@ -16,7 +18,9 @@ class RunConfig:
     model: str = setting("", "This factory, given as `FILE.py:name`, builds your own encoder.")
     preset: Preset = setting("auto", "The preset supplies the values that you do not give. `auto` goes by the spaces.")
     steps: int = setting(1_000_000, "The run ends with the rollout that brings it to this many agent actions.", 1)
-    target_return: float | None = setting(None, "The run stops once the mean return of 100 episodes reaches this.")
+    target_return: float | None = setting(
+        None, "The run stops once the mean return of 100 episodes, or the rating against a pool, reaches this."
+    )
     time_limit: float | None = setting(None, "The run stops this many seconds after its first step.", 0, above=True)
     seed: int = setting(0, "This seeds the network, the actions and the envs. It is random unless you give it.", 0)
     workers: int = setting(1, "This many processes step envs, by default one for each free core. 0 is serial.", 0, 1024)

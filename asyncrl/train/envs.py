@@ -67,11 +67,8 @@ class Envs:
 
 
 def _unused_masks(pool: Pool) -> list[str]:
-    if (
-        pool.mask
-        or any(role.mask for role in pool.traits.roles)
-        or all(leaf.kind == "Box" for leaf in pool.action_space.leaves)
-    ):
+    is_masked = pool.mask or any(role.mask for role in pool.traits.roles)
+    if is_masked or all(leaf.kind == "Box" for leaf in pool.action_space.leaves):
         return []
     paths = [leaf.path for leaf in pool.observation_space.leaves if "action_mask" in leaf.path]
     found = {"obs:" + ".".join(map(str, path[: path.index("action_mask") + 1])) for path in paths}

@@ -200,14 +200,9 @@ def _play(
         on_step(sum(map(len, played)), steps, not played[0])
         steps += pool.size
         actor.step(0)
-        overdue = steps > pool.size * (pool.options.max_episode_steps or MAX_EPISODE_STEPS)
         for episode in actor.finish().episodes:
-            env = int(episode["env"])
-            if env in playing:
+            if (env := int(episode["env"])) in playing:
                 played[env].append(episode)
-            elif overdue and pool.can_be_absent and (idle := [other for other in playing if not played[other]]):
-                quotas[env] = len(played[env]) + sum(quotas[other] for other in idle)  # They may never join.
-                playing = playing - set(idle) | {env}
         playing = {env for env in playing if len(played[env]) < quotas[env]}
     return episode_scores([episode for done in played for episode in done])
 

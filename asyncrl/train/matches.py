@@ -18,9 +18,8 @@ from asyncrl.train.lineup import Lineup, side_return
 from asyncrl.train.players import PlayerLike, player_for
 from asyncrl.train.table import Seats, Table
 
-OnStep = Callable[
-    [int, int, bool], object
-]  # It gets the episodes and steps so far, and whether the first is under way.
+# It gets the episodes and the steps so far, and whether the first episode is under way.
+OnStep = Callable[[int, int, bool], object]
 Z_95 = 1.96
 
 

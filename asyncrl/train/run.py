@@ -53,7 +53,7 @@ class Result:
         steps_per_second: This is `steps` divided by `seconds`.
         episodes: This many whole episodes ended.
         mean_return: This is the mean unclipped return of the last 100 of them, or None if there were none.
-        reached_target: This tells whether that mean is at least `target_return`.
+        reached_target: This tells whether that mean, or with a pool the rating, is at least `target_return`.
         metrics: This is the last row of metrics, which has the figures above and the algorithm's own.
         time_shares: These fractions of the time went on "env" (stepping envs, or waiting for them), "inference",
             "learning" and "waiting" (for other ranks or learners).
@@ -191,7 +191,8 @@ def run(
         workers: This many processes step the envs. With 0, everything runs in this process, and a seed repeats it.
         device: The trainer runs on "auto", "cpu", "cuda" or "cuda:N".
         seed: This seeds the network, the actions and the envs. It is random by default.
-        target_return: The run stops once the mean return of the last 100 episodes reaches this.
+        target_return: The run stops once the mean return of the last 100 episodes, or with a pool the rating, reaches
+            this.
         time_limit: The run stops this many seconds after this call's first env step.
         env_kwargs: These are passed to `gymnasium.make` or to the factory.
         settings: This may hold any key of docs/settings.md, or of the algorithm's `Config`.

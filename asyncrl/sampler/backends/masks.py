@@ -47,10 +47,8 @@ class ActionMask:
         try:
             found = self._find(obs, info, method)
             is_one_row = len(needed) == len(self.starts) == 1 and type(found) is np.ndarray
-            if (
-                is_one_row and found.shape == (self.size,) and found.dtype != object and np.count_nonzero(found)
-            ):  # Most envs' masks need no more.
-                return (found != 0).view(np.int8)[None]
+            if is_one_row and found.shape == (self.size,) and found.dtype != object and np.count_nonzero(found):
+                return (found != 0).view(np.int8)[None]  # Most envs' masks need no more.
             mask = np.concatenate([np.reshape(part, (len(needed), -1)) for part in self._parts(found)], 1) != 0
             if mask.shape[1] != self.size:
                 raise Mismatch(f"its action mask has {mask.shape[1]} entries for {self.size} actions")
