@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
@@ -26,7 +27,11 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_p
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
+<<<<<<< HEAD
 from asyncrl.runs.teams import split
+=======
+from asyncrl.runs.tracking import wandb_record
+>>>>>>> main
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
@@ -162,6 +167,7 @@ class Run:
             self._recorder.note_attribute(name, values)
 
 
+@translating_keywords
 def run(
     env: EnvLike | Sequence[EnvLike] | None = None,
     *,
@@ -218,6 +224,9 @@ def run(
         resumed = with_local_code(resumed, path) if path and resumed else None
         initial = read_run(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
+        record = wandb_record(setup.algorithm, setup.settings, path)
+        if folder and record:
+            folder.record = cleanup.enter_context(closing(record))
 
         agent = setup.build_agent(peers)
         setup, layout_reason = with_faster_layout(setup, agent)
@@ -225,7 +234,7 @@ def run(
         league = League(setup, agent) if setup.lineup else None
         unused = league.unused_settings() if league else setup.unused_settings(agent)
         if peers.rank == 0:
-            setup.announce(layout_reason, unused, [*given.maps, edits])
+            setup.announce(agent, layout_reason, unused, [*given.maps, edits])
 
         handle = Run(agent, league)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
