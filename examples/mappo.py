@@ -63,10 +63,9 @@ class MAPPO(asyncrl.Algorithm):
                 yield self.update(batch.select(index))
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        config, policy, extras = self.config, self.policy, batch.extras
-        outputs = policy.outputs(batch.features(policy), batch.obs)
-        log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, batch.actions.flatten(0, 1))
-        ratios = (log_probs.view_as(batch.rewards) - extras["log_probs"]).exp()
+        config, extras = self.config, batch.extras
+        log_probs, entropies = batch.log_prob_and_entropy(self.policy)
+        ratios = (log_probs - extras["log_probs"]).exp()
         clipped = ratios.clamp(1 - config.clip, 1 + config.clip)
         policy_loss = -batch.mean(torch.minimum(ratios * extras["advantages"], clipped * extras["advantages"]))
         value_loss = batch.mean((self.critic(batch.slots) - extras["targets"]).square())

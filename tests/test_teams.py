@@ -263,12 +263,12 @@ def test_a_game_that_is_too_long_or_never_ends_is_scored_as_far_as_it_came(tmp_p
     assert (scores["games"], scores["early/mean_return"]) == (1, 2)
 
 
-def test_a_pool_brings_the_self_play_preset_which_goes_on_top_of_the_vector_one():
+def test_a_pool_adds_its_own_values_to_the_preset():
     class Bold(PPO):
-        presets: ClassVar = {"vector": {"clip": 0.3, "lam": 0.1}, "self-play": {"lam": 0.2}}
+        presets: ClassVar = {"vector": {"clip": 0.3, "lam": 0.1}, "vector/pool": {"lam": 0.2}}
 
     settings = [train(Nim, 1, {"pool": pool}, algo=Bold).settings for pool in (0, 2)]
-    assert [(x["preset"], x["clip"], x["lam"]) for x in settings] == [("vector", 0.3, 0.1), ("self-play", 0.3, 0.2)]
+    assert [(each["clip"], each["lam"]) for each in settings] == [(0.3, 0.1), (0.3, 0.2)]
 
 
 def test_a_run_with_a_pool_carries_on_when_a_worker_is_killed():
@@ -370,6 +370,7 @@ def test_a_snapshot_plays_as_it_was_whatever_has_been_learnt_since(made):
 def test_an_algorithm_sees_each_slots_agent_game_and_state(made, workers):
     class Central(Eager):
         sees = "state"
+        needs_next_obs = True
 
         def act(self, obs, state, slots):
             return *super().act(obs, state)[:2], {"agent": slots.agent, "colour": slots.state[:, 0]}
@@ -391,6 +392,8 @@ def test_an_algorithm_sees_each_slots_agent_game_and_state(made, workers):
     assert runner.slots.state[:, 0, 1].tolist() == [0, 1, 2] * 2
     assert runner.end_slots.state[:, 1].tolist() == [0] * 8 + [3] * 16  # The truncated games' last states follow.
     assert torch.equal(runner.end_slots.agent, runner.ends.obs[0][:, 0].long() + 1)
+    assert torch.equal(runner.next_obs[0][:2], runner.obs[0][1:3]) and len(runner.next_obs) == 1
+    assert (runner.next_obs[0][..., 1] == 1).all()  # The word is -1 only after a reset.
     with pytest.raises(asyncrl.WorkerError, match=r"asks for its state\(\)"):
         train(Relay, algo=Central)
 

@@ -47,12 +47,9 @@ class Batch(NamedTuple):
         state: This is the LSTM's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
         ends: This holds the observations that `bootstrap` needs.
-<<<<<<< HEAD
+        next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
         slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
         end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
-=======
-        next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
->>>>>>> main
     """
 
     obs: Obs
@@ -64,12 +61,9 @@ class Batch(NamedTuple):
     state: State
     extras: dict[str, Tensor]
     ends: Ends | None
-<<<<<<< HEAD
+    next_obs: Obs | None = None
     slots: Slots | None = None
     end_slots: Slots | None = None
-=======
-    next_obs: Obs | None = None
->>>>>>> main
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its

@@ -14,11 +14,8 @@ from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, write_atomically
 from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.teams import selected
 from asyncrl.runs.toml import to_toml
-<<<<<<< HEAD
-from asyncrl.settings.fields import Settings
-=======
 from asyncrl.runs.tracking import WandbRecord
->>>>>>> main
+from asyncrl.settings.fields import Settings
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

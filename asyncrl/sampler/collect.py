@@ -77,9 +77,7 @@ class Collector:
                 self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
         self.games: list[GameResult] = []  # These have ended in the present rollout, as far as `read_games` has come.
         self._read = 0
-        self._idle: list[
-            tuple[int, dict[str, float]]
-        ] = []  # Each of these episodes belongs at its place in the others.
+        self._idle: list[tuple[int, dict[str, float]]] = []  # These episodes go in at these places.
         self._writer: RolloutWriter | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:

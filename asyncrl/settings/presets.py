@@ -17,7 +17,6 @@ GAME = {"steps": 10_000_000, "clip_rewards": True, "life_loss": True, "fire_on_r
 NATURE = {"frame_size": 84, "convs": ((32, 8, 4), (64, 4, 2), (64, 3, 1)), "image_features": 512}
 PRESETS: Presets = {
     "vector": VECTOR,
-    "self-play": VECTOR,
     "continuous": VECTOR,
     "grid": {**IMAGE, "convs": ((16, 3, 1),), "normalize_returns": True},
     "image": IMAGE,
@@ -51,28 +50,14 @@ def preset_for(spaces: tuple[Space, Space], channels: str) -> tuple[str, str]:
     return "vector", "no image, and discrete actions"
 
 
-<<<<<<< HEAD
-def preset_values(algorithm: type, name: str) -> Settings:
-    """Each class adds, from the base class down, its `Config`'s own defaults, its "all", and its preset `name`.
-
-    "self-play" goes on top of "vector", so an algorithm that has no values for it loses nothing.
-    """
-    names = ("all", "vector", name) if name == "self-play" else ("all", name)
-=======
 def preset_values(algorithm: type, name: str, kind: str = "") -> Settings:
     """Each class adds, from the base class down, its `Config`'s own defaults, its "all", `name` and "name/kind"."""
->>>>>>> main
     values = dict(PRESETS.get(name, {}))
     for each in reversed(algorithm.__mro__):
         own = vars(each)
         if "Config" in own:
             declared = inspect.get_annotations(own["Config"])
             values |= {key: field.default for key, field in fields_in(own["Config"]).items() if key in declared}
-<<<<<<< HEAD
-        for layer in names:
-            values |= own.get("presets", {}).get(layer, {})
-=======
         presets = own.get("presets", {})
         values |= {**presets.get("all", {}), **presets.get(name, {}), **presets.get(f"{name}/{kind}", {})}
->>>>>>> main
     return values

@@ -95,6 +95,8 @@ def resolve(
     kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
     if preset not in LIBRARIES and (everywhere | given).get("batched"):
         kind, reason = "batched", f"{reason}, from a batched env"
+    if preset not in LIBRARIES and facts.teams and team_settings(algorithm, everywhere | given)["pool"]:
+        kind, reason = "pool", f"{reason}, against a pool"
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     if "gamma" in given:
         from_preset["horizon"] = 0.0
@@ -156,7 +158,8 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     """Every preset is checked, so that a mistake in one does not wait for the env that it is meant for."""
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
-            if name != "all" and name.removesuffix("/batched") not in PRESETS and name.split("/")[0] not in LIBRARIES:
+            base, _, kind = name.partition("/")
+            if name != "all" and not (base in PRESETS and kind in ("", "batched", "pool")) and base not in LIBRARIES:
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
                 if key in ("algo", "env", "model") or (key in ("preset", *TEAM_KEYS) and name != "all"):
@@ -199,10 +202,7 @@ def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts
         if not algorithm.hogwild and (device.startswith("cuda") or (device == "auto" and facts.gpu)):
             return "atari-large", "an Atari game, and a GPU"
         return "atari", "an Atari game, on CPUs"
-    preset, reason = preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
-    if preset == "vector" and facts.teams and team_settings(algorithm, chosen)["pool"]:
-        return "self-play", "a pool, no image, and discrete actions"
-    return preset, reason
+    return preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
 
 
 def _default_workers(algorithm: type[Configurable], num_envs: int, facts: Facts) -> int:

@@ -7,11 +7,7 @@ from typing import Any, Literal, TypeAlias
 from asyncrl.settings.fields import Field, fields_in, setting
 
 Preset: TypeAlias = Literal[
-<<<<<<< HEAD
-    "auto", "vector", "self-play", "continuous", "grid", "image", "atari", "atari-large", "paper"
-=======
     "auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper", "cleanrl", "sb3"
->>>>>>> main
 ]
 RETIRED = {"target_device": Field("auto", str)}  # It is still accepted, though a target is on the trainer's device.
 

@@ -88,6 +88,7 @@ class TeamActor(Actor):
             final_obs=self._inputs(whole.final_obs, cut, slot_at[cut_columns[cut]]),
             extras=extras,
             present=whole.present.take(columns, 1),
+            next_obs=whole.next_obs and [x.take(columns, 1) for x in whole.next_obs[self.seats.role.obs]],
         )
 
     def on_device(self, rollout: Rollout) -> Batch:

@@ -118,7 +118,8 @@ class TeamTrainer(Trainer):
         self.table = self._seat(seed)
 
     def _seat(self, seed: int) -> Table:
-        lineup, collector = self.lineup, Collector(self.envs, self.run.rollout, 1.0)
+        lineup = self.lineup
+        collector = Collector(self.envs, self.run.rollout, 1.0, next_obs=self.agent.needs_next_obs)
         collector.resume(seed)
         actors: list[TeamActor] = []
         players: list[tuple[Seats, Player]] = []
