@@ -27,8 +27,8 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_p
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
-from asyncrl.runs.tracking import wandb_record
 from asyncrl.runs.teams import split
+from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
