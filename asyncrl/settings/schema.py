@@ -18,7 +18,9 @@ class RunConfig:
     model: str = setting("", "This factory, given as `FILE.py:name`, builds your own encoder.")
     preset: Preset = setting("auto", "The preset supplies the values that you do not give. `auto` goes by the spaces.")
     steps: int = setting(1_000_000, "The run ends with the rollout that brings it to this many agent actions.", 1)
-    target_return: float | None = setting(None, "The run stops once the mean return of 100 episodes reaches this.")
+    target_return: float | None = setting(
+        None, "The run stops once the mean return of 100 episodes, or the rating against a pool, reaches this."
+    )
     time_limit: float | None = setting(None, "The run stops this many seconds after its first step.", 0, above=True)
     seed: int = setting(0, "This seeds the network, the actions and the envs. It is random unless you give it.", 0)
     workers: int = setting(1, "This many processes step envs, by default one for each free core. 0 is serial.", 0, 1024)
@@ -65,6 +67,14 @@ class EnvConfig:
     mask: str = setting("", "The action mask is read from `obs:KEY`, `info:KEY` or `method:NAME`.")
     info_last: tuple[str, ...] = setting((), "Each of these `info` keys logs its last value in an episode.")
     info_sum: tuple[str, ...] = setting((), "Each of these `info` keys logs its sum over an episode.")
+    teams: Mapping[str, Any] | tuple[str, ...] = setting(
+        (), "Each of these agents or groups, as in `player_0,player_1`, has its own policy. A dict names the teams too."
+    )
+    players: Mapping[str, Any] = setting(
+        {}, "Each of these teams does not learn, and is played by `random`, a run, or `FILE.py:function` (`--player`)."
+    )
+    pool: int = setting(0, "If this is above 0, a two-sided game is also played against this many snapshots.", 0, 100)
+    pool_share: float = setting(0.25, "This share of the games is played against the pool.", 0, 1, above=True)
 
 
 @dataclass(frozen=True)
