@@ -40,10 +40,20 @@ def _random_box(leaf: Leaf, rng: np.random.Generator, rows: int) -> np.ndarray:
     return rng.integers(low, high, (rows, leaf.size), endpoint=True)
 
 
-def _random_actions(pool: Pool, rng: np.random.Generator) -> Leaves:
-    layout = pool.layout
-    draws = 1 + rng.random((pool.size, sum(layout.choices)))
-    choices = iter(np.hsplit(draws * pool.obs[layout.mask_index] if pool.mask else draws, np.cumsum(layout.choices)))
+def _masks(pool: Pool) -> dict[int, int]:
+    """Maps the first of the discrete choices that each mask covers to that mask's leaf in the ring."""
+    if pool.mask:
+        return {0: pool.layout.mask_index}
+    sizes = [0 if leaf.kind == "Box" else sum(leaf.counts()) for leaf in pool.action_space.leaves]
+    masked = [role for role in pool.traits.roles if role.mask]
+    return {sum(sizes[: role.actions.start]): role.obs.start + role.layout().mask_index for role in masked}
+
+
+def _random_actions(pool: Pool, masks: dict[int, int], rng: np.random.Generator) -> Leaves:
+    draws = 1 + rng.random((pool.size, sum(pool.layout.choices)))
+    for start, index in masks.items():
+        draws[:, start : start + pool.obs[index].shape[1]] *= pool.obs[index]
+    choices = iter(np.hsplit(draws, np.cumsum(pool.layout.choices)))
     actions = []
     for leaf in pool.action_space.leaves:
         if leaf.kind == "Box":
@@ -57,6 +67,7 @@ def _random_actions(pool: Pool, rng: np.random.Generator) -> Leaves:
 def _random_rollouts(pool: Pool, seed: int) -> Iterator[Rollout]:
     collector, rng = Collector(pool, LENGTH, 1.0, next_obs=True), np.random.default_rng(seed)
     (group,) = collector.groups
+    masks = _masks(pool)
     collector.resume(seed)
     while True:
         collector.begin()
@@ -64,7 +75,7 @@ def _random_rollouts(pool: Pool, seed: int) -> Iterator[Rollout]:
         for t in range(LENGTH):
             collector.observe(t, group)
             steps.append([x.copy() for x in group.obs])
-            collector.submit(group, _random_actions(pool, rng))
+            collector.submit(group, _random_actions(pool, masks, rng))
         yield collector.finish([np.stack(leaf) for leaf in zip(*steps, strict=True)], None, {})
 
 
@@ -205,10 +216,10 @@ class Check:
         env with a mask it would choose illegal actions."""
         env = self.env
         env.step = self._env_step
-        is_game = pool.traits.agents > 1
+        is_game = bool(pool.traits.roles)
         try:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
-                if is_game and pool.mask in ("", "obs:action_mask", "info:action_mask"):
+                if is_game and {role.mask for role in pool.traits.roles} <= {"", "obs:action_mask", "info:action_mask"}:
                     from pettingzoo.test import api_test, parallel_api_test
 
                     # The test would stop at a space that is built anew each time, which does training no harm.
