@@ -54,5 +54,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         cloned = asyncrl.run(ENV, algo=Cloning, steps=8_000, workers=0, device="cpu", seed=1, out=folder)
         print(f"The clone scores {cloned.mean_return:.1f}")
-        result = asyncrl.run(ENV, algo="ppo", steps=40_000, workers=0, seed=1, init=folder)
+        result = asyncrl.run(ENV, algo="ppo", steps=30_000, workers=0, seed=1, init=folder)
     print(f"PPO raises that to {result.mean_return:.1f}")

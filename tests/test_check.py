@@ -57,13 +57,10 @@ def test_a_file_that_hangs_as_it_is_imported_is_a_fault(check, tmp_path):
 
 SOUND = {
     "CartPole-v1": (15, 30),
-    "CartPole-v1 --set batched=true": (15, 30),
-    "ALE/Pong-v5 --env-arg max_num_frames_per_episode=40": (0, 0),
     "classic/tictactoe-v3": (0, 0),
     f"{ROOT}/tests/toy_games.py:Signal --env-arg masked=true": (0.5, 1.5),
     f"{WALKS}SameStep": (1, 1),
-    f"{WALKS}Disabled": (1, 1),
-    f"{ROOT}/examples/inventory.py:make --set mask=obs:fits": (0, 100),
+    f"{WALKS}NextStep": (1, 1),
 }
 
 

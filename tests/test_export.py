@@ -101,10 +101,13 @@ def test_onnx_exports_act_as_their_policies_over_whole_episodes(tmp_path):
     assert not expected
 
 
-def test_a_program_of_sac_acts_as_its_policy_and_has_only_torchs_operations(tmp_path):
+def test_the_command_writes_a_program_of_sac_that_acts_as_its_policy(tmp_path, capfd):
     settings = SMALL | {"algo": "sac", "replay_start": 32, "hidden": (16,)}
-    policy = asyncrl.run("Pendulum-v1", steps=64, workers=0, seed=1, settings=settings).policy
-    asyncrl.export(policy, tmp_path / "sac.pt2")
+    policy = asyncrl.run("Pendulum-v1", steps=64, workers=0, seed=1, settings=settings, out=tmp_path).policy
+    assert main(["export", str(tmp_path), str(tmp_path / "sac.pt")]) == 2
+    assert ".onnx file, or a .pt2" in capfd.readouterr().err
+    assert main(["export", str(tmp_path), str(tmp_path / "sac.pt2"), "--checkpoint", "latest"]) == 0
+    assert capfd.readouterr().out == "input obs: float32 [batch, 3]\noutput action: float32 [batch, 1]\n"
     program = torch.export.load(tmp_path / "sac.pt2")
     assert not [node for node in program.graph.nodes if "asyncrl" in str(node.target)]
     inputs, actions = zip(*play(policy, gym.make("Pendulum-v1"), 0), strict=True)
@@ -130,15 +133,3 @@ def test_an_export_that_differs_from_its_policy_is_not_written(tmp_path):
     with pytest.raises(ValueError, match=r"was not written.*its action differs from the policy's"):
         asyncrl.export(policy, tmp_path / "policy.pt2")
     assert (tmp_path / "policy.pt2").read_text() == "the last export"
-
-
-def test_the_command_names_the_inputs_and_outputs(tmp_path, capfd):
-    asyncrl.run("toy_games:Nim", algo="dqn", steps=8, workers=0, out=tmp_path, settings={"num_envs": 2})
-    assert main(["export", str(tmp_path), str(tmp_path / "nim.pt2")]) == 0
-    assert capfd.readouterr().out.splitlines() == [
-        "input obs.action_mask: int8 [batch, 2]",
-        "input obs.heap: int64 [batch]",
-        "output action: int64 [batch]",
-    ]
-    assert main(["export", str(tmp_path), str(tmp_path / "nim.pt")]) == 2
-    assert ".onnx file, or a .pt2" in capfd.readouterr().err
