@@ -25,6 +25,7 @@ _MODULES = {
     "sampler.vector": ["make_vec"],
     "train.evaluate": ["evaluate", "load"],
     "train.run": ["Result", "Run", "run"],
+    "train.saving": ["save"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

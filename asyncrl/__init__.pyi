@@ -15,6 +15,7 @@ from asyncrl.sampler.collect import collect
 from asyncrl.sampler.vector import make_vec
 from asyncrl.train.evaluate import evaluate, load
 from asyncrl.train.run import Result, Run, run
+from asyncrl.train.saving import save
 
 __version__: str
 __all__ = [
@@ -38,5 +39,6 @@ __all__ = [
     "make_atari",
     "make_vec",
     "run",
+    "save",
     "vtrace",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ class Context:
 
     Attributes:
         action_size: A raw action has this many numbers. The docs call it K.
+        spaces: These are gymnasium's spaces of one observation and of one action.
         steps: The run has taken this many env steps so far, counting all of its learners.
         total_steps: The run will end after this many env steps.
         index: This is the learner's number among the ranks, the `learners` or Hogwild's workers.
@@ -35,7 +37,9 @@ class Context:
         replay: ReplayConfig,
         placement: Placement,
         total_steps: int,
+        spaces: tuple[Any, Any],
     ) -> None:
+        self.spaces = spaces
         self.networks = networks
         self.rewards = rewards
         self.placement = placement
@@ -53,15 +57,17 @@ class Context:
         self._optimizer_config = optimizer
         self._replay_config = replay
 
-    def policy(self, head: Head = "actor-critic") -> Policy:
+    def policy(self, head: Head = "actor-critic", network: nn.Module | None = None) -> Policy:
         """Makes a network that acts.
 
         Args:
             head: "actor-critic" gives a distribution over any actions, and a value. "q" and "dueling" give the
                 Q-values of Discrete actions. For a bounded Box, "squashed" gives tanh of a Gaussian, and
                 "deterministic" gives outputs whose tanh is the action.
+            network: This module of your own replaces the built-in layers. It maps N observations to the head's
+                [N, outputs], as docs/algorithms.md describes.
         """
-        return self.networks.policy(head, self.rewards.normalizer)
+        return self.networks.policy(head, self.rewards.normalizer, network)
 
     def encoder(self) -> Encoder:
         """Makes a module from N observations to [N, encoder.size] features. It holds the user's model, if any."""

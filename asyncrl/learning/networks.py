@@ -46,10 +46,15 @@ class Networks:
                 for moments in peers.gather_tensor(part.moments(x, present)):
                     part.merge(moments)
 
-    def policy(self, head: Head, reward_normalizer: RewardNormalizer) -> Policy:
+    def policy(self, head: Head, reward_normalizer: RewardNormalizer, network: nn.Module | None) -> Policy:
         config = self.config
+        if network is not None and (config.lstm or self._model):
+            raise ValueError("this algorithm's policy is a network of its own, so it takes neither lstm nor a model")
         self._reserve(4 * config.lstm**2, "lstm")
-        parts = self.encoder(), self.action_space, reward_normalizer, self.mlp
+        encoder = (
+            self.encoder() if network is None else Encoder(self.observation_space, self.inputs, self._cnn, network)
+        )
+        parts = encoder, self.action_space, reward_normalizer, self.mlp if network is None else None
         return Policy(*parts, head=head, lstm=config.lstm, action_std=config.action_std, mask=self._mask)
 
     def encoder(self) -> Encoder:

@@ -76,12 +76,15 @@ class Encoder(nn.Module):
     def _in_training_mode(self) -> list[nn.Module]:
         return [] if self.model is None else [each for each in self.model.modules() if getattr(each, "training", False)]
 
-    def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:
-        """The `switched` modules are in their other mode for this pass only, so a mode that the user has set lasts."""
-        values = [
+    def model_inputs(self, obs: Obs) -> list[Tensor]:
+        return [
             (x.long() if isinstance(to_floats, OneHot) else to_floats(x)).reshape(-1, *leaf.shape)
             for leaf, to_floats, x in zip(self.space.leaves, self.inputs, obs, strict=False)
         ]
+
+    def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:
+        """The `switched` modules are in their other mode for this pass only, so a mode that the user has set lasts."""
+        values = self.model_inputs(obs)
         for module in switched:
             module.training = not module.training
         try:

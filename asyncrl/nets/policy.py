@@ -1,6 +1,6 @@
 """The network that acts: an encoder, an optional LSTM, and heads for the actions and the value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +24,18 @@ def mask_leaf(space: Space, source: str) -> Leaf | None:
     return next((leaf for leaf in space.leaves if f"obs:{'.'.join(map(str, leaf.path))}" == source), None)
 
 
+class Columns(nn.Module):
+    """This stands for a head when the user's own network gives all of the outputs."""
+
+    def __init__(self, start: int, count: int) -> None:
+        super().__init__()
+        self.start = start
+        self.count = count
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.narrow(1, self.start, self.count)
+
+
 class Policy(Accelerated):
     """A policy maps raw observations to actions, and includes their normaliser. `run` and `load` return one.
 
@@ -35,12 +47,14 @@ class Policy(Accelerated):
     without an LSTM. `mask` is true for legal actions; if the mask is part of the observation, it is found there.
     """
 
+    origin: Mapping[str, Any] | None = None  # A trained policy has here what its checkpoint says besides the weights.
+
     def __init__(
         self,
         encoder: Encoder,
         action_space: Space,
         reward_normalizer: RewardNormalizer,
-        mlp: Callable[[int, int, float], nn.Module],
+        mlp: Callable[[int, int, float], nn.Module] | None,
         *,
         head: Head,
         lstm: int,
@@ -56,8 +70,14 @@ class Policy(Accelerated):
         self.encoder = encoder
         self.lstm = nn.LSTMCell(encoder.size, lstm) if lstm else None
         self.distribution = distribution_for(action_space, head, action_std)
-        self.actor = mlp(encoder.size + lstm, self.distribution.size, 0.01)
-        self.critic = mlp(encoder.size + lstm, 1, 1.0) if head in ("actor-critic", "dueling") else None
+        size, has_value = self.distribution.size, head in ("actor-critic", "dueling")
+        if mlp is None and encoder.size != size + has_value:
+            wanted = f"{size} outputs and then a value" if has_value else f"{size} outputs"
+            raise ValueError(f"the network gives {encoder.size} columns, and the {head} head needs {wanted}")
+        self.actor = mlp(encoder.size + lstm, size, 0.01) if mlp else Columns(0, size)
+        self.critic: nn.Module | None = None
+        if has_value:
+            self.critic = mlp(encoder.size + lstm, 1, 1.0) if mlp else Columns(size, 1)
         self.decoder = ActionDecoder(action_space)
         self.reward_normalizer = reward_normalizer
         self._kernel = Kernel(plan_inference)
@@ -118,6 +138,15 @@ class Policy(Accelerated):
     def named(self, obs: Obs) -> Any:
         """Nests the list `obs` as the observation space is nested, so that a Dict's parts have their names."""
         return self.encoder.space.nest(obs)
+
+    def inputs(self, obs: Obs) -> Any:
+        """Returns `obs` as your own network or model gets it: nested like `named`, and with each Box normalised."""
+        return self.encoder.space.nest(self.encoder.model_inputs(obs))
+
+    @property
+    def network(self) -> Any:
+        """This is the module of your own that the policy was made with, or None."""
+        return self.encoder.model
 
     # For everyone.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.core.spaces import Space
 from asyncrl.runs.metrics import Progress
 from asyncrl.runs.migrations import from_format_1
-from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain
+from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain, space_to_plain
 from asyncrl.settings.fields import Settings
 
 FORMAT = 2
@@ -30,6 +30,10 @@ class Header(NamedTuple):
     head: str
     launch: str
     more: Mapping[str, Any] = {}  # A run with teams has these further keys.
+
+    def entries(self) -> dict[str, Any]:
+        spaces = space_to_plain(self.spaces[0]), space_to_plain(self.spaces[1])
+        return {key: value for key, value in self._asdict().items() if key != "more"} | {"spaces": spaces, **self.more}
 
 
 class Team(TypedDict):

@@ -11,8 +11,8 @@ import torch
 from asyncrl.runs.advice import Advisor
 from asyncrl.runs.checkpoint import NO_BEST, AgentState, Checkpoint, Header
 from asyncrl.runs.folder import BEST, LATEST, RunFolder
-from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row
-from asyncrl.runs.plain import encode, lost_keys, space_to_plain
+from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row, finite
+from asyncrl.runs.plain import encode, lost_keys
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
 
@@ -44,7 +44,10 @@ class Recorder:
         self.attributes = dict(resumed.get("attributes", {})) if resumed else {}
         self._setter_calls: Settings = {}
         self._unsaved_best: Checkpoint | None = None
+        self._last_row: Row = {}
+        self._added: Row = {}
         self._first_steps = self.metrics.steps
+        self._kept_steps = self.metrics.steps
         self._logged_steps = self.metrics.steps
         self._logged_at = -math.inf
         self._saved_at = time.monotonic()
@@ -58,27 +61,30 @@ class Recorder:
             warnings.warn(text, stacklevel=2)
 
     def _checkpoint(self) -> Checkpoint:
-        agent, header, steps = self.state(), self.header, self.metrics.steps
+        agent, steps = self.state(), self.metrics.steps
         if spoiled := not_finite(agent) - self._always_infinite:
             raise FloatingPointError(f"{min(spoiled)} is not finite at step {steps:,}, so it was not saved")
         if strays := self._policy_names ^ set(agent["policy"]):
             raise ValueError(f"the policy has gained or lost {min(strays)} by step {steps:,}, so it was not saved")
         return Checkpoint(
-            settings=header.settings,
-            spaces=(space_to_plain(header.spaces[0]), space_to_plain(header.spaces[1])),
-            own_model=header.own_model,
-            head=header.head,
-            launch=header.launch,
+            **self.header.entries(),  # type: ignore[typeddict-item]
             agent={**agent, "tallies": {**agent["tallies"], "steps": torch.tensor(steps)}},
             monitor=self.metrics.state(),
             restarts=self.restarts.count,
             best=self._best,
             attributes=dict(self.attributes),
-            **header.more,  # type: ignore[typeddict-item]
         )
 
     def row(self) -> Row:
-        return {**self.metrics.row(), "total_steps": self.config.steps, "restarts": self.restarts.count}
+        return {**self.metrics.row(), "total_steps": self.config.steps, "restarts": self.restarts.count, **self._added}
+
+    def add_to_row(self, name: str, value: float) -> None:
+        """A callback adds a metric to the row that it has been given."""
+        if name in self._last_row and name not in self._added:
+            raise ValueError(f"the run has a metric named {name} already")
+        self._last_row[name] = self._added[name] = finite(value)
+        if self.folder:
+            self.folder.log(self._last_row, again=True)
 
     def note_attribute(self, name: str, value: object) -> None:
         """A callback has set an attribute of the envs. Unless it had that value already, the task has changed."""
@@ -119,6 +125,10 @@ class Recorder:
             row = self._log(time.monotonic() - self._logged_at >= self.config.log_seconds)
         if (row or period) and time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
             self._save()
+        steps, keep = self.metrics.steps, self.config.checkpoint_steps
+        if self.folder and keep and steps // keep > self._kept_steps // keep:
+            self.folder.save(f"step-{steps}.pt", self._checkpoint())
+            self._kept_steps = steps
         return row
 
     def _log(self, due: bool) -> Row | None:
@@ -129,7 +139,8 @@ class Recorder:
             return None
         self._logged_steps = self.metrics.steps
         self._logged_at = time.monotonic()
-        row = self.row()
+        self._added = {}
+        row = self._last_row = self.row()
         self.advisor.add(row)
         if self.folder:
             self.folder.log(row)

@@ -260,6 +260,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels", "pixel_floor"), "the observation has no image"),
         "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
+        "mlp": (("hidden", "activation"), "the policy is a network of the algorithm's own"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
         "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
     }

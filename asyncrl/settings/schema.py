@@ -33,6 +33,9 @@ class RunConfig:
     log_seconds: float = setting(0.5, "A row of metrics is logged every this many seconds.", 0)
     log_steps: int = setting(0, "If this is above 0, a row is logged at each multiple of this many steps instead.", 0)
     checkpoint_seconds: float = setting(30.0, "A checkpoint is written every this many seconds.", 0)
+    checkpoint_steps: int = setting(
+        0, "If this is above 0, a checkpoint `step-N.pt` is also kept soon after each multiple of this many steps.", 0
+    )
     tensorboard: bool = setting(False, "The metrics are also written to `tensorboard/` in the run folder.")
     wandb: bool | str = setting(False, "The metrics also go to Weights & Biases, if this is true or a project's name.")
     eval_episodes: int = setting(

@@ -67,10 +67,15 @@ def build(
         networks = Networks(pick(NetworkConfig, settings), spaces, settings.get("mask", ""), encoder)
         rewards = Rewards(pick(RewardConfig, settings), placement)
         configs = pick(OptimizerConfig, settings), pick(ReplayConfig, settings)
-        context = Context(networks, rewards, *configs, placement, run.steps)
+        context = Context(
+            networks, rewards, *configs, placement, run.steps, (to_gymnasium(spaces[0]), to_gymnasium(spaces[1]))
+        )
         agent = algorithm(pick(algorithm.Config, settings), context)
         if not isinstance(getattr(agent, "policy", None), Policy):
-            raise ValueError(f"{algorithm.__name__} must set self.policy to what context.policy() returns")
+            raise ValueError(
+                f"{algorithm.__name__} must set self.policy to what context.policy() returns. For a module of your "
+                "own, that is context.policy(head, network=module)."
+            )
         lay_out(agent, for_kernel=True)  # On any device, since a checkpoint's flat moments are in this order.
         agent.to(device.place)
         for optimizer in context.optimizers:

@@ -40,6 +40,7 @@ from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, remember
 from asyncrl.train.lineup import Lineup, lineup_for
 from asyncrl.train.matches import OnStep, Referee
 from asyncrl.train.players import PlayerLike, remembered_players, saved_agent
+from asyncrl.train.saving import checkpoint_in
 from asyncrl.train.setup import Setup
 from asyncrl.train.user_code import Model
 
@@ -69,7 +70,7 @@ def load(
 
 
 def evaluate(
-    run: PathLike,
+    run: PathLike | Policy,
     *,
     episodes: int = 20,
     seed: int = 0,
@@ -94,7 +95,7 @@ def evaluate(
     draw counts as half, and its 95% "interval".
 
     Args:
-        run: This is a run folder, or a checkpoint file.
+        run: This is a run folder, a checkpoint file, or a `Policy`.
         episodes: This many episodes are shared out in advance over up to 8 envs. In a game each agent has its own
             episode, and the number is rounded up to whole games. In a match this counts games, half on each side.
         seed: This seeds the envs, and the policy's sampling.
@@ -115,7 +116,7 @@ def evaluate(
     """
     episodes = whole("episodes", episodes)
     seed = whole("seed", seed, 0)
-    saved = read_run(run, checkpoint)
+    saved = checkpoint_in(run, checkpoint)
     agent = saved_agent(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
     config = pick(RunConfig, saved["settings"])
     if names := ", ".join(saved.get("attributes", {})):

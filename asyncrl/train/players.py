@@ -24,6 +24,7 @@ from asyncrl.sampler.collect import Leaves
 from asyncrl.train import user_code
 from asyncrl.train.agent import build, host_state_restored
 from asyncrl.train.envs import space_difference
+from asyncrl.train.saving import remember_origin
 from asyncrl.train.state import restore_policy
 from asyncrl.train.user_code import Model
 
@@ -46,6 +47,7 @@ def saved_agent(saved: Checkpoint, model: Model | str | None, algo: str | type[A
         agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, placement)
         restore_policy(agent.policy, saved["agent"])
     lay_out(agent, for_kernel=False)
+    remember_origin(agent.policy, saved)
     return agent.eval()
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,12 +22,12 @@ from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
-from asyncrl.runs.checkpoint import AgentState, Header
-from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_path, with_local_code
+from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
+from asyncrl.runs.folder import SETTINGS, PathLike, open_run, replay_path, with_local_code
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
-from asyncrl.runs.teams import split
+from asyncrl.runs.teams import selected, split
 from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
@@ -38,6 +38,7 @@ from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.lockstep import Lockstep, with_faster_layout
 from asyncrl.train.players import PlayerLike
+from asyncrl.train.saving import checkpoint_in, remember_origin
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
 from asyncrl.train.teams import League, TeamTrainer
@@ -81,24 +82,28 @@ class Result:
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False)
 
 
-def _plain_copy(policy: Policy) -> Policy:
+def _plain_copy(policy: Policy, origin: Mapping[str, Any]) -> Policy:
     policy = copy_of(policy).eval()
     use_kernel(policy, False)
     lay_out(policy, for_kernel=False)
+    remember_origin(policy, origin)
     return policy
 
 
 class Run:
-    """A callback that takes two arguments gets this as its second, to reach the policy and the envs.
+    """A callback that takes two arguments gets this as its second, to reach the policy, the envs and the settings.
 
     The envs are closed by the time of the last row. From then on `call` returns nothing, and `set_attr` does nothing.
     """
 
-    def __init__(self, agent: Algorithm, league: League | None = None) -> None:
-        self._policy = _plain_copy(agent.policy)
-        self._policies = {team: _plain_copy(each.policy) for team, each in league.agents.items()} if league else {}
-        self._league = league
+    def __init__(self, agent: Algorithm, league: League | None, header: Header) -> None:
         self._last_state = league.state() if league else snapshot(agent)
+        saved = cast(Checkpoint, header.entries() | {"agent": self._last_state})
+        teams = league.agents.items() if league else ()
+        self._policies = {team: _plain_copy(each.policy, selected(saved, team)) for team, each in teams}
+        self._policy = next(iter(self._policies.values())) if league else _plain_copy(agent.policy, saved)
+        self._league = league
+        self._settings = header.settings
         self._mode: Trainer | Lockstep | Hogwild | None = None
         self._recorder: Recorder | None = None
 
@@ -116,11 +121,28 @@ class Run:
                 finally:
                     signals.hold()
         finally:
-            self._mode = self._recorder = None
+            self._mode = None
             self._last_state = mode.state()
 
     def _state(self) -> AgentState:
         return self._mode.state() if self._mode else self._last_state
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This is a copy of the value of every setting."""
+        return {name: each.default for name, each in BUILT_IN_FIELDS.items()} | self._settings
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to the row that the callback has been given, in the run folder and its trackers too.
+
+        Args:
+            name: The metric has this name, which none of the run's own may have.
+            value: This is a number, or a tensor or an array that holds one.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"log takes a metric's name and then its value, got {name!r:.80}")
+        if self._recorder:
+            self._recorder.add_to_row(name, float(value))
 
     @property
     def policy(self) -> Policy:
@@ -180,7 +202,7 @@ def run(
     model: Model | str | None = None,
     out: PathLike | None = None,
     resume: PathLike | bool = False,
-    init: PathLike | None = None,
+    init: PathLike | Policy | None = None,
     callback: Callable[..., object] | None = None,
     players: Mapping[str, PlayerLike] | None = None,
 ) -> Result:
@@ -203,7 +225,7 @@ def run(
             It may be named as "FILE.py:factory".
         out: The settings, metrics and checkpoints go into this folder, which must not hold another run.
         resume: The run in this folder carries on. With True, the run in `out` carries on if there is one.
-        init: A new run starts from the weights of this run folder or checkpoint.
+        init: A new run starts from the weights of this run folder, checkpoint or `Policy`.
         callback: It gets each row of metrics, and a `Run` too if it needs two arguments. Returning True stops the run.
         players: Each of these teams or agents of a game does not learn, and is played by "random", a run folder, a
             checkpoint, a `Policy`, or a function from an observation to an action, which may be "FILE.py:function".
@@ -219,7 +241,7 @@ def run(
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
         resumed = with_local_code(resumed, path) if path and resumed else None
-        initial = read_run(init, "best") if init and not resumed else None
+        initial = checkpoint_in(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
         record = wandb_record(setup.algorithm, setup.settings, path)
         if folder and record:
@@ -233,12 +255,12 @@ def run(
         if peers.rank == 0:
             setup.announce(agent, layout_reason, unused, [*given.maps, edits])
 
-        handle = Run(agent, league)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
         dropped = unused.keys() - {"horizon", "workers"}
         used = {name: value for name, value in setup.settings.items() if name not in dropped}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
         header = league.described(header) if league else header
+        handle = Run(agent, league, header)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
         replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
@@ -259,7 +281,7 @@ def run(
             reached_target=row["reached_target"],
             metrics=row,
             time_shares=recorder.metrics.time_shares(),
-            settings={name: each.default for name, each in BUILT_IN_FIELDS.items()} | used,
+            settings=handle.settings,
             policy=handle.policy,
             advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
             stop_reason=reason,
@@ -348,7 +370,7 @@ def _memory_errors() -> Iterator[None]:
         raise MemoryError(f"the network or its batch is too large. {remedy}. {str(error).splitlines()[0]}") from None
 
 
-def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: PathLike | None) -> str:
+def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: object) -> str:
     """Marks a folder as one torchrun job's own, which that job's restarts may resume unasked."""
     if not (job := launch_id()):
         return ""

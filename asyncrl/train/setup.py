@@ -22,6 +22,7 @@ from asyncrl.learning.device import CPU, Device, Placement
 from asyncrl.learning.peers import Peers
 from asyncrl.nets.distributions import Gaussian
 from asyncrl.nets.encoders import OneHot
+from asyncrl.nets.layers import MLP, Ensemble
 from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import decode
@@ -162,7 +163,9 @@ class Setup:
             "replay": context.replays,
             "optimizer": context.optimizers,
             "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves),
-            "one-hot": not self.model and any(isinstance(part, OneHot) for part in context.networks.inputs),
+            "one-hot": agent.policy.network is None
+            and any(isinstance(part, OneHot) for part in context.networks.inputs),
+            "mlp": agent.policy.network is None or any(isinstance(x, MLP | Ensemble) for x in agent.modules()),
             "cnn": agent.policy.encoder.cnns,
             "gaussian": any(isinstance(module, Gaussian) for module in agent.modules()),
         }

@@ -81,6 +81,12 @@ def snapshot(agent: Algorithm) -> AgentState:
     return state | {"tallies": state["tallies"] | packed}
 
 
+def policy_state(policy: Policy) -> AgentState:
+    weights = {name: x.to("cpu", copy=True) for name, x in tensors_of(policy).items()}
+    packed = {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(policy, "policy").items()}
+    return {"policy": weights, "optimizer": {}, "tallies": packed}
+
+
 def _restore_objects(objects: dict[str, Stateful], saved: AgentState) -> None:
     for name, each in objects.items():
         if (packed := saved["tallies"].get(PACKED + name)) is not None:
