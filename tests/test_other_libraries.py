@@ -191,3 +191,9 @@ def test_the_native_update_is_off_with_each_option_that_it_lacks(option, monkeyp
     monkeypatch.setattr(Surrogate, "update", lambda *args: calls.append(args))
     learn(algorithm("ppo", native=True, **option), rollout()[0])
     assert bool(calls) == (not option)
+
+
+def test_a_runs_last_warning_points_at_its_caller():
+    with pytest.warns(RuntimeWarning, match="no episode ended") as caught:
+        asyncrl.run("Pendulum-v1", steps=1, workers=0, settings={"rollout": 2, "epochs": 1})
+    assert [each.filename for each in caught] == [__file__]
