@@ -47,7 +47,7 @@ def speaker_listener(seed: int) -> None:
 
 
 def simple_tag(seed: int) -> None:
-    folder = train("simple_tag", "mpe2.simple_tag_v3:parallel_env", seed, 1_000_000)
+    folder = train("simple_tag", "mpe2.simple_tag_v3:parallel_env", seed, 500_000)
     for at_random, games in ((["agent"], 900), (["adversary"], 300), (["agent", "adversary"], 1200)):
         scores = asyncrl.evaluate(folder, episodes=games, players=dict.fromkeys(at_random, "random"))
         means = ", ".join(f"{team} {scores[f'{team}/mean_return']:.1f}" for team in ("adversary", "agent"))
@@ -74,7 +74,7 @@ def one_move_ahead(obs: dict[str, np.ndarray]) -> int:
 
 
 def connect_four(seed: int) -> None:
-    folder = train("connect_four", "classic/connect_four-v3", seed, 10**9, cpu_seconds=600, **POOL)
+    folder = train("connect_four", "classic/connect_four-v3", seed, 1_300_000, cpu_seconds=600, **POOL)
     saved = read_run(folder, "latest")
     names, steps = snapshots_in(saved["agent"]), saved["agent"]["pool"]["steps"]
     quarter = names[int((steps - saved["monitor"]["steps"] / 4).abs().argmin())]
@@ -90,7 +90,7 @@ def connect_four(seed: int) -> None:
 
 def kuhn(seed: int) -> None:
     folder = train("kuhn", f"{TOYS}:Kuhn", seed, 300_000, **POOL)
-    for checkpoint in ("best", "latest"):
+    for checkpoint in ("latest", "best"):
         with torch.no_grad():
             bets = asyncrl.load(folder, checkpoint=checkpoint).predict([torch.arange(12)])[0].softmax(1)[:, 1]
         print(f"  exploitability of {checkpoint}.pt: {load_object(f'{TOYS}:kuhn_exploitability')(bets.tolist()):.3f}")
