@@ -82,7 +82,8 @@ def pace(row: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
 
 def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequence[str]) -> str:
     target = settings["target_return"]
-    verdict = "" if target is None else f"; target {target:g} {'reached' if row['reached_target'] else 'not reached'}"
+    goal = "target rating" if "rating" in row else "target"
+    verdict = "" if target is None else f"; {goal} {target:g} {'reached' if row['reached_target'] else 'not reached'}"
     lines = [
         "{steps:,} steps in {seconds:,.1f} s ({steps_per_second:,.0f} steps/s), seed {seed}".format_map(row),
         f"mean return {score(row['mean_return'])} over the last {min(row['episodes'], 100)} of "

@@ -81,7 +81,7 @@ class Referee:
             moves = [sum(each["length"] for each in game.episodes) for game in played]
             by_side |= {f"{name}/mean_return": statistics.fmean(own), f"{name}/win_rate": _points(leads)}
             cut += sum(any(each.get("cut") for each in game.episodes) for game in played)
-            repeats &= len(played) >= 10 and len(set(zip(leads, moves, strict=True))) == 1
+            repeats &= len(played) >= 10 and len(set(zip(own, leads, moves, strict=True))) == 1
             returns += own
             margins += leads
             lengths += moves
