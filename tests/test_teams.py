@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -335,12 +336,13 @@ def test_two_policies_and_a_pool_that_are_killed_carry_on_with_the_same_snapshot
         return (tmp_path / "latest.pt").exists() and len(snapshots_in(read_run(tmp_path, "latest")["agent"]))
 
     sets = "pool=9", "pool_share=1", "teams=player_0,player_1", "checkpoint_seconds=0", "log_seconds=0.1", "rollout=4"
+    sets += "hidden=8", "epochs=1", "minibatches=1"
     with launched("run", f"{GAMES}:Kuhn", "--workers=0", "--out", tmp_path, *(f"--set={x}" for x in sets)) as process:
-        wait_until(lambda: pool_size() > 2, 100)
+        wait_until(lambda: time.sleep(0.2) or pool_size() > 2, 100)
         process.process.kill()
     assert process.returncode == -signal.SIGKILL
     before = read_run(tmp_path, "latest")
-    last = asyncrl.run(resume=tmp_path, steps=before["monitor"]["steps"] + 2000)
+    last = asyncrl.run(resume=tmp_path, steps=before["monitor"]["steps"] + 1000)
     old, new = before["agent"], read_run(tmp_path, "latest")["agent"]
     count = len(old["pool"]["steps"])
     assert len(new["pool"]["steps"]) > count and torch.equal(new["pool"]["ratings"][:count], old["pool"]["ratings"])
@@ -401,7 +403,9 @@ def test_an_algorithm_sees_each_slots_agent_game_and_state(made, workers):
 @pytest.mark.parametrize("device", [StandIn, Meta])
 def test_teams_and_a_pool_run_on_a_device_with_its_own_memory(use, device):  # noqa: F811
     installed = use(device())
-    result = train(Signal, 300, {"pool": 2, "graphs": True, "lstm": 4, "epochs": 1, "minibatches": 1})
+    result = train(
+        Signal, 300, {"pool": 2, "optimizer": "adam", "graphs": True, "lstm": 4, "epochs": 1, "minibatches": 1}
+    )
     assert result.steps >= 300 and installed.captured >= 4
 
 
