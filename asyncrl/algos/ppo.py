@@ -21,9 +21,12 @@ from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
 from asyncrl.learning.surrogate import Weights, plan_surrogate
 from asyncrl.nets.distributions import FLOOR_WEIGHT
+from asyncrl.nets.layers import MLP
 from asyncrl.nets.native.stack import Kernel
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
+
+EXPLORING = {"action_floor": 0.1, "zero_values": True}
 
 
 class PPO(ActorCritic):
@@ -45,6 +48,9 @@ class PPO(ActorCritic):
             "uniform policy, so that it is still tried. The floor falls to 0 over the run.",
             0,
             1,
+        )
+        zero_values: bool = setting(
+            False, "The critic starts at 0, so that the policy does not chase its noise before the first reward comes."
         )
         target_kl: float | None = setting(
             None,
@@ -68,6 +74,8 @@ class PPO(ActorCritic):
         super().__init__(config, context)
         self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
+        if config.zero_values and isinstance(self.policy.critic, MLP):
+            torch.nn.init.zeros_(self.policy.critic[-1].weight)
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
             self.policy.reward_normalizer.about_mean = True
@@ -221,7 +229,7 @@ class PPO(ActorCritic):
             "horizon": 2.0,
             "lam": 0.95,
             "entropy_weight": 0.01,
-            "action_floor": 0.05,
+            **EXPLORING,
         },
         "vector/batched": {"num_envs": 128, "rollout": 16, "epochs": 2, "minibatches": 2, "lr": 3e-3},
         "continuous": {
@@ -247,7 +255,7 @@ class PPO(ActorCritic):
             "lr": 3e-3,
             "horizon": 2.0,
             "entropy_weight": 0.03,
-            "action_floor": 0.05,
+            **EXPLORING,
         },
         "image": {"epochs": 2},
         "atari": {"epochs": 2},
