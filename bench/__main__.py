@@ -9,12 +9,12 @@ from bench import parts, sampling, training
 TARGETS = {
     "bench": [
         *(sampling.sampling, sampling.batched, sampling.stragglers, sampling.scaling),
-        *(parts.ring, parts.rmsprop, parts.replay, parts.store),
-        *(training.throughput, training.dqn, training.sac, training.batched_ppo),
+        *(parts.ring, parts.rmsprop, parts.replay, parts.store, parts.meeting),
+        *(training.throughput, training.dqn, training.sac, training.batched_ppo, training.learners),
     ],
     "bench-learn": [
         *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
-        *(training.hopper, training.lag, training.connect_four, training.ranks),
+        *(training.hopper, training.lag, training.connect_four, training.ranks, training.learning_in_parts),
     ],
     "bench-atari": [training.pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 BATCHED = "batched CartPole"  # gymnasium's numpy one
+IN_PLACE = "in-place CartPole"  # the example in C
 
 
 class Free(gym.Env):
@@ -42,6 +43,20 @@ class Sleepy(gym.Wrapper):
 
 def make(name: str) -> gym.Env:
     return {"free": Free, "sleepy": Sleepy}.get(name, lambda: gym.make(name))()
+
+
+def make_batch(name: str, num_envs: int) -> gym.vector.VectorEnv:
+    if name == BATCHED:
+        return gym.make_vec("CartPole-v1", num_envs, "vector_entry_point")
+    from examples.c_cartpole import CartPoles
+
+    return CartPoles(num_envs)
+
+
+def lava() -> gym.Env:
+    from minigrid.wrappers import ImgObsWrapper
+
+    return ImgObsWrapper(gym.make("MiniGrid-LavaGapS7-v0"))
 
 
 def random_actions(choices: int, count: int) -> Iterator[np.ndarray]:

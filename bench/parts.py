@@ -1,6 +1,7 @@
 """The core's parts, each against what one would write without it."""
 
 import multiprocessing
+import time
 from functools import partial
 
 import numpy as np
@@ -115,3 +116,31 @@ def pulls(kind: str) -> Meter:
 def store() -> None:
     trials = {"Store.pull": partial(pulls, "store"), "a pickled dict through a queue": partial(pulls, "queue")}
     Table("1M parameters from a busy writer: pulls/s", trials, 9).ratio("Store.pull", ["a pickled"], 5)
+
+
+def meeting_microseconds(size: int) -> float:
+    """Two learners add up `size` floats, as they do with each update's gradient."""
+    import torch
+
+    from asyncrl.learning.shared_peers import SharedPeers, meeting_place
+
+    def work(rank: int) -> float:
+        peers, tensor, count = SharedPeers(place, rank, 2e-3), torch.zeros(size), 10**8 // (size + 10**4)
+        peers.meet()
+        start = time.perf_counter()
+        for _ in range(count):
+            peers.sum(tensor)
+        return (time.perf_counter() - start) / count
+
+    torch.set_num_threads(1)
+    with meeting_place(2) as place:
+        other = multiprocessing.get_context("fork").Process(target=work, args=(1,))
+        other.start()
+        seconds = work(0)
+        other.join()
+    return 1e6 * seconds
+
+
+def meeting() -> None:
+    trials = {f"{size:,} floats": partial(meeting_microseconds, size) for size in (1, 40_000, 1_000_000)}
+    Table("Two learners add up a tensor: microseconds", trials, 3)

@@ -8,7 +8,7 @@ from typing import Any
 import asyncrl
 from asyncrl.core.host import cpu_count
 from bench.chart import draw
-from bench.envs import BATCHED, make, random_actions
+from bench.envs import BATCHED, IN_PLACE, make, make_batch, random_actions
 from bench.harness import Meter, Table, meter
 from bench.peers import samplers as peers
 
@@ -18,8 +18,8 @@ GYMNASIUM = ("SyncVectorEnv", "AsyncVectorEnv")
 
 def ours(name: str, count: int, **options: Any) -> Meter:
     build = partial(asyncrl.make_atari, name) if name == PONG else partial(asyncrl.make_vec, partial(make, name))
-    if name == BATCHED:
-        build = partial(asyncrl.make_vec, "CartPole-v1", batched=True)
+    if name in (BATCHED, IN_PLACE):
+        build = partial(asyncrl.make_vec, partial(make_batch, name), batched=True)
     envs = build(num_envs=count, **options)
     choices = envs.single_action_space.n
     if envs.batch_size == count:
@@ -90,14 +90,19 @@ def sampling() -> None:
 
 
 def batched() -> None:
-    trials = {
-        "asyncrl step": partial(ours, BATCHED, 4096, workers=2),
-        "asyncrl send/recv": partial(ours, BATCHED, 4096, workers=2, batch_size=2048),
-        "bare": partial(peers.bare, BATCHED, 4096, processes=2),
-    }
-    table = Table("Gymnasium's numpy CartPole, 4,096 envs on 2 workers: steps/s", trials)
-    table.ratio("asyncrl step", ["bare"])
-    table.ratio("asyncrl send/recv", ["bare"], 0.85)
+    """With two workers to a core, one of them steps while the other's results are with the parent."""
+    cores = cpu_count()
+    for name in (BATCHED, IN_PLACE):
+        count = 16_384 * cores
+        trials = {
+            "asyncrl step": partial(ours, name, count, workers=cores, copy=False),
+            "asyncrl send/recv": partial(ours, name, count, workers=2 * cores, batch_size=count // 2, copy=False),
+            "bare": partial(peers.bare, name, count),
+            "bare, with half the envs": partial(peers.bare, name, count // 2),
+        }
+        table = Table(f"{name}, {count:,} envs: steps/s", trials)
+        table.ratio("asyncrl step", ["bare"])
+        table.ratio("asyncrl send/recv", ["bare"], 0.85)
 
 
 def stragglers() -> None:

@@ -36,6 +36,8 @@ TASKS = {
     "cheetah": Task("HalfCheetah-v5", "ppo", 1_000_000, MUJOCO),
     "ant": Task("Ant-v5", "ppo", 1_000_000, MUJOCO[:1]),
     "doorkey": Task(f"{ENVS}:doorkey", "ppo", 200_000, THREE),
+    "lava": Task(f"{ENVS}:lava", "ppo", 300_000, THREE),
+    "taxi": Task("Taxi-v4", "ppo", 500_000, THREE),
     "minatar": Task(f"{ENVS}:minatar", "ppo", 5_000_000, ONE),
     "pendulum": Task("Pendulum-v1", "ppo", 1_000_000, THREE, -250),
     "lander": Task("LunarLander-v3", "ppo", 2_000_000, THREE, 200),

@@ -84,9 +84,22 @@ def batched_ppo() -> None:
         "one env at a time": partial(ours, CARTPOLE, "ppo", None, 3, settings),
     }
     Table(f"PPO on CartPole-v1 with {settings}: steps/s", trials, 3).ratio("batched", ["one env"], 4)
-    Table(
-        "The same, seconds to 475", {"batched": partial(ours, CARTPOLE, "ppo", 475, 60, f"{settings} batched=true")}, 1
-    )
+    trials = {way: partial(ours, CARTPOLE, "ppo", 475, 60, f"batched={way == 'batched'}") for way in trials}
+    Table("With no other flags: seconds to 475", trials, 5, seeded=True).ratio("batched", ["one env"], 2, sooner=True)
+
+
+def learners() -> None:
+    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", "batch_size=256 replay_start=1"), (PONG, "impala", "")
+    for env, algo, settings in jobs:
+        trials = {way: partial(ours, env, algo, None, 8, f"{settings} {way}") for way in ("learners=2", "workers=0")}
+        Table(f"{algo} on {env}: steps/s", trials, 3).ratio("learners=2", ["workers=0"], 1.7)
+
+
+def learning_in_parts() -> None:
+    """The steps to a score should not depend on the number of learners. The seconds do, if they outnumber the cores."""
+    for env, target in ((CARTPOLE, 475), ("Acrobot-v1", -100)):
+        trials = {f"{n} learners": partial(ours, env, "ppo", target, 120, f"learners={n}") for n in (1, 2, 8)}
+        Table(f"PPO on {env}: seconds to a mean of {target}", trials, 3, seeded=True)
 
 
 def hopper() -> None:

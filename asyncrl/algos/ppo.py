@@ -7,7 +7,7 @@ recursion behind GAE and V-trace.
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class PPO(ActorCritic):
         self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
         if config.zero_values and isinstance(self.policy.critic, MLP):
-            torch.nn.init.zeros_(self.policy.critic[-1].weight)
+            torch.nn.init.zeros_(cast(Tensor, self.policy.critic[-1].weight))
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
             self.policy.reward_normalizer.about_mean = True
@@ -213,6 +213,7 @@ class PPO(ActorCritic):
             "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
             "a steered learning rate (steer_kl)": self.config.steer_kl,
             "a floor under rare actions (action_floor)": self.config.action_floor,
+            "a critic that starts at 0 (zero_values)": self.config.zero_values,
             "an adaptive discount (horizon)": settings["horizon"],
             "SOAP (optimizer)": settings["optimizer"] == "soap",
             "weight decay (weight_decay)": settings["weight_decay"],
@@ -223,15 +224,8 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
-        "vector": {
-            "num_envs": 32,
-            "gamma": 0.998,
-            "horizon": 2.0,
-            "lam": 0.95,
-            "entropy_weight": 0.01,
-            **EXPLORING,
-        },
-        "vector/batched": {"num_envs": 128, "rollout": 16, "epochs": 2, "minibatches": 2, "lr": 3e-3},
+        "vector": {**EXPLORING, "num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
+        "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
         "continuous": {
             "optimizer": "soap",
             "weight_decay": 0.1,  # Without it, the weights of inputs that are only noise wander and shake the actions.

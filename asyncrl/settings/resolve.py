@@ -159,7 +159,8 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
             base, _, kind = name.partition("/")
-            if name != "all" and not (base in PRESETS and kind in ("", "batched", "pool")) and base not in LIBRARIES:
+            kinds = PRESETS if base in LIBRARIES else ("batched", "pool")
+            if name != "all" and not ((base in PRESETS or base in LIBRARIES) and kind in ("", *kinds)):
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
                 if key in ("algo", "env", "model") or (key in ("preset", *TEAM_KEYS) and name != "all"):

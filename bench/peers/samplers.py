@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 
 from asyncrl.core.host import cpu_count
-from bench.envs import BATCHED, make, random_actions
+from bench.envs import BATCHED, IN_PLACE, make, make_batch, random_actions
 from bench.harness import Meter, meter
 
 
@@ -30,7 +30,7 @@ def _bare_envs(name: str, count: int) -> Callable[[], None]:
 
 
 def _bare_batch(name: str, count: int) -> Callable[[], object]:
-    envs, actions = gym.make_vec("CartPole-v1", count, "vector_entry_point"), random_actions(2, count)
+    envs, actions = make_batch(name, count), random_actions(2, count)
     envs.reset(seed=0)
     return lambda: envs.step(next(actions))
 
@@ -58,7 +58,7 @@ def bare(name: str, count: int, together: bool = False, processes: int | None = 
     done = context.RawArray("q", cores)
 
     def work(rank: int) -> None:
-        build = _bare_emulators if "Pong" in name else _bare_batch if name == BATCHED else _bare_envs
+        build = _bare_emulators if "Pong" in name else _bare_batch if name in (BATCHED, IN_PLACE) else _bare_envs
         step = build(name, count // cores)
 
         def step_and_wait() -> None:
