@@ -3,7 +3,9 @@
 import shutil
 import warnings
 from functools import partial
+from typing import ClassVar
 
+import gymnasium as gym
 import pytest
 import torch
 from support import TOYS, as_json
@@ -156,3 +158,25 @@ def test_a_copied_project_runs_its_own_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "b")
     with pytest.warns(UserWarning, match=r"uses .*a/pole\.py, which differs from .*b/pole\.py"):
         assert asyncrl.evaluate(tmp_path / "old.pt", episodes=1)["mean_length"] == 3
+
+
+class Noisy(PPO):
+    presets: ClassVar = {"continuous": {"action_std": 0.9}}
+
+
+@pytest.mark.parametrize(
+    ("size", "algo", "settings", "std"),
+    [(1, "ppo", {}, 0.6), (16, "ppo", {}, 0.25), (16, "ppo", {"action_std": 0.7}, 0.7), (16, Noisy, {}, 0.9)],
+)
+def test_the_first_noise_is_limited_unless_it_is_given(size, algo, settings, std):
+    class Joints(Counter):
+        def __init__(self):
+            super().__init__()
+            self.action_space = gym.spaces.Box(-1, 1, (size,))
+
+        def step(self, action):
+            return super().step(0)
+
+    settings = {"lr": 1e-9, "num_envs": 1, "rollout": 8, **settings}
+    result = asyncrl.run(Joints, algo=algo, steps=8, workers=0, settings=settings)
+    assert result.metrics["action_std"] == pytest.approx(std, rel=1e-3)

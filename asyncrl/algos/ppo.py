@@ -233,6 +233,7 @@ class PPO(ActorCritic):
             "rollout": 128,
             "hidden": (128, 128),
             "action_std": 0.6,
+            "noise_limit": 1.0,  # With more noise a body of many joints falls over, and may learn to move on its back.
             "epochs": 5,
             "minibatches": 8,
             "horizon": 2.0,

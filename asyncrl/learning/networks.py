@@ -51,11 +51,13 @@ class Networks:
         if network is not None and (config.lstm or self._model):
             raise ValueError("this algorithm's policy is a network of its own, so it takes neither lstm nor a model")
         self._reserve(4 * config.lstm**2, "lstm")
+        numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
+        action_std = min(config.action_std, (config.noise_limit or math.inf) / math.sqrt(numbers or 1))
         encoder = (
             self.encoder() if network is None else Encoder(self.observation_space, self.inputs, self._cnn, network)
         )
         parts = encoder, self.action_space, reward_normalizer, self.mlp if network is None else None
-        return Policy(*parts, head=head, lstm=config.lstm, action_std=config.action_std, mask=self._mask)
+        return Policy(*parts, head=head, lstm=config.lstm, action_std=action_std, mask=self._mask)
 
     def encoder(self) -> Encoder:
         return Encoder(self.observation_space, self.inputs, self._cnn, self._model() if self._model else None)

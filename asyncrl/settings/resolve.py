@@ -100,6 +100,8 @@ def resolve(
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     if "gamma" in given:
         from_preset["horizon"] = 0.0
+    if "action_std" in given:
+        from_preset["noise_limit"] = 0.0
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
 
@@ -263,7 +265,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
         "mlp": (("hidden", "activation"), "the policy is a network of the algorithm's own"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
-        "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
+        "gaussian": (("action_std", "noise_limit"), "the policy is no Gaussian with a learnt standard deviation"),
     }
     unused = {key: f"{name} does not use it" for key in values if key not in SHARED}
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}

@@ -104,6 +104,12 @@ class NetworkConfig:
         "auto", "An image's channels are its `first` axis, its `last`, or the `shorter` one. `auto` goes by its shape."
     )
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
+    noise_limit: float = setting(
+        0.0,
+        "If this is above 0, `action_std` is lowered to at most this over the square root of the number of actions, "
+        "which limits the length of the first noise. Giving `action_std` yourself turns it off.",
+        0,
+    )
     action_std: float = setting(
         1.0, "A Gaussian policy starts with this standard deviation, where 1 is half the action's range.", 0, above=True
     )
@@ -169,7 +175,7 @@ GROUPS = RunConfig, TrainerConfig, EnvConfig, AtariConfig, NetworkConfig, Reward
 SHARED = {name: field for config in GROUPS for name, field in fields_in(config).items()}
 # The shape and the meaning of a checkpoint's weights depend on these, so a run that starts from it keeps them.
 FIXED_BY_WEIGHTS = [
-    *(key for key in fields_in(NetworkConfig) if key != "action_std"),
+    *(key for key in fields_in(NetworkConfig) if key not in ("action_std", "noise_limit")),
     "mask",
     "frame_size",
     "frame_stack",
