@@ -158,7 +158,7 @@ def test_bad_usage_is_refused_before_any_process_starts(cli, monkeypatch, flags,
 
 def test_what_cannot_be_done_here(cli):
     assert "needs Discrete actions" in cli("run", "Pendulum-v1", "--algo", "dqn")[2]
-    assert "--shm-size" in cli("run", "CartPole-v1", "--algo", "dqn", "--set", "replay_size=1e12")[2]
+    assert "Lower replay_size" in cli("run", "CartPole-v1", "--algo", "dqn", "--set", "replay_size=1e12")[2]
     assert "of memory" in cli("run", "asyncrl/Catch-v0", "--set", "num_envs=1e6", "--set", "rollout=1e5")[2]
     assert "needs Box actions" in cli("run", "CartPole-v1", "--algo", "sac")[2]
     assert "Lower hidden" in cli("run", "CartPole-v1", "--set", f"hidden={[16384] * 100}")[2]

@@ -17,6 +17,7 @@ from toy_games import Nim
 from toys import Counter, Recall
 
 import asyncrl
+from asyncrl.algos import Replay
 from asyncrl.learning import cuda
 from asyncrl.learning.cuda import packed
 from asyncrl.learning.device import Device
@@ -145,6 +146,7 @@ CASES = {
     "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),
     "dqn": ("CartPole-v1", "dqn", {**REPLAY, "priority_alpha": 0.5, "epsilon_steps": 99, "target_steps": 50}),
     "sac": ("Pendulum-v1", "sac", REPLAY),
+    "sac with an lstm": ("Pendulum-v1", "sac", {**REPLAY, "lstm": 4, "sequence": 3, **SHORT}),
     "td3": ("Pendulum-v1", TD3, {**REPLAY, "batch_size": 8}),
 }
 
@@ -195,13 +197,15 @@ def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use
 
 
 def test_priorities_are_never_read_before_they_have_arrived(use, monkeypatch):
-    seen, original = [], asyncrl.ReplayMemory.update_priorities
-    monkeypatch.setattr(
-        asyncrl.ReplayMemory, "update_priorities", lambda *args: seen.extend(args[2]) or original(*args)
-    )
+    def note(self, original=Replay._set_priorities):
+        original(self)
+        seen.extend(self._priorities.get(np.arange(200)))
+
+    seen = []
+    monkeypatch.setattr(Replay, "_set_priorities", note)
     use(StandIn())
-    train("dqn")
-    assert seen and 77 not in seen
+    train("dqn", priority_alpha=1)
+    assert len(set(seen)) > 9 and max(seen) < 76
 
 
 class Fickle(torch.nn.Linear):

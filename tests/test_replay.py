@@ -133,32 +133,3 @@ def test_threads_may_add_and_sample_at_once():
     with ReplayMemory(2000, obs=((2000,), "f4")) as memory, ThreadPoolExecutor() as threads:
         list(threads.map(use, range(3)))
         assert len(memory) == 900
-
-
-SAVED = {"capacity": 90, "obs": ((2,), int), "streams": 3, "stack": 2, "n_step": 3, "alpha": 0.7}
-
-
-def play(memory, steps):
-    batches = []
-    for t in steps:
-        memory.add([t, t + 1], t, t, [t + 1, t + 2], t % 7 == 0, False, streams=t // 10 % 3)
-        batches.append(memory.sample(8))
-        memory.update_priorities(batches[-1]["index"], batches[-1]["action"] + 1)
-    return batches, len(memory)
-
-
-@pytest.mark.parametrize("steps", [0, 12, 205])
-def test_a_restored_memory_carries_on_as_the_saved_one_does(steps):
-    with ReplayMemory(**SAVED, seed=1) as saved, ReplayMemory(**SAVED, seed=2) as restored:
-        play(saved, range(steps))
-        play(restored, range(700, 800))
-        state = saved._state()
-        expected = play(saved, range(steps, steps + 100))
-        restored._restore(state)
-        np.testing.assert_equal(play(restored, range(steps, steps + 100)), expected)
-
-
-@pytest.mark.parametrize("change", [{"capacity": 99}, {"obs": ((2,), float)}, {"gamma": 0.5}, {"action": ((), "u8")}])
-def test_a_memory_made_with_other_arguments_is_not_restored(change):
-    with pytest.raises(ValueError, match=f"saved replay memory has {next(iter(change))}"):
-        ReplayMemory(**SAVED | change)._restore(ReplayMemory(**SAVED)._state())

@@ -112,7 +112,7 @@ def test_only_a_new_run_may_change_the_optimizer():
     [
         (A3C, {"device": "cuda"}, facts(), "CPUs only"),
         (A3C, {}, facts(ranks=2), "runs as one rank"),
-        (SAC, {"lstm": 4}, facts(), "lstm needs"),
+        (type("Plain", (SAC,), {"recurrent": False}), {"lstm": 4}, facts(), "lstm needs"),
         (PPO, {"num_envs": 2}, facts(tasks=3), "too few for 3 tasks"),
     ],
 )

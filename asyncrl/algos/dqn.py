@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from asyncrl.algos.algorithm import captured
-from asyncrl.algos.value_based import ValueBased, taken
+from asyncrl.algos.value_based import ValueBased, q_values, taken
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
-from asyncrl.learning.replay import Transitions
+from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
@@ -23,8 +23,8 @@ GAME = {"epsilon_steps": 100_000, "target_steps": 8_000, "replay_size": 1_000_00
 
 
 def next_values(frozen: Tensor, online: Tensor | None) -> Tensor:
-    """Returns [N] of the target network's Q-values. Double DQN lets the `online` network choose the action."""
-    return frozen.amax(1) if online is None else taken(frozen, online.argmax(1, keepdim=True))
+    """Returns the target network's values. Double DQN lets the `online` network choose the action."""
+    return frozen.amax(-1) if online is None else taken(frozen, online.argmax(-1, keepdim=True))
 
 
 class DQN(ValueBased):
@@ -35,9 +35,9 @@ class DQN(ValueBased):
         target_steps: int = setting(2_000, "The target network is renewed every this many env steps.", 1)
         double: bool = setting(True, "The online network chooses the action that the target network values.")
         dueling: bool = setting(True, "The network has separate heads for the value and the advantages.")
+        sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
-    recurrent = False
     fixed_by_weights = ("dueling",)
 
     def __init__(self, config: Config, context: Context) -> None:
@@ -49,20 +49,32 @@ class DQN(ValueBased):
         if self.context.every(self.config.target_steps):
             self.target.update()
         yield {"epsilon": self.anneal(), "q_loss": math.nan, "q_mean": math.nan}  # These are null at first.
-        for batch in self.replay.batches():
+        for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
             yield stats
 
     @captured
-    def update(self, batch: Transitions) -> tuple[Stats, Tensor]:
+    def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
+        q, targets = self._of_sequences(batch) if isinstance(batch, Sequences) else self._of_transitions(batch)
+        loss = (batch.weights * functional.huber_loss(q, targets, reduction="none")).mean()
+        q = q.detach()
+        return self.step(loss, q.numel(), batch.mean(q)), (q - targets).abs()
+
+    def _of_transitions(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Returns the Q-values of the actions that were taken, and their targets."""
         with torch.no_grad():
             frozen = self.target.module.predict(batch.next_obs)[0]
             online = self.policy.predict(batch.next_obs)[0] if self.config.double else None
             targets = torch.addcmul(batch.rewards, batch.discounts, next_values(frozen, online))
-        q = taken(self.policy.predict(batch.obs)[0], batch.actions)
-        loss = (batch.weights * functional.huber_loss(q, targets, reduction="none")).mean()
-        return self.step(loss, len(q), q.detach().mean()), (q.detach() - targets).abs()
+        return taken(self.policy.predict(batch.obs)[0], batch.actions), targets
+
+    def _of_sequences(self, batch: Sequences) -> tuple[Tensor, Tensor]:
+        """Both networks' LSTMs start from the state that acted, as in R2D2 (Kapturowski et al. 2019)."""
+        q = q_values(self.policy, batch)
+        with torch.no_grad():
+            targets = batch.targets(next_values(q_values(self.target.module, batch), q if self.config.double else None))
+        return taken(q, batch.actions), targets
 
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "replay_ratio": 4.0, "epsilon": (0.01,)},

@@ -10,12 +10,17 @@ from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.learning.batch import Batch
+from asyncrl.learning.bins import Bins
 from asyncrl.learning.context import Context
-from asyncrl.learning.replay import Transitions
+from asyncrl.learning.replay import Sequences, Transitions
+from asyncrl.learning.soft_updates import SoftUpdates, plan_soft_updates
 from asyncrl.learning.stats import Stats
-from asyncrl.nets.encoders import Obs
+from asyncrl.nets.encoders import Encoder, Obs
+from asyncrl.nets.native.stack import Kernel, is_untouched
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
+
+SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
 
 
 def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
@@ -24,15 +29,21 @@ def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
 
 
 class Critics(nn.Module):
-    """The two Q-networks run as one batched product."""
+    """The two Q-networks run as one batched product. If the policy has an LSTM, they take its `features`."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, bins: int = 1, features: int = 0) -> None:
         super().__init__()
-        self.encoder = context.encoder()
-        self.heads = context.mlp(self.encoder.size + context.action_size, 1, copies=2)
+        if not features:
+            self.encoder = context.encoder()
+        self.bins = Bins(bins)
+        inputs = (features or self.encoder.size) + context.action_size
+        self.heads = context.mlp(inputs, bins, copies=2, gain=1.0 if bins == 1 else 0.1)
+
+    def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
+        return self.heads(torch.cat([features, actions], 1)).float()
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.heads(torch.cat([features, actions], 1)).float().squeeze(2)
+        return self.bins.mean(self.outputs(features, actions))
 
 
 class SAC(Algorithm):
@@ -43,55 +54,105 @@ class SAC(Algorithm):
         tau: float = setting(0.005, "The target critics move this fraction of the way at each update.", 0, 1)
         temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
         target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
+        policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
+        bins: int = setting(
+            1, "Above 1, and with `normalize_returns`, a critic classifies into this many bins.", 1, 1000
+        )
+        sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
-    recurrent = False
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
-        self.policy = context.policy("squashed")
-        self.critics = Critics(context)
+        self.policy = policy = context.policy("squashed")
+        bins = config.bins if context.rewards.config.normalize_returns else 1  # Their range is for scaled returns.
+        self.critics = Critics(context, bins, policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
-        self.critic_optimizer = context.optimizer(self.critics)
-        self.actor_optimizer = context.optimizer(self.policy, self.log_temperature)
+        # The actor and the critics share one memory, which only the critics' loss trains.
+        shared = (policy.encoder, policy.lstm) if policy.lstm else ()
+        self.critic_optimizer = context.optimizer(self.critics, *shared)
+        self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature)
+        self.critic_optimizer.soap_period = self.actor_optimizer.soap_period = SOAP_PERIOD
         self.replay = context.replay()
+        self._kernel = Kernel(plan_kernel)
+        self._critic_updates = 0
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # These are null at first.
-        for batch in self.replay.batches():
+        for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
             yield stats
 
     def sample(self, obs: Obs) -> tuple[Tensor, Tensor]:
-        actions, log_probs = self.policy.distribution.sample(self.policy.predict(obs)[0])
+        return self._sample_from(self.policy.predict(obs)[0])
+
+    def _sample_from(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        actions, log_probs = self.policy.distribution.sample(outputs)
         assert log_probs is not None
         return actions, log_probs
 
+    def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
+        config, log_temperature = self.config, self.log_temperature[0]
+        actors_turn = self._critic_updates % config.policy_delay == 0
+        self._critic_updates += 1
+        if isinstance(batch, Transitions) and (native := self._native_updates(batch)):
+            stats, errors, features = native.critics_step(batch, log_temperature, self.critic_optimizer)
+            self.targets.update(config.tau)
+            if actors_turn:
+                goal = config.target_entropy * self.context.action_size
+                stats |= native.actor_step(features, log_temperature, goal, self.actor_optimizer)
+            return stats, errors
+        stats, errors, features = self._update_critics(batch)
+        return stats | self._update_actor(batch, features) if actors_turn else stats, errors
+
+    @torch.no_grad()
+    def _target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
+        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp())
+
     @captured
-    def update(self, batch: Transitions) -> tuple[Stats, Tensor]:
-        log_temperature = self.log_temperature[0]
-        with torch.no_grad():
-            temperature = log_temperature.exp()
-            actions, log_probs = self.sample(batch.next_obs)
-            ahead = self.targets(self.targets.module.encoder(batch.next_obs), actions)
-            targets = torch.addcmul(batch.rewards, batch.discounts, soft_values(ahead, log_probs, temperature))
-        features = self.critics.encoder(batch.obs)
-        q = self.critics(features, batch.actions)
-        errors = q - targets
-        q_loss = (batch.weights * errors.square()).mean()
+    def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
+        if isinstance(batch, Sequences):
+            features = batch.features(self.policy)
+            with torch.no_grad():
+                targets = batch.targets(
+                    self._target_values(features, *self._sample_from(self.policy.outputs(features, batch.obs)))
+                )
+        else:
+            features = self.critics.encoder(batch.obs)
+            with torch.no_grad():
+                ahead = self._target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
+                targets = torch.addcmul(batch.rewards, batch.discounts, ahead)
+        outputs, targets = self.critics.outputs(features, batch.actions.flatten(0, -2)), targets.flatten()
+        q_loss = (batch.weights.flatten() * self.critics.bins.losses(outputs, targets)).mean()
         norm = self.critic_optimizer.step(q_loss)
         self.targets.update(self.config.tau)
+        q = self.critics.bins.mean(outputs.detach())
+        stats: Stats = {"q_loss": q_loss, "q_mean": batch.mean(q.mean(0)), "grad_norm": norm}
+        return stats, (q - targets).abs().amax(0), features.detach()
 
-        actions, log_probs = self.sample(batch.obs)
-        policy_loss = -soft_values(self.critics(features.detach(), actions), log_probs, temperature).mean()
-        entropy = -log_probs.detach().mean()
+    @captured
+    def _update_actor(self, batch: Transitions | Sequences, features: Tensor) -> Stats:
+        log_temperature = self.log_temperature[0]
+        temperature = log_temperature.detach().exp()
+        is_recurrent = isinstance(batch, Sequences)
+        actions, log_probs = (
+            self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
+        )
+        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature))
+        entropy = -batch.mean(log_probs.detach())
         excess = entropy - self.config.target_entropy * self.context.action_size
         self.actor_optimizer.step(policy_loss + log_temperature * excess)
+        return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
 
-        stats: Stats = {"q_loss": q_loss, "q_mean": q.detach().mean(), "policy_loss": policy_loss, "entropy": entropy}
-        return stats | {"temperature": temperature, "grad_norm": norm}, errors.detach().abs().amax(0)
+    def _native_updates(self, batch: Transitions) -> SoftUpdates | None:
+        """The kernel makes the same two updates sooner, unless a subclass or the user has changed a part of them."""
+        if self.policy.native and getattr(self.sample, "__func__", None) is SAMPLE:
+            for updates in self._kernel.steps_for(self):
+                if updates.suits(batch, self.log_temperature[0]):
+                    return updates
+        return None
 
     presets: ClassVar[Presets] = {
         "all": {
@@ -111,3 +172,15 @@ class SAC(Algorithm):
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {"replay_size": 100_000, "replay_ratio": 64.0},
     }
+
+
+SAMPLE = SAC.sample
+
+
+def plan_kernel(sac: SAC) -> list[SoftUpdates]:
+    critics, targets = sac.critics, sac.targets.module
+    if type(critics) is not Critics or type(targets) is not Critics:
+        return []
+    plain = all(map(is_untouched, [*critics.modules(), *sac.targets.modules()]))
+    same_features = type(critics.encoder) is Encoder and not list(critics.encoder.parameters())
+    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.bins) if plain and same_features else []

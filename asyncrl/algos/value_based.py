@@ -9,6 +9,7 @@ from torch import Tensor
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
+from asyncrl.learning.replay import Sequences
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.actions import Head
 from asyncrl.nets.distributions import EpsilonGreedy
@@ -20,7 +21,7 @@ from asyncrl.settings.presets import Presets
 EXPLORING = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
 
 
-def q_values(policy: Policy, batch: Batch) -> Tensor:
+def q_values(policy: Policy, batch: Batch | Sequences) -> Tensor:
     """Returns the [T, B, actions] Q-values."""
     return policy.outputs(batch.features(policy), batch.obs).unflatten(0, batch.rewards.shape)
 

@@ -71,6 +71,58 @@ def weigh(cnp.ndarray weights, float beta):
         weight[i] = powf(least / weight[i], beta)
 
 
+@cython.final
+cdef class Priorities:
+    """A sum tree over `rows` rows that belongs to one process. Its length is the number that can be drawn."""
+
+    cdef list arrays
+    cdef int64_t* levels[MAX_DEPTH + 1]
+    cdef int depth
+    cdef int64_t size, top
+
+    def __init__(self, int64_t rows):
+        self.arrays = [np.zeros(size, np.int64) for size in level_sizes(rows)]
+        self.depth = len(self.arrays) - 1
+        self.top = <int64_t>UNIT
+        for level, array in enumerate(self.arrays):
+            self.levels[level] = <int64_t*>at(array, 0)
+
+    def __len__(self):
+        return self.size
+
+    cdef void put(self, int64_t row, int64_t value) noexcept:
+        self.size += (value > 0) - (tree_set(self.levels, self.depth, row, value) > 0)
+        self.top = max(self.top, value)
+
+    def offer(self, rows):
+        """Gives the rows the highest priority so far."""
+        for row in rows.tolist():
+            self.put(row, self.top)
+
+    def withdraw(self, rows):
+        for row in rows.tolist():
+            self.put(row, 0)
+
+    def set(self, rows, priorities):
+        for row, priority in zip(rows.tolist(), priorities.tolist()):
+            self.put(row, <int64_t>max(1.0, min(LARGEST, UNIT * <double>priority)))
+
+    def get(self, rows):
+        return self.arrays[0][rows] / UNIT
+
+    def draw(self, uniform, float beta):
+        """Returns a row for each number from 0 up to 1, in proportion to the priorities, and its importance weight."""
+        cdef int64_t total = self.levels[self.depth][0]
+        if not total:
+            raise ValueError("the replay memory has no transition to draw")
+        cdef cnp.ndarray mass = np.minimum((uniform * total).astype(np.int64), total - 1)
+        cdef cnp.ndarray rows = np.empty_like(mass)
+        tree_find(self.levels, self.depth, <int64_t*>mass.data, <int64_t*>rows.data, len(mass))
+        weights = self.arrays[0][rows].astype(np.float32)
+        weigh(weights, beta)
+        return rows, weights
+
+
 cdef inline char* at(cnp.ndarray array, int64_t row) noexcept:
     return array.data + row * array.strides[0]
 

@@ -1,12 +1,10 @@
 """A replay memory that some processes write while others sample."""
 
-import json
 import math
 import os
 import random
 import time
 from collections.abc import Hashable, Mapping
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,8 @@ from asyncrl.core.host import alive
 from asyncrl.core.segment import Field, Shared, parse_field, require_shared_memory
 from asyncrl.core.workers import raise_failures
 
-CLAIMED, WRITER, SIZE, LAST_WRITER = 0, 3, 4, 5  # words of a stream, as in _creplay.pyx
+SIZE, LAST_WRITER = 4, 5  # words of a stream, as in _creplay.pyx
 FLOAT, BOOL, INT = np.dtype(np.float32), np.dtype(bool), np.dtype(np.int64)
-
-
-def _encode(value: object) -> np.ndarray:
-    return np.array(bytearray(json.dumps(value).encode()))
 
 
 class Packing:
@@ -36,10 +30,6 @@ class Packing:
         self.record = np.dtype([(key, dtype, shape) for key, (shape, dtype) in self.fields.items()], align=True)
         if not self.record.itemsize:
             raise ValueError(f"{name} must hold at least one value, got {spec!r}")
-
-    def __str__(self) -> str:
-        specs = {key: (shape, str(dtype)) for key, (shape, dtype) in self.fields.items()}
-        return str(specs if self.named else specs[self.name])
 
     def pack(self, value: Any, rows: tuple[int, ...]) -> np.ndarray:
         if not self.named:
@@ -200,55 +190,3 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         self._open()[0].update(names, values)
-
-    def _arguments(self) -> dict[str, object]:
-        return {
-            "capacity": self._rows,
-            "obs": str(self._obs),
-            "action": str(self._action),
-            "streams": self._streams,
-            "stack": self._stack,
-            **dict(zip(("n_step", "gamma", "alpha"), self._returns, strict=True)),
-        }
-
-    def _state(self) -> dict[str, np.ndarray]:
-        """A copy of the rows in use, their priorities and the generator. Nobody may add meanwhile."""
-        streams = self._open()[1].copy()
-        streams[:, [WRITER, LAST_WRITER]] = 0  # these pids will mean other processes
-        arrays = self._segment.arrays(self._layout())
-        return {
-            "arguments": _encode(self._arguments()),
-            "generator": _encode(self._rng.bit_generator.state),
-            "streams": streams,
-            "top_priority": arrays["top_priority"].copy(),
-            **{name: view.copy() for name, view in self._in_use(arrays, streams).items()},
-        }
-
-    def _in_use(self, arrays: dict[Hashable, np.ndarray], streams: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns [streams, rows, ...] views of the rows and priorities, up to the longest stream's length."""
-        length = self._rows // self._streams
-        used = streams[:, CLAIMED].max()
-        return {
-            "rows": arrays["rows"].reshape(self._streams, length, -1)[:, :used],
-            "priorities": arrays["level", 0][: self._rows].reshape(self._streams, length)[:, :used],
-        }
-
-    def _restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Replaces the contents with a `_state()`. Nobody may add or sample meanwhile."""
-        self._open()
-        saved = json.loads(state["arguments"].tobytes())
-        for name, ours in self._arguments().items():
-            if saved[name] != ours:
-                raise ValueError(f"the saved replay memory has {name} {saved[name]}, and this one has {ours}")
-        arrays = self._segment.arrays(self._layout())
-        streams = conform("the saved streams", state["streams"], arrays["streams"].shape, INT)
-        views = {"streams": arrays["streams"], "top_priority": arrays["top_priority"], **self._in_use(arrays, streams)}
-        values = {name: conform(f"the saved {name}", state[name], view.shape, INT) for name, view in views.items()}
-        self._rng.bit_generator.state = json.loads(state["generator"].tobytes())
-        self._rng_owner = os.getpid()
-        levels = [arrays["level", level] for level in range(len(level_sizes(self._rows)))]
-        levels[0][:] = 0
-        for name, view in views.items():
-            view[...] = values[name]
-        for children, parents in pairwise(levels):
-            parents[:] = children.reshape(len(parents), -1).sum(axis=1)

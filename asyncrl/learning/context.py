@@ -103,7 +103,7 @@ class Context:
 
     def replay(self) -> Replay:
         """Makes a replay memory, which the run fills with every rollout. It is kept on the device if it fits there."""
-        self.replays.append(Replay(self._replay_config, self.rewards, self.placement))
+        self.replays.append(Replay(self._replay_config, self.networks, self.rewards, self.placement))
         return self.replays[-1]
 
     def every(self, steps: int) -> bool:

@@ -27,7 +27,7 @@ class Networks:
     ) -> None:
         self.config = config
         self.observation_space, self.action_space = spaces
-        self._mask = mask
+        self.mask = mask
         self._model = model
         self._weights = 0
         self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
@@ -36,7 +36,7 @@ class Networks:
         config = self.config
         if "Discrete" in leaf.kind:
             return OneHot(leaf, config.scale_one_hot)
-        is_mask = leaf is mask_leaf(self.observation_space, self._mask)
+        is_mask = leaf is mask_leaf(self.observation_space, self.mask)
         adaptive = config.normalize_obs and leaf.kind == "Box" and not is_mask
         return ObsNormalizer(leaf, adaptive, config.pixel_floor if image_of(leaf, config.channels) else 0.0)
 
@@ -50,7 +50,7 @@ class Networks:
         config = self.config
         self._reserve(4 * config.lstm**2, "lstm")
         parts = self.encoder(), self.action_space, reward_normalizer, self.mlp
-        return Policy(*parts, head=head, lstm=config.lstm, action_std=config.action_std, mask=self._mask)
+        return Policy(*parts, head=head, lstm=config.lstm, action_std=config.action_std, mask=self.mask)
 
     def encoder(self) -> Encoder:
         return Encoder(self.observation_space, self.inputs, self._cnn, self._model() if self._model else None)

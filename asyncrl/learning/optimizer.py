@@ -29,6 +29,7 @@ class Optimizer:
         self._beta2 = soap.BETA2 if config.optimizer == "soap" else BETA2
         self.lr = torch.tensor(config.lr, device=placement.device.place)
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
+        self.soap_period = soap.PERIOD
         self.flatten(torch.device("cpu"))
 
     def _all_parameters(self) -> list[Tensor]:
@@ -115,7 +116,7 @@ class Optimizer:
 
     def refresh(self, updates: int) -> None:
         """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
-        if self._soap and self._soap.recompute(updates):
+        if self._soap and self._soap.recompute(updates, self.soap_period):
             self._peers.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
 
     def gather_state(self) -> None:

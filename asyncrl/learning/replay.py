@@ -1,29 +1,30 @@
-"""A replay memory whose observations and actions stay on the device, if they fit there.
-
-The core's `ReplayMemory` keeps the books: it holds only each observation's *address*, and gives n-step returns and
-priorities. An address is `(position·slots + slot)·stack + age`, where the age counts the episode's earlier frames.
-"""
+"""A run's replay memory: what goes into its timeline, and the samplers that draw from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from asyncrl.core.replay import ReplayMemory
+from asyncrl.core._creplay import MAX_ROWS, Priorities
+from asyncrl.core.checks import conform, whole
 from asyncrl.core.rollout import Rollout
-from asyncrl.core.segment import require_memory
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.device import Placement
+from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
+from asyncrl.learning.timeline import CONTINUES, NONE, TERMINATES, TRUNCATES, Steps, Timeline
 from asyncrl.nets.encoders import Obs
+from asyncrl.nets.policy import Policy, State
 from asyncrl.settings.schema import ReplayConfig
 
-SPARE_ROWS = 16  # These let a frame outlive every address of it.
-MOST_DRAWN = 1 << 20  # One draw takes no more transitions than this.
+MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
+STATE = "asyncrl/state"  # The LSTM's state before each step is recorded among the extras, under this name.
+MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
 
 
 class Transitions(NamedTuple):
@@ -45,179 +46,361 @@ class Transitions(NamedTuple):
     next_obs: Obs
     weights: Tensor
 
+    def mean(self, x: Tensor) -> Tensor:
+        """Returns the plain mean, so that one loss can serve these and `Sequences`.
+
+        Args:
+            x: This tensor has one number for each transition.
+        """
+        return x.mean()
+
+
+class Sequences(NamedTuple):
+    """These are B sampled stretches of one slot's history, each of T rows. They run on across the ends of episodes.
+
+    A row that is `present` is a step, and the row after it has its next observation. The other rows hold only such an
+    observation: the one that ends the sequence, or the true last one of a truncated episode.
+
+    Attributes:
+        obs: The list has a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
+        actions: These are the [T, B, K] raw actions.
+        rewards: Each of these [T, B] is the reward of one step.
+        discounts: These [T, B] are gamma, or 0 where an episode terminated.
+        first: These [T, B] flags mark the rows after the first at which a new episode begins.
+        present: These [T, B] flags mark the rows that are steps.
+        weights: These [T, B] are 0 where a row is no step, and otherwise its sequence's importance weight.
+        state: The LSTM had this [B, ...] state when it acted on the first row. It is None without an LSTM.
+        extras: These [T, B, ...] tensors are what `act` recorded.
+        n_step: This is the setting of that name, for `targets`.
+    """
+
+    obs: Obs
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    first: Tensor
+    present: Tensor
+    weights: Tensor
+    state: State
+    extras: dict[str, Tensor]
+    n_step: int
+
+    def features(self, policy: Policy) -> Tensor:
+        """Returns the [T·B, features] of all the rows. An LSTM is run through them in order.
+
+        Args:
+            policy: This is the algorithm's policy, or its target network.
+        """
+        return policy.features(self.obs, self.state, self.first)[0]
+
+    def targets(self, values: Tensor) -> Tensor:
+        """Returns the [T, B] n-step targets. Those near the end of a sequence or an episode sum fewer rewards.
+
+        Args:
+            values: This has the value of each row's observation.
+        """
+        targets = values = values.view(self.rewards.shape)
+        for _ in range(min(self.n_step, len(values) - 1)):
+            ahead = torch.addcmul(self.rewards, self.discounts, targets.roll(-1, 0))
+            targets = torch.where(self.present, ahead, values)
+        return targets
+
+    def mean(self, x: Tensor) -> Tensor:
+        """Returns the mean over the rows that are steps.
+
+        Args:
+            x: This tensor has one number for each row.
+        """
+        return torch.where(self.present.view(x.shape), x, 0).sum() / self.present.sum()
+
 
 class Replay:
-    """`Context.replay` makes one. The run adds each rollout, and an algorithm calls the two methods below."""
+    """`Context.replay` makes one. The run adds each rollout, and an algorithm calls the methods below.
 
-    def __init__(self, config: ReplayConfig, rewards: Rewards, placement: Placement) -> None:
+    It keeps the rewards as the envs gave them, and clips, scales and discounts them only as they are drawn.
+    """
+
+    def __init__(self, config: ReplayConfig, networks: Networks, rewards: Rewards, placement: Placement) -> None:
         self._config = config
+        self._networks = networks
         self._rewards = rewards
+        self._placement = placement
         self._device = placement.device
-        self._seed = placement.seed
-        self._slots = placement.slots
-        self._stack = placement.frame_stack
-        self._length = (
-            max(math.ceil(config.replay_size / self._slots), 2 * placement.rollout) + self._stack + SPARE_ROWS
-        )
-        self._positions = np.zeros(self._slots, np.int64)
-        self._ages = np.zeros(self._slots, np.int64)
-        self._stores: list[Tensor] = []  # The first rollout makes one for each leaf's frames, and one for the actions.
-        self._resident = True  # The stores are on the device.
-        self._saved: dict[str, Tensor] = {}  # These were restored, and wait for the stores to be made.
-        self._warm_up = float(max(config.replay_start, (config.n_step + 1) * self._slots))
+        self._rng = np.random.default_rng(placement.seed)
+        self._newest = np.full(placement.slots, NONE)  # Each slot's next step will follow this one.
+        self._waiting = np.zeros(
+            0, np.int64
+        )  # These steps are not drawn yet, since their n-step returns are not whole.
+        self._warm_up = float(max(config.replay_start, (config.n_step + 1) * placement.slots))
         self._steps = 0.0  # Each rank has collected this many.
         self._sampled = 0
         self._beta = config.priority_beta
-        self._drawn = np.zeros(0, np.int64)
-        self._errors: list[tuple[np.ndarray, Tensor]] = []
+        self._drawn = np.zeros(0, np.int64)  # The last batch began at these steps,
+        self._present = np.zeros((1, 0), bool)  # and had steps at these [T, B] places.
+        self._errors: list[tuple[np.ndarray, np.ndarray, Tensor]] = []
 
     @cached_property
-    def _memory(self) -> ReplayMemory:
-        """It is made only for training, so an agent that is evaluated takes no room for it."""
-        config = self._config
-        return ReplayMemory(
-            config.replay_size,
-            obs=((), "int64"),
-            action=((), "bool"),
-            streams=self._slots,
-            n_step=config.n_step,
-            gamma=self._rewards.gamma,
-            alpha=config.priority_alpha,
-            seed=self._seed,
-        )
+    def _timeline(self) -> Timeline:
+        """It is made when it is first needed, so an agent that is evaluated takes no room for it."""
+        config, placement = self._config, self._placement
+        length = config.replay_size + (config.n_step - 1 + placement.rollout) * placement.slots
+        if length > MAX_ROWS:
+            raise ValueError(f"the replay memory can hold {MAX_ROWS:,} transitions at most. Lower replay_size.")
+        return Timeline(length, placement.frame_stack, self._device)
+
+    @cached_property
+    def _priorities(self) -> Priorities:
+        return Priorities(self._timeline.books.length)
 
     def reserve(self) -> None:
         """Makes the books now, so that a lack of memory is reported before the first step."""
-        len(self._memory)
+        len(self._priorities)
 
-    def _allocate(self, rows: list[Tensor]) -> None:
-        count = self._length * self._slots
-        nbytes = count * sum(x[0].numel() * x.element_size() for x in rows)
-        self._resident = self._device.has_room(nbytes)
-        place = self._device.place if self._resident else torch.device("cpu")
-        if place.type == "cpu":
-            require_memory("the replay memory", nbytes, "Lower replay_size")
-        self._stores = [x.new_empty(count, *x.shape[1:], device=place) for x in rows]
-        for index, store in enumerate(self._stores):
-            saved = self._saved.pop(f"store/{index}", store[:0])
-            store[: len(saved)] = saved
-
-    def _rows(self, positions: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        return positions % self._length * self._slots + slots
-
-    def add(self, batch: Batch, rollout: Rollout, follows: bool) -> None:
+    def record(self, batch: Batch, rollout: Rollout, follows: bool) -> None:
         """`follows` says that the rollout's first observations are the ones that the last one ended with."""
         assert batch.ends
-        memory, stack, present = self._memory, self._stack, rollout.present
-        slots = np.arange(self._slots)
-        rewards = self._rewards.clipped(rollout.rewards[present])
-        start = self._positions if follows else self._positions + 1
-        moves = present * (1 + rollout.truncated)  # a true last observation takes a position of its own
-        positions = start + moves.cumsum(0) - moves
-        self._positions = positions[-1] + moves[-1]
-        rows = self._rows(positions, slots)
-        end_rows = np.concatenate(
-            [self._rows(self._positions, slots), self._rows(positions + 1, slots)[rollout.truncated]]
+        timeline, present, truncated = self._timeline, rollout.present, rollout.truncated
+        slots = len(self._newest)
+        ids = timeline.count - 1 + present.cumsum().reshape(present.shape)
+        previous = np.empty_like(ids)
+        newest = np.where((self._newest >= timeline.oldest) & follows, self._newest, NONE)
+        ended = timeline["endings"][timeline.rows(newest)] != CONTINUES
+        for t, here in enumerate(present):
+            previous[t] = newest = np.where(rollout.first[t] & ~ended, NONE, newest)  # The env was reset in between.
+            newest = np.where(here, ids[t], newest)
+            ended = np.where(here, rollout.terminated[t] | truncated[t], ended)
+        self._newest = newest
+        if not present.any():
+            return
+
+        # The observations are followed by the batch's ends: the last ones, and then those of the truncated episodes.
+        places = np.flatnonzero(present)
+        next_places = np.where(
+            truncated.flat[places], present.size + slots - 1 + truncated.cumsum()[places], places + slots
+        )
+        here, there = self._device.upload([places, next_places])
+        obs = [torch.cat([x.flatten(0, 1), ends]) for x, ends in zip(batch.obs, batch.ends.obs, strict=True)]
+        records = {"actions": batch.actions} | {f"extras/{name}": x for name, x in batch.extras.items()}
+        records = {name: x.flatten(0, 1)[here] for name, x in records.items()}
+        endings = np.where(rollout.terminated, TERMINATES, np.where(truncated, TRUNCATES, CONTINUES))
+        scalars = rollout.rewards[present], endings[present], previous[present]
+        self._append(Steps([x[here] for x in obs], [x[there] for x in obs], records, *scalars))
+
+    def add(
+        self,
+        obs: Sequence[Tensor | ArrayLike],
+        actions: Tensor | ArrayLike,
+        rewards: Tensor | ArrayLike,
+        next_obs: Sequence[Tensor | ArrayLike],
+        terminated: Tensor | ArrayLike,
+        extras: Mapping[str, Tensor | ArrayLike] | None = None,
+    ) -> None:
+        """Adds N transitions of your own, such as demonstrations. They are drawn and overwritten like the run's.
+
+        One whose `obs` is the `next_obs` of the one before it carries that episode on, in n-step returns and sequences.
+
+        Args:
+            obs: The list has an [N, ...] array for each leaf of the raw observations, and then the action mask if any.
+            actions: These are the [N, K] raw actions.
+            rewards: These [N] rewards are as an env would give them, neither clipped nor normalised.
+            next_obs: These observations follow, in the same form.
+            terminated: These [N] flags mark the transitions that end an episode with no bootstrap.
+            extras: These [N, ...] arrays stand for what `act` records. Whatever is left out is 0.
+        """
+        count, stack = np.size(_array(rewards)), self._placement.frame_stack
+        if count > self._config.replay_size:
+            raise ValueError(f"{count:,} transitions do not fit in a replay_size of {self._config.replay_size:,}")
+        leaves = self._networks.action_space.leaves
+        action_type = np.dtype(np.float32 if any(leaf.kind == "Box" for leaf in leaves) else np.int64)
+        actions = conform("actions", _array(actions), (count, sum(leaf.size for leaf in leaves)), action_type)
+        rewards = conform("rewards", _array(rewards), (count,), np.dtype(np.float32))
+        terminated = conform("terminated", _array(terminated), (count,), np.dtype(bool))
+        before, after = self._observations("obs", obs, count), self._observations("next_obs", next_obs, count)
+        records = {"actions": actions} | {f"extras/{name}": _array(x) for name, x in (extras or {}).items()}
+        if any(x.shape[:1] != (count,) for x in records.values()):
+            raise ValueError(f"each of the extras needs a row for each of the {count} transitions")
+        if not all(np.isfinite(x).all() for x in (rewards, actions, *before, *after)):
+            raise ValueError("the observations, actions and rewards of a transition must be finite")
+        if action_type.kind == "i" and ((actions < 0) | (actions >= [n for x in leaves for n in x.counts()])).any():
+            raise ValueError("discrete actions must be indices from 0, and below the number of choices")
+        if stack > 1 and (before[0][:, 1:] != after[0][:, :-1])[~terminated].any():
+            raise ValueError("next_obs must have the frames of obs, without the oldest and with one more")
+        if not count:
+            return
+
+        same = [(x[1:] == y[:-1]).all(tuple(range(1, x.ndim))) for x, y in zip(before, after, strict=True)]
+        endings = np.where(terminated, TERMINATES, np.where([*np.all(same, 0), False], CONTINUES, TRUNCATES))
+        previous = np.array([NONE, *range(self._timeline.count, self._timeline.count + count - 1)])
+        tensors = dict(zip(records, self._device.upload(list(records.values())), strict=True))
+        self._append(
+            Steps(self._device.upload(before), self._device.upload(after), tensors, rewards, endings, previous)
         )
 
-        def newest(x: Tensor, axis: int) -> Tensor:
-            return x.select(axis, -1) if stack > 1 else x
+    def _observations(self, name: str, parts: Sequence[Tensor | ArrayLike], count: int) -> list[np.ndarray]:
+        networks = self._networks
+        fields = [(leaf.shape, leaf.dtype) for leaf in networks.observation_space.leaves]
+        if networks.mask:
+            fields.append(((sum(sum(leaf.counts()) for leaf in networks.action_space.leaves),), np.dtype(np.int8)))
+        if not isinstance(parts, list | tuple) or len(parts) != len(fields):
+            raise ValueError(f"{name} must be a list of {len(fields)} arrays: one for each leaf, and then any mask")
+        pairs = enumerate(zip(parts, fields, strict=True))
+        return [conform(f"{name}[{n}]", _array(x), (count, *shape), dtype) for n, (x, (shape, dtype)) in pairs]
 
-        values = [newest(batch.obs[0], 2), *batch.obs[1:], batch.actions]
-        values = [x.flatten(0, 1) for x in values]
-        if not self._stores:
-            self._allocate(values)
-        indices = self._indices([rows[present], end_rows, np.flatnonzero(present)])
-        for store, x in zip(self._stores, values, strict=True):
-            store[indices[0]] = x.to(store.device) if batch.present is None else x.to(store.device)[indices[2]]
-        for store, x in zip(self._stores, [newest(batch.ends.obs[0], 1), *batch.ends.obs[1:]], strict=False):
-            store[indices[1]] = x.to(store.device)
+    def _append(self, steps: Steps) -> None:
+        """Lets the steps whose returns are now whole be drawn, and drops as many of the oldest."""
+        timeline, config, count = self._timeline, self._config, len(steps.rewards)
+        self._drop_before(timeline.count + count - timeline.books.length)
+        timeline.append(steps)
+        ids = np.concatenate([self._waiting, np.arange(timeline.count - count, timeline.count)])
+        ids = ids[ids >= timeline.oldest]
+        ahead, valid = timeline.look_ahead(ids, config.n_step)
+        is_open = np.isin(ahead[-1], self._newest) & (timeline["endings"][timeline.rows(ahead[-1])] == CONTINUES)
+        waits = is_open & ~valid[-1]
+        self._waiting = ids[waits]
+        self._priorities.offer(timeline.rows(ids[~waits]))
+        self._drop_before(timeline.count - len(self._waiting) - config.replay_size)
 
-        before = (positions * self._slots + slots) * stack
-        after = before + self._slots * stack
-        if stack > 1:
-            for t in range(len(present)):
-                ages = self._ages * ~rollout.first[t] * (follows or t > 0)
-                self._ages = np.minimum(ages + present[t], stack - 1)
-                before[t] += ages
-                after[t] += self._ages
-        terminated, truncated = rollout.terminated[present], rollout.truncated[present]
-        no_actions = np.zeros_like(terminated)
-        streams = np.nonzero(present)[1]
-        memory.add(before[present], no_actions, rewards, after[present], terminated, truncated, streams=streams)
-
-    def _indices(self, arrays: list[np.ndarray]) -> list[Tensor]:
-        return self._device.upload(arrays) if self._resident else list(map(torch.from_numpy, arrays))
+    def _drop_before(self, oldest: int) -> None:
+        timeline = self._timeline
+        self._priorities.withdraw(timeline.rows(np.arange(timeline.oldest, oldest)))
+        timeline.oldest = max(timeline.oldest, oldest)
 
     def count(self, steps: float, progress: float) -> None:
         self._steps += steps
         self._beta = self._config.priority_beta + (1 - self._config.priority_beta) * progress
 
-    def _frames(self, addresses: np.ndarray) -> np.ndarray:
-        """Returns [N, stack] rows, the oldest first. An episode's first frame stands in for those before it."""
-        places, ages = np.divmod(addresses[:, None], self._stack)
-        back = np.minimum(ages, np.arange(self._stack)[::-1])
-        return (places - back * self._slots) % (self._length * self._slots)
+    def _draws(self, starts: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the [batches, starts] ids and weights that are owed. A batch counts as `size` transitions."""
+        config, timeline = self._config, self._timeline
+        self._set_priorities()
+        while (owed := int(((self._steps - self._warm_up) * config.replay_ratio - self._sampled) / size)) > 0:
+            shape = min(owed, max(MOST_DRAWN // size, 1)), starts
+            rows, weights = self._priorities.draw(self._rng.random(math.prod(shape)), self._beta)
+            ids = timeline.oldest + timeline.rows(rows - timeline.oldest)
+            yield ids.reshape(shape), weights.reshape(shape)
+
+    def _each_batch(self, size: int, rows: list[np.ndarray], others: list[np.ndarray]) -> Iterator[list[Tensor]]:
+        """Uploads a draw at once, and yields each batch's part. The rest is dropped if `add` moves the timeline on."""
+        timeline, upload = self._timeline, self._device.upload
+        count = timeline.count
+        tensors = upload(rows + others) if timeline.resident else [*map(torch.from_numpy, rows), *upload(others)]
+        for parts in zip(*tensors, strict=True):
+            self._sampled += size
+            yield list(parts)
+            if timeline.count != count:
+                return
 
     def batches(self) -> Iterator[Transitions]:
         """Yields the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
-        config, size = self._config, self._config.batch_size
-        if self._errors:  # They are a rollout late, so an inference has usually waited for them already.
-            self._device.finish_downloads()
-        for index, errors in self._errors:
-            self._memory.update_priorities(index, errors.numpy())
-        self._errors.clear()
-        while (owed := int(((self._steps - self._warm_up) * config.replay_ratio - self._sampled) / size)) > 0:
-            drawn = self._memory.sample(min(owed, max(MOST_DRAWN // size, 1)) * size, beta=self._beta, timeout=0)
-            rewards, discounts, weights = self._device.upload([drawn[key] for key in ("reward", "discount", "weight")])
-            rewards = self._rewards.normalizer(rewards, config.n_step)
-            before, after = self._indices([self._frames(drawn["obs"]), self._frames(drawn["next_obs"])])
-            columns = (x.split(size) for x in (before, after, rewards, discounts, weights))
-            indices = drawn["index"].reshape(-1, size)
-            for index, rows, next_rows, reward, discount, weight in zip(indices, *columns, strict=True):
-                *obs, actions = self._gather(self._stores, rows)
-                self._drawn = index
-                self._sampled += size
-                yield Transitions(obs, actions, reward, discount, self._gather(self._stores[:-1], next_rows), weight)
+        config, timeline, gamma = self._config, self._timeline, self._rewards.gamma
+        for ids, weights in self._draws(config.batch_size, config.batch_size):
+            ahead, valid = (x.reshape(-1, *ids.shape) for x in timeline.look_ahead(ids.ravel(), config.n_step))
+            rewards = self._rewards.clipped(timeline["rewards"][timeline.rows(ahead)]) * valid
+            returns = np.einsum("k,kij->ij", gamma ** np.arange(config.n_step), rewards)
+            discounts = gamma ** valid.sum(0) * (timeline["endings"][timeline.rows(ahead[-1])] != TERMINATES)
+            rows = [timeline.rows(ids), timeline.frame_rows(ids, False), timeline.frame_rows(ahead[-1], True)]
+            others = [returns.astype(np.float32), discounts.astype(np.float32), weights]
+            for index, parts in enumerate(self._each_batch(config.batch_size, rows, others)):
+                steps, before, after, reward, discount, weight = parts
+                self._drawn = ids[index]
+                self._present = valid[:1, index]
+                obs, next_obs = timeline.observations(before), timeline.observations(after)
+                reward = self._rewards.normalizer(reward, config.n_step)
+                yield Transitions(obs, timeline.recorded("actions", steps), reward, discount, next_obs, weight)
 
-    def _gather(self, stores: list[Tensor], rows: Tensor) -> list[Tensor]:
-        found = [store.index_select(0, rows[:, -1]) for store in (stores[1:] if self._stack > 1 else stores)]
-        if self._stack > 1:
-            found.insert(0, stores[0].index_select(0, rows.flatten()).unflatten(0, rows.shape))
-        return found if self._resident else self._device.upload([x.numpy() for x in found])
+    def sequences(self, length: int) -> Iterator[Sequences]:
+        """Does as `batches` does, with each batch's `batch_size` transitions drawn as sequences.
+
+        Args:
+            length: Each sequence has up to this many steps, in `length` + 1 rows.
+        """
+        config, timeline = self._config, self._timeline
+        starts = math.ceil(config.batch_size / whole("length", length))
+        for start_ids, weights in self._draws(starts, starts * length):
+            ids, present = self._follow(start_ids, length)
+            rows = timeline.rows(ids)
+            endings = timeline["endings"][rows]
+            first = present & (np.roll(endings, 1, 1) != CONTINUES)
+            first[:, 0] = False
+            discounts = np.float32(self._rewards.gamma) * (endings != TERMINATES)
+            rewards = self._rewards.clipped(timeline["rewards"][rows])
+            others = [rewards, discounts, first, present, weights[:, None] * present]
+            frames = timeline.frame_rows(ids, ~present)
+            for index, parts in enumerate(self._each_batch(starts * length, [rows, frames], others)):
+                steps, frame_rows, reward, *flags = parts
+                self._drawn = start_ids[index]
+                self._present = present[index]
+                names = [name.removeprefix("extras/") for name in timeline.records.columns if name != "actions"]
+                extras = {name: timeline.recorded(f"extras/{name}", steps) for name in names if name != STATE}
+                state = timeline.recorded(f"extras/{STATE}", steps[0]) if STATE in names else None
+                obs, actions = timeline.observations(frame_rows), timeline.recorded("actions", steps)
+                discount, begins, is_step, weight = flags
+                reward = self._rewards.normalizer(reward)
+                yield Sequences(obs, actions, reward, discount, begins, is_step, weight, state, extras, config.n_step)
+
+    def _follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows' [batches, length + 1, B] steps, and is false where a row is only the observation after."""
+        timeline = self._timeline
+        ids, present = [starts], [np.ones(starts.shape, bool)]
+        for t in range(1, length + 1):
+            rows = timeline.rows(ids[-1])
+            following = timeline["following"][rows]
+            needs_last_obs = present[-1] & (timeline["endings"][rows] == TRUNCATES)
+            moves_on = (following != NONE) & ~needs_last_obs & (t < length)
+            ids.append(np.where(moves_on, following, ids[-1]))
+            present.append(moves_on)
+        return np.stack(ids, 1), np.stack(present, 1)
 
     def update_priorities(self, errors: Tensor) -> None:
         """Sets the priorities of the last batch, if the replay is prioritised.
 
         Args:
-            errors: Each transition's priority becomes its entry here, usually the size of its TD error.
+            errors: Each transition's priority becomes its entry here, usually the size of its TD error. For sequences
+                it is [T, B], and each one's priority is 0.9 of its steps' largest entry, plus 0.1 of their mean.
         """
         if self._config.priority_alpha:
-            self._errors.append((self._drawn, self._device.download_later(errors.detach().nan_to_num())))
+            if errors.numel() != self._present.size:
+                raise ValueError(f"the last batch needs {self._present.size} priorities, got {errors.numel()}")
+            self._errors.append((self._drawn, self._present, self._device.download_later(errors.detach().nan_to_num())))
+
+    def _set_priorities(self) -> None:
+        if self._errors:  # They are a rollout late, so an inference has usually waited for them already.
+            self._device.finish_downloads()
+        for ids, present, tensor in self._errors:
+            errors = np.where(present, tensor.double().numpy().reshape(present.shape), 0)
+            if errors.min() < 0:
+                raise ValueError("priorities must be at least 0")
+            priorities = MAX_SHARE * errors.max(0) + (1 - MAX_SHARE) * errors.sum(0) / present.sum(0)
+            kept = ids >= self._timeline.oldest
+            self._priorities.set(self._timeline.rows(ids[kept]), priorities[kept] ** self._config.priority_alpha)
+        self._errors.clear()
 
     def ratio(self) -> float:
         return self._sampled / (self._steps - self._warm_up) if self._sampled else 0.0
 
     def state(self) -> dict[str, Tensor]:
-        used = min(int(self._positions.max()) + 1, self._length) * self._slots
-        state = {f"memory/{name}": torch.from_numpy(array) for name, array in self._memory._state().items()}
-        state["positions"] = torch.from_numpy(self._positions)
-        state["length"] = torch.tensor(self._length)
-        for index, store in enumerate(self._stores):  # a view would be saved with all of its storage
-            state[f"store/{index}"] = store.cpu() if used == len(store) else store[:used].to("cpu", copy=True)
-        return state | self._saved
+        timeline = self._timeline
+        self._set_priorities()
+        priorities = self._priorities.get(timeline.rows(np.arange(timeline.oldest, timeline.count)))
+        alpha = torch.tensor(self._config.priority_alpha, dtype=torch.float64)
+        return timeline.state() | {"priorities": torch.from_numpy(priorities), "priority_alpha": alpha}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        if state["length"] != self._length or len(state["positions"]) != self._slots:
-            raise ValueError("replay_size or num_envs has changed")
-        self._memory._restore(
-            {key.removeprefix("memory/"): value.numpy() for key, value in state.items() if key.startswith("memory/")}
-        )
-        self._positions = state["positions"].numpy().copy()
-        self._saved = {key: value for key, value in state.items() if key.startswith("store/")}
-        self._warm_up = max(self._warm_up - len(self._memory), 0)
+        """The memory may have been saved with any other replay settings, and any other number of envs."""
+        timeline, alpha = self._timeline, self._config.priority_alpha
+        self._drop_before(timeline.count)  # The saved memory has what the algorithm's constructor added, if it lasted.
+        timeline.restore(state, self._config.replay_size)
+        rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
+        saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
+        known = (saved > 0) & (state["priority_alpha"].item() == alpha)
+        self._priorities.set(rows[known], saved[known])
+        self._priorities.offer(rows[~known])
+        self._warm_up = max(self._warm_up - len(rows), 0)
 
     def close(self) -> None:
-        self._stores.clear()
-        if "_memory" in vars(self):
-            self._memory.close()
+        for name in ("_timeline", "_priorities"):
+            vars(self).pop(name, None)
+
+
+def _array(x: Tensor | ArrayLike) -> np.ndarray:
+    return x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)

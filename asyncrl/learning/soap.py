@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.learning.peers import Peers
 
 BETA2 = 0.99  # The squares and the covariances decay by this. The bases move, so an older gradient says little.
-PERIOD = 40  # At least this many updates pass between two eigendecompositions.
+PERIOD = 40  # By default, at least this many updates pass between two eigendecompositions.
 LONGEST = 512  # A longer side keeps its own basis, since the decomposition takes the cube of its length.
 
 
@@ -29,15 +29,16 @@ class Side(NamedTuple):
 
 
 def sides(params: Sequence[Tensor]) -> Iterator[Side]:
-    """A parameter counts as a matrix of its first axis by all the others."""
+    """A parameter counts as a matrix of its first axis by all the others, and an ensemble's as one for each member."""
     offset = 0
     for param in params:
-        if param.ndim > 1 and param.numel():
-            first, rest = len(param), param.numel() // len(param)
-            strides = (1, first) if torch.empty_like(param).stride(0) == 1 else (rest, 1)
-            both = Side((first, rest), strides, offset), Side((rest, first), strides[::-1], offset)
-            yield from (side for side in both if 1 < side.shape[0] <= LONGEST)
-        offset += param.numel()
+        for matrix in param.detach().squeeze(1) if getattr(param, "has_members", False) else [param]:
+            if matrix.ndim > 1 and matrix.numel():
+                first, rest = len(matrix), matrix.numel() // len(matrix)
+                strides = (1, first) if torch.empty_like(matrix).stride(0) == 1 else (rest, 1)
+                both = Side((first, rest), strides, offset), Side((rest, first), strides[::-1], offset)
+                yield from (side for side in both if 1 < side.shape[0] <= LONGEST)
+            offset += matrix.numel()
 
 
 def owners(all_sides: Sequence[Side], learners: int) -> dict[int, int]:
@@ -100,9 +101,9 @@ class Eigenbases:
             change.addmm_(basis, change.clone(), beta=0)
         return self.change if self._peers.size == 1 else self._peers.sum(self.change.mul_(self._is_own))
 
-    def recompute(self, updates: int) -> bool:
+    def recompute(self, updates: int, period: int) -> bool:
         """Finds the eigenbases anew if that is due, and carries the moments over to them. This waits for a GPU."""
-        if updates - self._computed_at < min(max(self._computed_at, 1), PERIOD):  # It is due sooner at the start.
+        if updates - self._computed_at < min(max(self._computed_at, 1), period):  # It is due sooner at the start.
             return False
         self._computed_at = updates
         for side, _, _, basis, covariance in self._sides:

@@ -12,6 +12,7 @@ from asyncrl.nets.native import Accelerated, _cnet, can_read
 
 ILLEGAL = -1e9  # A logit or a Q-value this low is never chosen. -inf would make the entropy NaN.
 BOUND_WEIGHT = 0.01  # This weights the penalty on a Gaussian's mean for leaving the action space.
+LOG_STD_RANGE = -20, 2  # A squashed Gaussian's log deviation is clipped to this.
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -146,7 +147,7 @@ class SquashedGaussian(Distribution):
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, 1)
-        log_std = log_std.clamp(-20, 2)
+        log_std = log_std.clamp(*LOG_STD_RANGE)
         noise = torch.randn_like(log_std)
         x = torch.addcmul(mean, noise, log_std.exp())
         # log(1 - tanh²x) is 2·(log 2 - x - softplus(-2x)), which stays finite where tanh rounds to 1.

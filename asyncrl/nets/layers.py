@@ -81,6 +81,8 @@ class Ensemble(Accelerated):
             for shape, gain in zip(pairwise(sizes), gains, strict=True)
         )
         self.biases = nn.ParameterList(torch.zeros(copies, 1, size) for size in sizes[1:])
+        for param in self.parameters():
+            vars(param)["has_members"] = True  # SOAP must not mix one member's gradient into another's.
         self.activation = ACTIVATIONS[activation]()
         self.layer_norm = layer_norm
         self.input_shape = (sizes[0],)

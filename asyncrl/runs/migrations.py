@@ -1,5 +1,6 @@
-"""Older checkpoints, as the present format holds them."""
+"""Older checkpoints and replay memories, as the present format holds them."""
 
+import json
 import re
 from typing import Any
 
@@ -77,3 +78,55 @@ def _policy(weights: dict[str, Tensor], saved: dict[str, Any]) -> dict[str, Tens
         low, high = torch.tensor(np.where((np.abs(bounds) < 1e6).all(0), bounds, [[-1], [1]]))
         state |= {"decoder.0.centre": (high + low) / 2, "decoder.0.reach": (high - low) / 2}
     return state
+
+
+def from_first_replay(saved: dict[str, Tensor], stack: int) -> dict[str, Any]:
+    """The first `replay.pt` has a ring of rows for each slot. A row holds a reward, a kind and an *address*.
+
+    The kinds are 0 for an observation that no step follows, 1 for a step, and 2 for one that terminates. An address is
+    `(position·slots + slot)·stack + age`, which places a frame in the stores and counts its episode's earlier frames.
+    """
+    arguments = json.loads(saved["memory/arguments"].numpy().tobytes())
+    slots, stores = arguments["streams"], [saved[f"store/{n}"] for n in range(sum("store/" in key for key in saved))]
+    row = np.dtype(
+        {"names": ["reward", "kind", "address"], "formats": ["f4", "i4", "i8"], "offsets": [0, 4, 9], "itemsize": 24}
+    )
+    length = arguments["capacity"] // slots
+    rings = saved["memory/rows"].contiguous().numpy().view(row)[..., 0]
+    orders = [np.arange(max(end - length, 0), end) % length for end in saved["memory/streams"][:, 0].tolist()]
+    rows = np.concatenate([ring[order] for ring, order in zip(rings, orders, strict=True)])
+    priorities = torch.cat([ring[order] for ring, order in zip(saved["memory/priorities"], orders, strict=True)])
+
+    steps = np.flatnonzero(rows["kind"])  # A ring's newest row is no step, so each has its next observation after it.
+    steps = steps[np.argsort(rows["address"][steps])]
+    ids = np.full(len(rows), -1)
+    ids[steps] = np.arange(len(steps))
+    places, ages = np.divmod(rows["address"][steps, None], stack)
+    frames = np.hstack([places - np.minimum(ages, np.arange(stack)[::-1]) * slots, places + slots])
+    used, frame_ids = np.unique(frames, return_inverse=True)
+    stored = int(saved["length"]) * slots
+    books = {
+        "frames": frame_ids.reshape(frames.shape),
+        "following": ids[steps + 1],
+        "rewards": rows["reward"][steps],
+        "endings": np.where(rows["kind"][steps] == 2, 1, np.where(ids[steps + 1] < 0, 2, 0)).astype(np.int8),
+    }
+    return {
+        **{f"books/{name}": torch.from_numpy(x) for name, x in books.items()},
+        **{f"frames/obs[{index}]": store[used % stored] for index, store in enumerate(stores[:-1])},
+        "records/actions": stores[-1][places[:, 0] % stored],
+        "counts": torch.tensor([0, len(steps), len(used)]),
+        "priorities": priorities[steps].double() / 2**20,
+        "priority_alpha": torch.tensor(arguments["alpha"], dtype=torch.float64),
+    }
+
+
+def with_present_axes(saved: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """SOAP once took an ensemble's layers for one matrix. An optimizer that was saved so starts its moments afresh."""
+
+    def axes(moments: dict[str, Tensor], index: str) -> dict[str, int]:
+        return {name: len(x) for name, x in moments.items() if name.startswith(f"{index}/axes")}
+
+    indices = [name.partition("/")[0] for name in saved if name.endswith("/square")]
+    changed = tuple(f"{index}/" for index in indices if axes(saved, index) != axes(fresh, index))
+    return saved | {name: x for name, x in fresh.items() if name.startswith(changed)}

@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,10 +16,12 @@ from asyncrl.learning import cuda
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report, Restarts, numbered_from
+from asyncrl.runs.migrations import from_first_replay
 from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.distributed import local_share
+from asyncrl.train.envs import _task
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore, snapshot
@@ -53,6 +56,7 @@ class Trainer:
     def __init__(
         self, setup: Setup, agent: Algorithm, restarts: Restarts, processes: ExitStack, cleanup: ExitStack
     ) -> None:
+        self.setup = setup
         self.run = run = setup.run
         self.config = pick(TrainerConfig, setup.settings)
         self.peers = peers = agent.context.placement.peers
@@ -128,11 +132,22 @@ class Trainer:
 
     def save_replay(self, path: Path) -> None:
         with self.agent.context.device.working():
-            checkpoint.save_tensors(path, [replay.state() for replay in self.agent.context.replays])
+            task = {"task": repr(_task(self.setup.settings))}
+            checkpoint.save_tensors(path, [replay.state() | task for replay in self.agent.context.replays])
 
     def restore_replay(self, path: Path) -> None:
+        assert self.setup.resumed
+        context, before, now = self.agent.context, self.setup.resumed["settings"], self.setup.settings
         try:
-            for replay, saved in zip(self.agent.context.replays, checkpoint.read_tensors(path), strict=True):
-                replay.restore(saved)
+            for replay, saved in zip(context.replays, checkpoint.read_tensors(path), strict=True):
+                if "task" not in saved:
+                    if before["clip_rewards"] and not now["clip_rewards"]:
+                        raise ValueError("its rewards are clipped")
+                    saved = from_first_replay(saved, context.placement.frame_stack) | {"task": repr(_task(before))}
+                if saved["task"] != repr(_task(now)):
+                    warnings.warn(f"{path} is not restored, since the envs have changed", stacklevel=2)
+                    return
+                with context.device.working():
+                    replay.restore(saved)
         except ValueError as error:
             raise ValueError(f"{path} does not fit this run ({error}); remove it to start with no replay") from None

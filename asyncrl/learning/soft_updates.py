@@ -1,0 +1,147 @@
+"""The two updates of a soft actor-critic on the native kernel, with no autograd.
+
+The losses that these must equal are the ones that the algorithm writes in torch, and the tests compare the two.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.learning.bins import Bins
+from asyncrl.learning.optimizer import Optimizer
+from asyncrl.learning.replay import Transitions
+from asyncrl.learning.stats import Stats
+from asyncrl.nets.distributions import HALF_LOG_TAU, LOG_STD_RANGE, SquashedGaussian
+from asyncrl.nets.inference import whole_chain
+from asyncrl.nets.layers import Ensemble
+from asyncrl.nets.native import _cnet, can_take
+from asyncrl.nets.native.passes import Chain, Members, in_memory_order, rows_of
+from asyncrl.nets.native.stack import is_untouched, plan_ensemble
+from asyncrl.nets.policy import Policy
+
+
+class Sample:
+    """These are the actor's actions for some features, with what its backward pass needs."""
+
+    def __init__(self, actor: Chain, features: np.ndarray) -> None:
+        self.activations = _cnet.forward(actor.layers, actor.arrays, features)
+        mean, unclipped = np.hsplit(self.activations[-1], 2)
+        log_std = unclipped.clip(*LOG_STD_RANGE)
+        noise = torch.randn(mean.shape).numpy()
+        self.is_free = log_std == unclipped
+        self.offsets = noise * np.exp(log_std)
+        x = mean + self.offsets
+        self.actions = np.tanh(x)
+        terms = 2 * (abs(x) + np.log1p(np.exp(-2 * abs(x)))) - log_std - 0.5 * noise * noise
+        self.log_probs = terms.sum(1) - (HALF_LOG_TAU + math.log(4)) * mean.shape[1]
+        self.inputs = np.concatenate([features, self.actions], 1)
+
+
+class SoftUpdates:
+    def __init__(self, policy: Policy, actor: Chain, critics: Members, targets: Members, bins: Bins) -> None:
+        self.bins = bins
+        self.encoder = policy.encoder
+        self.actor = actor
+        self.critics = critics
+        self.targets = targets
+        self.params = [*actor.params, *critics.params, *targets.params]
+
+    def suits(self, batch: Transitions, log_temperature: Tensor) -> bool:
+        """Tells whether nothing of the user's would be left out: a hook, a frozen weight, or a loss's own gradient."""
+        learnt = *self.actor.params, *self.critics.params, log_temperature
+        numbers = batch.rewards, batch.discounts, batch.weights
+        return (
+            can_take(batch.rewards)
+            and torch.get_num_threads() == 1
+            and all(x.requires_grad and not x._backward_hooks for x in learnt)
+            and not any(x.requires_grad for x in (*batch.obs, batch.actions, *numbers))
+            and all(x.dtype is torch.float32 and x.shape == batch.actions.shape[:1] for x in numbers)
+            and batch.actions.dtype is torch.float32
+            and batch.actions.shape[1:] == (self.actor.shape[0] // 2,)
+        )
+
+    def _values(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns the critics' [2, N] values, and their bins' probabilities if they have any."""
+        if self.bins.count == 1:
+            return outputs[..., 0], None
+        probs = torch.from_numpy(outputs).softmax(2).clamp_(min=1e-20).numpy()
+        return probs @ self.bins.values.numpy(), probs
+
+    @np.errstate(all="ignore")  # The optimizer reports what is not finite.
+    def critics_step(
+        self, batch: Transitions, log_temperature: Tensor, optimizer: Optimizer
+    ) -> tuple[Stats, Tensor, Tensor]:
+        """Returns the scalars, each transition's larger error, and the features of its observation."""
+        ahead = Sample(self.actor, rows_of(self.encoder(batch.next_obs)))
+        next_q = self._values(self.targets.forward(ahead.inputs)[0])[0]
+        values = next_q.min(0) - log_temperature.exp().item() * ahead.log_probs
+        targets = batch.rewards.numpy() + batch.discounts.numpy() * values
+        features = self.encoder(batch.obs)
+        outputs, activations = self.critics.forward(np.concatenate([features.numpy(), batch.actions.numpy()], 1))
+        q, probs = self._values(outputs)
+        errors, weights = q - targets, batch.weights.numpy() / q.size
+        if probs is None:
+            losses, slopes = errors**2, 2 * errors[..., None]
+        else:
+            wanted = self.bins.smoothed(torch.from_numpy(targets)).numpy()
+            losses, slopes = -np.einsum("mnk,nk->mn", np.log(probs), wanted), probs - wanted
+        slopes *= weights[:, None]
+
+        optimizer.begin_step()
+        grads = [x.grad.numpy() for x in self.critics.params if x.grad is not None]
+        for member, arrays in enumerate(self.critics.members):
+            own = [x[member] for x in grads]
+            _cnet.backward(self.critics.layers, arrays, False, own, activations[member], slopes[member])
+        stats = _scalars(q_loss=(losses @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
+        return stats, torch.from_numpy(abs(errors).max(0)), features
+
+    @np.errstate(all="ignore")
+    def actor_step(self, features: Tensor, log_temperature: Tensor, entropy_goal: float, optimizer: Optimizer) -> Stats:
+        sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
+        count, width = sample.actions.shape
+        outputs, activations = self.critics.forward(sample.inputs)
+        q, probs = self._values(outputs)
+        shares = (q == q.min(0)).astype(np.float32)  # The lower critic's gradient counts, and a tie is split.
+        shares = (shares / shares.sum(0))[..., None]
+        if probs is not None:
+            shares = shares * probs * (self.bins.values.numpy() - q[..., None])
+        slope = sum(
+            _cnet.backward(self.critics.layers, arrays, True, None, values, share)[:, -width:]
+            for arrays, values, share in zip(self.critics.members, activations, shares, strict=True)
+        )
+        to_mean = (2 * temperature * sample.actions - slope * (1 - sample.actions**2)) / count
+        to_log_std = (to_mean * sample.offsets - temperature / count) * sample.is_free
+        entropy = -float(sample.log_probs.mean())
+
+        optimizer.begin_step()
+        grads = [in_memory_order(x.grad).numpy() for x in self.actor.params if x.grad is not None]
+        to_outputs = np.concatenate([to_mean, to_log_std], 1)
+        _cnet.backward(self.actor.layers, self.actor.arrays, False, grads, sample.activations, to_outputs)
+        assert log_temperature.grad is not None
+        log_temperature.grad.fill_(entropy - entropy_goal)
+        optimizer.end_step()
+        return _scalars(policy_loss=-temperature * entropy - q.min(0).mean(), entropy=entropy, temperature=temperature)
+
+
+def _scalars(**values: float) -> Stats:
+    return {name: torch.scalar_tensor(float(value)) for name, value in values.items()}
+
+
+def plan_soft_updates(policy: Policy, critics: nn.Module, targets: nn.Module, bins: Bins) -> list[SoftUpdates]:
+    """Plans nothing unless the encoder learns nothing, and the kernel can run the actor and both ensembles whole."""
+    encoder, ensembles = policy.encoder, (critics, targets)
+    if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
+        return []
+    if encoder.cnns or encoder.model is not None or not all(map(is_untouched, policy.modules())):
+        return []
+    if not all(type(each) is Ensemble and not each.layer_norm and is_untouched(each) for each in ensembles):
+        return []
+    actor = whole_chain(policy.actor, encoder.size)
+    if not actor or actor.shape != (policy.distribution.size,) or actor.layers[-1].activation:
+        return []
+    members = [step for each in ensembles for step in plan_ensemble(each) if isinstance(step, Members)]
+    shapes = [(len(each.members), len(each.members[0][0]), each.params[-1].shape[-1]) for each in members]
+    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, bins.count)] * 2
+    return [SoftUpdates(policy, actor, members[0], members[1], bins)] if fits else []

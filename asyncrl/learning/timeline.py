@@ -1,0 +1,231 @@
+"""What a replay memory holds: every slot's steps in the order of [time, slot], with no room left for absent agents.
+
+A step has an id, which counts up for ever, and is linked to the one that follows it in its slot. Observations are
+kept apart as *frames*, so that each is stored once, however many steps and frame stacks it belongs to.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asyncrl.core.segment import require_memory
+from asyncrl.learning.device import Device
+from asyncrl.nets.encoders import Obs
+
+CONTINUES, TERMINATES, TRUNCATES = range(3)  # A step has one of these endings.
+NONE = -1  # No step has this id.
+HEADROOM = 1.125  # The frames get this much more room than they need, since an episode takes a few more than its steps.
+HOST = torch.device("cpu")
+
+
+class Table:
+    """Named tensors with `length` rows. The row with id i is at i % length, so the newest overwrite the oldest."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.count = 0  # This is the next row's id.
+        self.columns: dict[str, Tensor] = {}
+
+    def append(self, values: dict[str, Tensor]) -> None:
+        """A column that `values` leaves out gets zeros."""
+        size, start = len(next(iter(values.values()))), self.count % self.length
+        before_wrap = min(size, self.length - start)
+        for name, column in self.columns.items():
+            x = values[name] if name in values else column.new_zeros(size, *column.shape[1:])
+            if x.shape[1:] != column.shape[1:]:
+                raise ValueError(f"the replay memory's {name} has shape {(*column.shape[1:],)}, not {(*x.shape[1:],)}")
+            column[start : start + before_wrap] = x[:before_wrap]
+            if before_wrap < size:
+                column[: size - before_wrap] = x[before_wrap:]
+        self.count += size
+
+    def load(self, columns: dict[str, Tensor], oldest: int) -> None:
+        """Copies the rows from id `oldest` on out of the columns of a table that has another length."""
+        for name, source in columns.items():
+            at = oldest
+            while at < self.count:
+                here, there = at % self.length, at % len(source)
+                size = min(self.count - at, self.length - here, len(source) - there)
+                self.columns[name][here : here + size] = source[there : there + size]
+                at += size
+
+    def used(self) -> dict[str, Tensor]:
+        """A view would be saved with all of its storage, so a table that is not yet full is copied."""
+        return {name: x[: self.count].to(HOST, copy=self.count < self.length) for name, x in self.columns.items()}
+
+
+class Steps(NamedTuple):
+    """These N steps are about to be added. The tensors are on the device."""
+
+    obs: Obs
+    next_obs: Obs
+    records: dict[str, Tensor]  # These are the actions, and whatever `act` recorded.
+    rewards: np.ndarray
+    endings: np.ndarray
+    previous: np.ndarray  # Each follows the step with this id, or NONE.
+
+
+class Timeline:
+    """Has room for `length` steps, of which those from `oldest` on are kept. Its owner moves `oldest` forward.
+
+    The `books` are on the host. Their "frames" are the ids of an observation's `stack` frames, and then the id of the
+    next observation's newest one. The `records` and the `frames` are on the device for as long as they fit there.
+    """
+
+    def __init__(self, length: int, stack: int, device: Device) -> None:
+        self.stack = stack
+        self.device = device
+        self.place = device.place
+        self.resident = True
+        self.oldest = 0
+        self.books = Table(length)
+        self.records = Table(length)
+        self.frames = Table(math.ceil(HEADROOM * length))
+        self._oldest_frame = 0  # No frame before this one is in use.
+        frames, ids = torch.zeros(0, stack + 1).long(), torch.zeros(0).long()
+        self._provide(self.books, {"frames": frames, "following": ids, "rewards": ids.float(), "endings": ids.char()})
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.books.columns[name].numpy()
+
+    @property
+    def count(self) -> int:
+        return self.books.count
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        return ids % self.books.length
+
+    def _provide(self, table: Table, examples: dict[str, Tensor]) -> None:
+        """Makes whichever of these columns the table lacks."""
+        for name in [name for name in examples if name not in table.columns]:
+            shape, dtype = (table.length, *examples[name].shape[1:]), examples[name].dtype
+            nbytes = math.prod(shape) * dtype.itemsize
+            if table is not self.books and self.resident and not self.device.has_room(nbytes):
+                self.resident = False
+                self.place = HOST
+                for each in (self.records, self.frames):
+                    each.columns = {key: x.to(HOST) for key, x in each.columns.items()}
+            if table is self.books or self.place == HOST:
+                # numpy's zeros take no memory until they are written, so the other columns' rows are still to come.
+                unwritten = sum(map(_unwritten_bytes, (self.books, self.records, self.frames)))
+                require_memory("the replay memory", nbytes + unwritten, "Lower replay_size")
+                table.columns[name] = torch.from_numpy(np.zeros(nbytes or 8, np.uint8)[:nbytes]).view(dtype).view(shape)
+            else:
+                table.columns[name] = torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def _refill(self, table: Table, columns: dict[str, Tensor], oldest: int) -> None:
+        table.columns = {}
+        self._provide(table, columns)
+        table.load(columns, oldest)
+
+    def _fit_frames(self, columns: dict[str, Tensor], more: int) -> None:
+        """Finds the oldest frame in use, and makes sure that there is room for `more`."""
+        frames = self.frames
+        kept = self.rows(np.arange(self.oldest, self.count))
+        self._oldest_frame = int(self["frames"][kept, 0].min(initial=frames.count))
+        needed = frames.count + more - self._oldest_frame
+        if math.sqrt(HEADROOM) * needed > frames.length or columns is not frames.columns:
+            frames.length = max(math.ceil(HEADROOM * needed), frames.length)
+            self._refill(frames, columns, self._oldest_frame)
+
+    def append(self, steps: Steps) -> None:
+        """The steps get the next ids. Each one's `previous` step is either kept, or among them."""
+        stack, frames, count = self.stack, self.frames, len(steps.rewards)
+        ids = self.count + np.arange(count)
+        rows, linked = self.rows(ids), steps.previous != NONE
+        books = {"rewards": torch.from_numpy(steps.rewards), "endings": torch.from_numpy(steps.endings)}
+        before = self.rows(steps.previous)
+        endings_before = np.where(
+            steps.previous < self.count, self["endings"][before], steps.endings[(steps.previous - self.count).clip(0)]
+        )
+        # A step that carries an episode on has its observation already, and one that terminates needs no next one.
+        continuing = linked & (endings_before == CONTINUES)
+        starts, ahead = np.flatnonzero(~continuing), np.flatnonzero(steps.endings != TERMINATES)
+        if frames.count + (more := stack * len(starts) + len(ahead)) - self._oldest_frame > frames.length:
+            self._fit_frames(frames.columns, more)
+
+        self.books.append(books | {"following": torch.full((count,), NONE)})
+        self["following"][before[linked]] = ids[linked]
+        frame_ids = self["frames"]
+        frame_ids[rows[starts], :-1] = frames.count + np.arange(stack * len(starts)).reshape(-1, stack)
+        frame_ids[rows[ahead], -1] = frames.count + stack * len(starts) + np.arange(len(ahead))
+        for age in reversed(range(stack)):
+            frame_ids[rows[continuing], age] = frame_ids[before[continuing], age + 1]
+        terminal = rows[steps.endings == TERMINATES]
+        frame_ids[terminal, -1] = frame_ids[terminal, -2]
+
+        chosen, moving = self.device.upload([starts, ahead])
+        values = {}
+        for index, (x, after) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
+            if stack > 1 and index == 0:  # Only the first leaf is a stack of frames.
+                parts = x[chosen].flatten(0, 1), after[:, -1][moving]
+            else:
+                parts = x[chosen].repeat_interleave(stack, 0), after[moving]
+            values[f"obs[{index}]"] = torch.cat(parts)
+        for table, columns in ((frames, values), (self.records, steps.records)):
+            self._provide(table, columns)
+            table.append(columns)
+
+    def look_ahead(self, ids: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the [steps, N] ids of the steps from each of `ids` on, and where each is still in the same episode.
+
+        Where an episode has ended, or has got no further yet, its last step is repeated.
+        """
+        found, valid = np.tile(ids, (steps, 1)), np.ones((steps, len(ids)), bool)
+        for k in range(1, steps):
+            rows = self.rows(found[k - 1])
+            following = self["following"][rows]
+            valid[k] = (self["endings"][rows] == CONTINUES) & (following != NONE)
+            found[k] = np.where(valid[k], following, found[k - 1])
+        return found, valid
+
+    def frame_rows(self, ids: np.ndarray, after: np.ndarray | bool) -> np.ndarray:
+        """Returns the [..., stack] rows of the steps' observations, or where `after` is true, of their next ones."""
+        frames = self["frames"].take(self.rows(ids), 0) % self.frames.length
+        return np.where(np.asarray(after)[..., None], frames[..., 1:], frames[..., :-1])
+
+    def observations(self, rows: Tensor) -> Obs:
+        """`rows` come from `frame_rows`, and are at `place`."""
+        first, *others = self.frames.columns.values()
+        found = _take(first, rows if self.stack > 1 else rows[..., 0]), *(_take(x, rows[..., -1]) for x in others)
+        return self._on_device(list(found))
+
+    def recorded(self, name: str, rows: Tensor) -> Tensor:
+        return self._on_device([_take(self.records.columns[name], rows)])[0]
+
+    def _on_device(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self.resident:
+            return tensors
+        return self.device.upload([(x.float() if x.dtype is torch.bfloat16 else x).numpy() for x in tensors])
+
+    def _tables(self) -> dict[str, Table]:
+        return {"books": self.books, "records": self.records, "frames": self.frames}
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"{key}/{name}": x for key, table in self._tables().items() for name, x in table.used().items()}
+        return state | {"counts": torch.tensor([self.oldest, self.count, self.frames.count])}
+
+    def restore(self, state: dict[str, Tensor], most: int) -> None:
+        """Takes the newest `most` steps of a `state`, in place of whatever it held."""
+        oldest, self.books.count, self.frames.count = state["counts"].tolist()
+        self.records.count = self.count
+        self.oldest = max(oldest, self.count - most)
+        books, records, frames = (
+            {name.partition("/")[2]: x for name, x in state.items() if name.startswith(f"{key}/")}
+            for key in self._tables()
+        )
+        self._refill(self.books, books, self.oldest)
+        self._refill(self.records, records, self.oldest)
+        self._fit_frames(frames, 0)
+
+
+def _unwritten_bytes(table: Table) -> int:
+    return sum(x[table.count :].nbytes for x in table.columns.values() if x.is_cpu)
+
+
+def _take(column: Tensor, rows: Tensor) -> Tensor:
+    found = column.index_select(0, rows.flatten())
+    return found if rows.ndim == 1 else found.unflatten(0, rows.shape)

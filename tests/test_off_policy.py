@@ -1,0 +1,96 @@
+"""`dqn` and `sac` with an LSTM, SAC's native updates and its bins, and the example of hindsight replay."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from parts import BOX, PLAIN_STEP, algorithm, weights
+from support import ROOT
+from toys import Auction, Recall
+
+import asyncrl
+from asyncrl.algos import DQN, Transitions
+from asyncrl.learning.bins import Bins
+
+SMALL = {"hidden": 16, "replay_start": 100, "batch_size": 64, "replay_ratio": 8, "lr": 1e-2}
+
+
+def train(env, algo, steps, settings, **options):
+    return asyncrl.run(env, algo=algo, steps=steps, workers=0, seed=1, settings=SMALL | settings, **options)
+
+
+def test_dqn_with_an_lstm_recalls_a_cue_and_resumes_with_its_memory(tmp_path):
+    settings = {"lstm": 8, "sequence": 8, "epsilon_steps": 1000, "target_steps": 100, "save_replay": True, "rollout": 4}
+    train(Recall, "dqn", 1500, settings, out=tmp_path)
+    assert asyncrl.run(Recall, steps=1600, resume=tmp_path).metrics["q_loss"] > 0
+    assert asyncrl.evaluate(tmp_path, env=Recall, checkpoint="latest", episodes=20)["mean_return"] == 1
+
+
+def test_sac_with_an_lstm_recalls_a_cue():
+    def make():
+        return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
+
+    policy = train(make, "sac", 1500, {"lstm": 8, "sequence": 8, "num_envs": 4, "tau": 0.1}).policy
+    state = None
+    for obs in [[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 3, [[0, 1]] * 2]:
+        actions, state = policy.act(np.float32(obs), state)
+    assert actions[0, 0] < 0 < actions[1, 0]
+
+
+def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
+    class Frozen(DQN):
+        def act(self, obs, state):
+            return *super().act(obs, state)[:2], {"q": self.policy.predict(obs, state)[0]}
+
+        def learn(self, rollout):
+            assert set(rollout.extras) == {"q"}
+            for batch in self.replay.sequences(6):
+                q = self.policy.outputs(batch.features(self.policy), batch.obs).view(batch.extras["q"].shape)
+                torch.testing.assert_close(q[batch.present], batch.extras["q"][batch.present])
+                yield self.update(batch)[0]
+
+    settings = {"lstm": 4, "mask": "info:legal", "lr": 0, "normalize_obs": False, "replay_ratio": 1}
+    assert 0 < train(Auction, Frozen, 500, settings).metrics["q_loss"] < 10
+
+
+@pytest.mark.parametrize("bins", [1, 7])
+def test_sacs_native_updates_equal_torchs(bins):
+    def update(native):
+        settings = {"hidden": (8, 5), "activation": "relu", "bins": bins, "normalize_returns": True, "policy_delay": 2}
+        made = algorithm("sac", BOX, BOX, native=native, **settings, **PLAIN_STEP | {"lr": 1e5})
+        obs, actions, next_obs = torch.randn(3, 20, 3)
+        rewards, discounts, importance = torch.rand(3, 20)
+        batch = Transitions([obs], actions.tanh(), rewards, discounts, [next_obs], importance)
+        assert bool(made._native_updates(batch)) == native
+        return [made.update(batch) for _ in range(3)], weights(made)
+
+    found = update(True)
+    assert ["policy_loss" in stats for stats, _ in found[0]] == [True, False, True]
+    torch.testing.assert_close(found, update(False), atol=1e-4, rtol=1e-3)
+
+
+def test_a_critic_that_fits_its_bins_gives_the_target_back():
+    bins, targets = Bins(51), torch.tensor([-9, -1, -0.01, 0, 0.3, 4])
+    outputs = bins.smoothed(targets).log().requires_grad_()
+    torch.testing.assert_close(bins.mean(outputs), targets, atol=1e-4, rtol=1e-3)
+    assert torch.autograd.grad(bins.losses(outputs, targets).sum(), outputs)[0].abs().max() < 1e-6
+
+
+def test_soap_moves_one_critic_without_the_other_and_has_axes_for_each():
+    made = algorithm("sac", BOX, BOX, hidden=(8,), bins=1, optimizer="soap")
+    optimizer, weight = made.critic_optimizer, made.critics.heads.weights[0]
+    before = weight.detach().clone()
+    for updates in range(1, 4):
+        optimizer.step((weight[0] * torch.randn(6, 8)).sum())
+        optimizer.refresh(updates)
+    assert (weight[0] != before[0]).all() and torch.equal(weight[1], before[1])
+    assert [len(x) for name, x in optimizer.state.items() if name.startswith("axes")] == [6, 8, 6, 8, 8, 8]
+
+
+def test_hindsight_learns_to_flip_bits():
+    path, settings = (
+        ROOT / "examples" / "her.py",
+        {"hidden": 64, "epsilon_steps": 1000, "lr": 5e-3, "target_steps": 200},
+    )
+    result = train(f"{path}:BitFlip", f"{path}:HER", 9000, settings, env_kwargs={"bits": 6}, target_return=0.8)
+    assert result.mean_return >= 0.8
