@@ -23,9 +23,9 @@ from asyncrl.settings.presets import Presets
 SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
 
 
-def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
-    """Returns the lower of the two critics' [2, N] values of sampled actions, plus the entropy bonus."""
-    return torch.minimum(q[0], q[1]) - temperature * log_probs
+def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: float = 1.0) -> Tensor:
+    """Returns the two critics' [2, N] values of sampled actions as one, from their mean to the lower, plus a bonus."""
+    return q.mean(0).lerp(torch.minimum(q[0], q[1]), pessimism) - temperature * log_probs
 
 
 class Critics(nn.Module):
@@ -54,6 +54,7 @@ class SAC(Algorithm):
         tau: float = setting(0.005, "The target critics move this fraction of the way at each update.", 0, 1)
         temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
         target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
+        pessimism: float = setting(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
         policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
         bins: int = setting(
             1, "Above 1, and with `normalize_returns`, a critic classifies into this many bins.", 1, 1000
@@ -98,18 +99,18 @@ class SAC(Algorithm):
         actors_turn = self._critic_updates % config.policy_delay == 0
         self._critic_updates += 1
         if isinstance(batch, Transitions) and (native := self._native_updates(batch)):
-            stats, errors, features = native.critics_step(batch, log_temperature, self.critic_optimizer)
+            stats, errors, features = native.critics_step(batch, log_temperature, config.pessimism, self.critic_optimizer)
             self.targets.update(config.tau)
             if actors_turn:
                 goal = config.target_entropy * self.context.action_size
-                stats |= native.actor_step(features, log_temperature, goal, self.actor_optimizer)
+                stats |= native.actor_step(features, log_temperature, config.pessimism, goal, self.actor_optimizer)
             return stats, errors
         stats, errors, features = self._update_critics(batch)
         return stats | self._update_actor(batch, features) if actors_turn else stats, errors
 
     @torch.no_grad()
     def _target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
-        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp())
+        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self.config.pessimism)
 
     @captured
     def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
@@ -140,7 +141,7 @@ class SAC(Algorithm):
         actions, log_probs = (
             self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
         )
-        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature))
+        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature, self.config.pessimism))
         entropy = -batch.mean(log_probs.detach())
         excess = entropy - self.config.target_entropy * self.context.action_size
         self.actor_optimizer.step(policy_loss + log_temperature * excess)

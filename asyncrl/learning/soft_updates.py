@@ -71,12 +71,12 @@ class SoftUpdates:
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def critics_step(
-        self, batch: Transitions, log_temperature: Tensor, optimizer: Optimizer
+        self, batch: Transitions, log_temperature: Tensor, pessimism: float, optimizer: Optimizer
     ) -> tuple[Stats, Tensor, Tensor]:
         """Returns the scalars, each transition's larger error, and the features of its observation."""
         ahead = Sample(self.actor, rows_of(self.encoder(batch.next_obs)))
         next_q = self._values(self.targets.forward(ahead.inputs)[0])[0]
-        values = next_q.min(0) - log_temperature.exp().item() * ahead.log_probs
+        values = (_shares(next_q, pessimism) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
         targets = batch.rewards.numpy() + batch.discounts.numpy() * values
         features = self.encoder(batch.obs)
         outputs, activations = self.critics.forward(np.concatenate([features.numpy(), batch.actions.numpy()], 1))
@@ -98,13 +98,13 @@ class SoftUpdates:
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
     @np.errstate(all="ignore")
-    def actor_step(self, features: Tensor, log_temperature: Tensor, entropy_goal: float, optimizer: Optimizer) -> Stats:
+    def actor_step(self, features: Tensor, log_temperature: Tensor, pessimism: float, entropy_goal: float, optimizer: Optimizer) -> Stats:
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
         outputs, activations = self.critics.forward(sample.inputs)
         q, probs = self._values(outputs)
-        shares = (q == q.min(0)).astype(np.float32)  # The lower critic's gradient counts, and a tie is split.
-        shares = (shares / shares.sum(0))[..., None]
+        shares = _shares(q, pessimism)[..., None]
+        value = (shares[..., 0] * q).sum(0).mean()
         if probs is not None:
             shares = shares * probs * (self.bins.values.numpy() - q[..., None])
         slope = sum(
@@ -122,7 +122,12 @@ class SoftUpdates:
         assert log_temperature.grad is not None
         log_temperature.grad.fill_(entropy - entropy_goal)
         optimizer.end_step()
-        return _scalars(policy_loss=-temperature * entropy - q.min(0).mean(), entropy=entropy, temperature=temperature)
+        return _scalars(policy_loss=-temperature * entropy - value, entropy=entropy, temperature=temperature)
+
+
+def _shares(q: np.ndarray, pessimism: float) -> np.ndarray:
+    """Returns each critic's [2, N] part in the value of an action."""
+    return 0.5 + 0.5 * pessimism * np.sign(q[::-1] - q)
 
 
 def _scalars(**values: float) -> Stats:
