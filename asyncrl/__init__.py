@@ -19,11 +19,13 @@ _MODULES = {
     "core.workers": ["Workers"],
     "learning.returns": ["vtrace"],
     "nets.policy": ["Policy"],
+    "runs.export": ["export"],
     "sampler.backends.atari": ["make_atari"],
     "sampler.collect": ["collect"],
     "sampler.vector": ["make_vec"],
     "train.evaluate": ["evaluate", "load"],
     "train.run": ["Result", "Run", "run"],
+    "train.saving": ["save"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -9,11 +9,13 @@ from asyncrl.core.store import Store
 from asyncrl.core.workers import Workers
 from asyncrl.learning.returns import vtrace
 from asyncrl.nets.policy import Policy
+from asyncrl.runs.export import export
 from asyncrl.sampler.backends.atari import make_atari
 from asyncrl.sampler.collect import collect
 from asyncrl.sampler.vector import make_vec
 from asyncrl.train.evaluate import evaluate, load
 from asyncrl.train.run import Result, Run, run
+from asyncrl.train.saving import save
 
 __version__: str
 __all__ = [
@@ -32,9 +34,11 @@ __all__ = [
     "Workers",
     "collect",
     "evaluate",
+    "export",
     "load",
     "make_atari",
     "make_vec",
     "run",
+    "save",
     "vtrace",
 ]

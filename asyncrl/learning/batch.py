@@ -5,10 +5,25 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from asyncrl.learning.peers import Peers
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
+
+
+class Slots(NamedTuple):
+    """An algorithm gets these beside its observations if its `sees` asks for them. They have the same leading axes.
+
+    Attributes:
+        agent: This is the agent's index in the game's `possible_agents`.
+        game: This is the number of the game, or the env, among this rank's `num_envs`.
+        state: This is what the game's `state()` gave with the observation, as floats, or None if it is not asked for.
+    """
+
+    agent: Tensor
+    game: Tensor
+    state: Tensor | None = None
 
 
 class Ends(NamedTuple):
@@ -32,6 +47,9 @@ class Batch(NamedTuple):
         state: This is the LSTM's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
         ends: This holds the observations that `bootstrap` needs.
+        next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
+        slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
+        end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
     """
 
     obs: Obs
@@ -43,6 +61,9 @@ class Batch(NamedTuple):
     state: State
     extras: dict[str, Tensor]
     ends: Ends | None
+    next_obs: Obs | None = None
+    slots: Slots | None = None
+    end_slots: Slots | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
@@ -72,6 +93,16 @@ class Batch(NamedTuple):
         """
         return policy.features(self.obs, self.state, self.first, self.present)[0]
 
+    def log_prob_and_entropy(self, policy: Policy) -> tuple[Tensor, Tensor]:
+        """Returns the [T, B] log-probabilities of the batch's actions, and the [T, B] entropies.
+
+        Args:
+            policy: Both are those of this policy's present weights, and have gradients.
+        """
+        outputs = policy.outputs(self.features(policy), self.obs)
+        log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, self.actions.flatten(0, 1))
+        return log_probs.view_as(self.rewards), entropies.view_as(self.rewards)
+
     def mean(self, x: Tensor) -> Tensor:
         """Returns the mean over the steps that are present.
 
@@ -95,7 +126,9 @@ class Batch(NamedTuple):
         """
         count = self.rewards.numel() if self.state is None else len(self.state)
         # Sorting is the slower way on a CPU, but a CUDA graph can hold it.
-        order = torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        order = (
+            torch.randperm(count) if self.rewards.is_cpu else torch.rand(count, device=self.rewards.device).argsort()
+        )
         return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":
@@ -110,6 +143,7 @@ class Batch(NamedTuple):
 
         return Batch(
             obs=[take(x) for x in self.obs],
+            next_obs=self.next_obs and [take(x) for x in self.next_obs],
             actions=take(self.actions),
             rewards=take(self.rewards),
             discounts=take(self.discounts),
@@ -118,6 +152,7 @@ class Batch(NamedTuple):
             state=None if self.state is None else self.state[index],
             extras={name: take(x) for name, x in self.extras.items()},
             ends=None,
+            slots=tree_map_only(Tensor, take, self.slots) if self.slots else None,
         )
 
 

@@ -12,7 +12,10 @@ from asyncrl.core.checks import unknown
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, write_atomically
 from asyncrl.runs.metrics import Row, cut_after
+from asyncrl.runs.teams import selected
 from asyncrl.runs.toml import to_toml
+from asyncrl.runs.tracking import WandbRecord
+from asyncrl.settings.fields import Settings
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -59,11 +62,17 @@ def with_local_code(saved: Checkpoint, folder: Path) -> Checkpoint:
         return f"{used}:{attribute}"
 
     names = {key: saved["settings"][key] for key in ("env", "wrappers", "algo", "model") if key in saved["settings"]}
-    found = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
+    found: Settings = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
+    if isinstance(players := saved["settings"].get("players"), dict) and "teams" in saved:
+        found["players"] = {team: located(name) for team, name in players.items()}
     return {**saved, "settings": saved["settings"] | found}
 
 
 def read_run(run: PathLike, which: str) -> Checkpoint:
+    """RUN@NAME is one team or one snapshot of a run. The latest checkpoint has the newest snapshots."""
+    whole, _, name = os.fspath(run).rpartition("@")
+    if whole and "/" not in name and not os.path.exists(run):
+        return selected(read_run(whole, "latest" if name.startswith("step-") else which), name)
     path = checkpoint_path(run, which)
     return with_local_code(checkpoint.read(path), path.parent)
 
@@ -76,6 +85,9 @@ class RunFolder:
         self._key = path.resolve()
         self._made = not path.exists()
         self._board: SummaryWriter | None = None
+        self._row_start = 0
+        self._last_row: Row = {}
+        self.record: WandbRecord | None = None
         if self._key in _held:
             raise FileExistsError(f"another run is writing to {path}")
         path.mkdir(parents=True, exist_ok=True)
@@ -104,16 +116,24 @@ class RunFolder:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
+        if self.record:
+            self.record.begin(state["settings"])
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, again: bool = False) -> None:
+        """With `again`, the row replaces the last one."""
         try:
             with (self.path / METRICS).open("a") as file:
+                self._row_start = file.truncate(self._row_start) if again else file.tell()
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise OSError(error.errno, f"could not write {self.path / METRICS}: {error.strerror}") from None
-        for name, value in row.items():
+        news = {name: value for name, value in row.items() if not again or (name, value) not in self._last_row.items()}
+        self._last_row = dict(row)
+        for name, value in news.items():
             if self._board and value is not None:
                 self._board.add_scalar(name, value, row["steps"])
+        if self.record:
+            self.record.log(news | {"steps": row["steps"]})
 
     def save(self, name: str, state: Checkpoint) -> None:
         checkpoint.save(self.path / name, state)

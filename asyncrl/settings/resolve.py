@@ -10,11 +10,12 @@ from typing import ClassVar, NamedTuple, Protocol
 from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
-from asyncrl.settings.presets import PRESETS, preset_for, preset_values
+from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_values
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
 LAYOUT_KEYS = {"learners", "workers", "threads", "bf16", "graphs", "on_policy"}
+TEAM_KEYS = ("teams", "players", "pool", "pool_share")
 
 
 class Configurable(Protocol):
@@ -36,6 +37,7 @@ class Facts(NamedTuple):
     ranks: int = 1
     gpu: bool = False
     random_seed: int = 0
+    teams: bool = False  # The slots are routed to several policies, fixed players or snapshots.
 
 
 class Resolved(NamedTuple):
@@ -90,7 +92,12 @@ def resolve(
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
-    from_preset = cleaned(preset_values(algorithm, preset), {**other_fields, **fields})
+    kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
+    if preset not in LIBRARIES and (everywhere | given).get("batched"):
+        kind, reason = "batched", f"{reason}, from a batched env"
+    if preset not in LIBRARIES and facts.teams and team_settings(algorithm, everywhere | given)["pool"]:
+        kind, reason = "pool", f"{reason}, against a pool"
+    from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     if "gamma" in given:
         from_preset["horizon"] = 0.0
     chosen = from_preset | given
@@ -106,7 +113,7 @@ def resolve(
         values["workers"] = _default_workers(algorithm, values["num_envs"], facts)
     if "num_envs" not in given:
         values["num_envs"] = math.ceil(values["num_envs"] / facts.tasks) * facts.tasks
-    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2:
+    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2 and not facts.teams:
         values["lr"] *= math.sqrt(2 / values["workers"])  # A gradient is `workers` updates old when it is applied.
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
@@ -129,6 +136,12 @@ def learners_in(algorithm: type, values: Settings) -> int:
     return 1 if "learners" in own_fields(algorithm) else values.get("learners", 1)
 
 
+def team_settings(algorithm: type, values: Settings) -> Settings:
+    """As with `learners`, an algorithm's own key of one of these names means something else."""
+    own = own_fields(algorithm)
+    return {key: values[key] if key in values and key not in own else SHARED[key].default for key in TEAM_KEYS}
+
+
 def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Facts) -> str:
     reasons = {
         "each of Hogwild's workers learns": algorithm.hogwild,
@@ -136,6 +149,7 @@ def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Fac
         "a run on a GPU has one trainer": values["device"].startswith("cuda"),
         "each of several ranks has one trainer": facts.ranks > 1,
         "save_replay needs the whole replay memory in one trainer": values["save_replay"],
+        "a run with teams, fixed players or a pool has one trainer": facts.teams,
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
 
@@ -144,10 +158,11 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     """Every preset is checked, so that a mistake in one does not wait for the env that it is meant for."""
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
-            if name != "all" and name not in PRESETS:
+            base, _, kind = name.partition("/")
+            if name != "all" and not (base in PRESETS and kind in ("", "batched", "pool")) and base not in LIBRARIES:
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
-                if key in ("algo", "env", "model") or (key == "preset" and name != "all"):
+                if key in ("algo", "env", "model") or (key in ("preset", *TEAM_KEYS) and name != "all"):
                     raise ValueError(f"a preset cannot give {key}, which is needed before {name!r} is read")
 
 
@@ -177,6 +192,9 @@ def _unchanged(given: Settings, saved: Settings, names: Collection[str]) -> Sett
 
 
 def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts) -> tuple[str, str]:
+    name = chosen.get("preset")
+    if name in LIBRARIES and not any(name in vars(each).get("presets", {}) for each in algorithm.__mro__):
+        raise ValueError(f"preset={name} gives that library's PPO, and {algorithm.__name__} has no such preset")
     if chosen.get("preset", "auto") != "auto":
         return chosen["preset"], "as asked"
     if facts.atari:
@@ -236,11 +254,13 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     name = values["algo"]
     needs: dict[str, tuple[Collection[str], str]] = {
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),
+        "game": (TEAM_KEYS, "the env is no PettingZoo game"),
         "trainer": ((LAYOUT_KEYS - {"workers"} | {"save_replay"}), f"{name} runs in Hogwild mode"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels", "pixel_floor"), "the observation has no image"),
         "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
+        "mlp": (("hidden", "activation"), "the policy is a network of the algorithm's own"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
         "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
     }
@@ -250,6 +270,8 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
     if learners_in(algorithm, values) > 1:
         unused |= dict.fromkeys(LAYOUT_KEYS - {"learners"}, "each of the learners steps its own envs, on one CPU core")
+    if not values["pool"]:
+        unused.setdefault("pool_share", "pool is 0")
     if values["optimizer"] != "rmsprop":
         unused["bias_correction"] = "the optimizer is not RMSProp"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

@@ -67,16 +67,28 @@ def build(
         networks = Networks(pick(NetworkConfig, settings), spaces, settings.get("mask", ""), encoder)
         rewards = Rewards(pick(RewardConfig, settings), placement)
         configs = pick(OptimizerConfig, settings), pick(ReplayConfig, settings)
-        context = Context(networks, rewards, *configs, placement, run.steps)
+        context = Context(
+            networks, rewards, *configs, placement, run.steps, (to_gymnasium(spaces[0]), to_gymnasium(spaces[1]))
+        )
         agent = algorithm(pick(algorithm.Config, settings), context)
         if not isinstance(getattr(agent, "policy", None), Policy):
-            raise ValueError(f"{algorithm.__name__} must set self.policy to what context.policy() returns")
+            raise ValueError(
+                f"{algorithm.__name__} must set self.policy to what context.policy() returns. For a module of your "
+                "own, that is context.policy(head, network=module)."
+            )
         lay_out(agent, for_kernel=True)  # On any device, since a checkpoint's flat moments are in this order.
         agent.to(device.place)
         for optimizer in context.optimizers:
             optimizer.flatten(device.place)
     use_kernel(agent, run.native and device.is_host)
     return agent
+
+
+def sight_of(algorithm: type[Algorithm]) -> str:
+    """An algorithm `sees` its "obs" alone, also their "slots", or also the game's "state"."""
+    if (sight := getattr(algorithm, "sees", "obs")) not in ("obs", "slots", "state"):
+        raise ValueError(f'{algorithm.__name__}.sees must be "obs", "slots" or "state"; got {sight!r:.80}')
+    return sight
 
 
 def watched_act(agent: Algorithm) -> Act:
@@ -92,17 +104,17 @@ def watched_act(agent: Algorithm) -> Act:
     warned = False
 
     @wraps(agent.act)
-    def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+    def act(obs: Obs, state: State, *slots: object) -> tuple[Tensor, State, dict[str, Tensor]]:
         nonlocal calls, warned
         calls += 1
         if warned or calls.bit_count() > 1:  # Only calls 1, 2, 4 and so on are watched, which outlasts any warm-up.
-            return agent.act(obs, state)
+            return agent.act(obs, state, *slots)
         called: set[nn.Module] = set()
         with ExitStack() as hooks:
             for module in [agent.policy.actor, *others]:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(lambda module, args: called.add(module)))
-            result = agent.act(obs, state)
+            result = agent.act(obs, state, *slots)
         if agent.policy.actor not in called and (called or only_others_learn):
             warned = True
             warnings.warn(

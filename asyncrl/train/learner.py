@@ -54,7 +54,7 @@ class Learner:
         self.algorithm = agent
         self.context = agent.context
         self.name = setup.run.algo
-        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma)
+        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma, next_obs=agent.needs_next_obs)
         collector.resume(self.context.placement.seed)
         act = watched_act(agent)
         if self.context.replays and agent.policy.state_size:

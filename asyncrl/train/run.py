@@ -7,24 +7,28 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.signals import Signals
 from asyncrl.learning.target import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
-from asyncrl.runs.checkpoint import AgentState, Header
-from asyncrl.runs.folder import SETTINGS, PathLike, open_run, read_run, replay_path, with_local_code
+from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
+from asyncrl.runs.folder import SETTINGS, PathLike, open_run, replay_path, with_local_code
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
+from asyncrl.runs.teams import selected, split
+from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
@@ -33,8 +37,11 @@ from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.lockstep import Lockstep, with_faster_layout
+from asyncrl.train.players import PlayerLike
+from asyncrl.train.saving import checkpoint_in, remember_origin
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot
+from asyncrl.train.teams import League, TeamTrainer
 from asyncrl.train.trainer import TimeUp, Trainer
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model, name_of
 
@@ -49,14 +56,15 @@ class Result:
         steps_per_second: This is `steps` divided by `seconds`.
         episodes: This many whole episodes ended.
         mean_return: This is the mean unclipped return of the last 100 of them, or None if there were none.
-        reached_target: This tells whether that mean is at least `target_return`.
+        reached_target: This tells whether that mean, or with a pool the rating, is at least `target_return`.
         metrics: This is the last row of metrics, which has the figures above and the algorithm's own.
         time_shares: These fractions of the time went on "env" (stepping envs, or waiting for them), "inference",
             "learning" and "waiting" (for other ranks or learners).
         settings: This holds the value of every setting.
-        policy: This is the trained network, on the CPU.
+        policy: This is the trained network, on the CPU. If several teams learn, it is the first one's.
         advice: If the run stalled or collapsed, these sentences say what the diagnostics show and what to try.
         stop_reason: The run ended by its "steps", its "target_return", its "time_limit" or its "callback".
+        policies: In a run with teams, this has the network of each team that learns, by name.
     """
 
     steps: int
@@ -71,19 +79,31 @@ class Result:
     policy: Policy = field(repr=False)
     advice: Sequence[str] = field(default=(), repr=False)
     stop_reason: str = "steps"
+    policies: Mapping[str, Policy] = field(default_factory=dict, repr=False)
+
+
+def _plain_copy(policy: Policy, origin: Mapping[str, Any]) -> Policy:
+    policy = copy_of(policy).eval()
+    use_kernel(policy, False)
+    lay_out(policy, for_kernel=False)
+    remember_origin(policy, origin)
+    return policy
 
 
 class Run:
-    """A callback that takes two arguments gets this as its second, to reach the policy and the envs.
+    """A callback that takes two arguments gets this as its second, to reach the policy, the envs and the settings.
 
     The envs are closed by the time of the last row. From then on `call` returns nothing, and `set_attr` does nothing.
     """
 
-    def __init__(self, agent: Algorithm) -> None:
-        self._policy = copy_of(agent.policy).eval()
-        use_kernel(self._policy, False)
-        lay_out(self._policy, for_kernel=False)
-        self._last_state = snapshot(agent)
+    def __init__(self, agent: Algorithm, league: League | None, header: Header) -> None:
+        self._last_state = league.state() if league else snapshot(agent)
+        saved = cast(Checkpoint, header.entries() | {"agent": self._last_state})
+        teams = league.agents.items() if league else ()
+        self._policies = {team: _plain_copy(each.policy, selected(saved, team)) for team, each in teams}
+        self._policy = next(iter(self._policies.values())) if league else _plain_copy(agent.policy, saved)
+        self._league = league
+        self._settings = header.settings
         self._mode: Trainer | Lockstep | Hogwild | None = None
         self._recorder: Recorder | None = None
 
@@ -101,11 +121,28 @@ class Run:
                 finally:
                     signals.hold()
         finally:
-            self._mode = self._recorder = None
+            self._mode = None
             self._last_state = mode.state()
 
     def _state(self) -> AgentState:
         return self._mode.state() if self._mode else self._last_state
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This is a copy of the value of every setting."""
+        return {name: each.default for name, each in BUILT_IN_FIELDS.items()} | self._settings
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a metric to the row that the callback has been given, in the run folder and its trackers too.
+
+        Args:
+            name: The metric has this name, which none of the run's own may have.
+            value: This is a number, or a tensor or an array that holds one.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"log takes a metric's name and then its value, got {name!r:.80}")
+        if self._recorder:
+            self._recorder.add_to_row(name, float(value))
 
     @property
     def policy(self) -> Policy:
@@ -113,6 +150,14 @@ class Run:
         policy = copy_of(self._policy)
         restore_policy(policy, self._state())
         return policy
+
+    @property
+    def policies(self) -> dict[str, Policy]:
+        """In a run with teams, this has such a copy for each team that learns, by name."""
+        policies = {team: copy_of(policy) for team, policy in self._policies.items()}
+        for team, state in split(self._state(), policies).items() if policies else ():
+            restore_policy(policies[team], state)
+        return policies
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute of each, and returns the results.
@@ -141,6 +186,7 @@ class Run:
             self._recorder.note_attribute(name, values)
 
 
+@translating_keywords
 def run(
     env: EnvLike | Sequence[EnvLike] | None = None,
     *,
@@ -156,8 +202,9 @@ def run(
     model: Model | str | None = None,
     out: PathLike | None = None,
     resume: PathLike | bool = False,
-    init: PathLike | None = None,
+    init: PathLike | Policy | None = None,
     callback: Callable[..., object] | None = None,
+    players: Mapping[str, PlayerLike] | None = None,
 ) -> Result:
     """Trains an agent. A signal to end the job saves a checkpoint, and then raises KeyboardInterrupt or SystemExit.
 
@@ -169,7 +216,8 @@ def run(
         workers: This many processes step the envs. With 0, everything runs in this process, and a seed repeats it.
         device: The trainer runs on "auto", "cpu", "cuda" or "cuda:N".
         seed: This seeds the network, the actions and the envs. It is random by default.
-        target_return: The run stops once the mean return of the last 100 episodes reaches this.
+        target_return: The run stops once the mean return of the last 100 episodes, or with a pool the rating, reaches
+            this.
         time_limit: The run stops this many seconds after this call's first env step.
         env_kwargs: These are passed to `gymnasium.make` or to the factory.
         settings: This may hold any key of docs/settings.md, or of the algorithm's `Config`.
@@ -177,11 +225,13 @@ def run(
             It may be named as "FILE.py:factory".
         out: The settings, metrics and checkpoints go into this folder, which must not hold another run.
         resume: The run in this folder carries on. With True, the run in `out` carries on if there is one.
-        init: A new run starts from the weights of this run folder or checkpoint.
+        init: A new run starts from the weights of this run folder, checkpoint or `Policy`.
         callback: It gets each row of metrics, and a `Run` too if it needs two arguments. Returning True stops the run.
+        players: Each of these teams or agents of a game does not learn, and is played by "random", a run folder, a
+            checkpoint, a `Policy`, or a function from an observation to an action, which may be "FILE.py:function".
     """
     named: Settings = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
-    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs}
+    named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs, "players": players}
     sources = settings.maps if isinstance(settings, ChainMap) else [dict(settings or {})]
     given = ChainMap({name: value for name, value in named.items() if value is not None}, *sources)
     tasks = as_tasks(env)
@@ -191,21 +241,26 @@ def run(
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
         resumed = with_local_code(resumed, path) if path and resumed else None
-        initial = read_run(init, "best") if init and not resumed else None
+        initial = checkpoint_in(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
+        record = wandb_record(setup.algorithm, setup.settings, path)
+        if folder and record:
+            folder.record = cleanup.enter_context(closing(record))
 
         agent = setup.build_agent(peers)
         setup, layout_reason = with_faster_layout(setup, agent)
         setup.check_own_state(agent)
-        unused = setup.unused_settings(agent)
+        league = League(setup, agent) if setup.lineup else None
+        unused = league.unused_settings() if league else setup.unused_settings(agent)
         if peers.rank == 0:
-            setup.announce(layout_reason, unused, [*given.maps, edits])
+            setup.announce(agent, layout_reason, unused, [*given.maps, edits])
 
-        handle = Run(agent)
         # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
         dropped = unused.keys() - {"horizon", "workers"}
         used = {name: value for name, value in setup.settings.items() if name not in dropped}
         header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
+        header = league.described(header) if league else header
+        handle = Run(agent, league, header)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
         replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
@@ -226,10 +281,11 @@ def run(
             reached_target=row["reached_target"],
             metrics=row,
             time_shares=recorder.metrics.time_shares(),
-            settings={name: each.default for name, each in BUILT_IN_FIELDS.items()} | used,
+            settings=handle.settings,
             policy=handle.policy,
             advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
             stop_reason=reason,
+            policies=handle.policies,
         )
 
 
@@ -248,9 +304,12 @@ def _train(
     with ExitStack() as processes:
         evaluator = None
         if setup.run.eval_episodes and peers.rank == 0:
-            evaluator = processes.enter_context(closing(BackgroundEvaluator(setup, handle.policy)))
+            evaluator = processes.enter_context(
+                closing(BackgroundEvaluator(setup, handle.policies or {"": handle.policy}))
+            )
         layout = Hogwild if agent.hogwild else Lockstep if setup.learners > 1 else Trainer
-        mode = layout(setup, agent, recorder.restarts, processes, cleanup)
+        start = partial(TeamTrainer, handle._league) if handle._league else layout
+        mode = start(setup, agent, recorder.restarts, processes, cleanup)
         if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
             mode.restore_replay(replay_file)
         failed = True
@@ -261,7 +320,7 @@ def _train(
                     row = recorder.record(report)
                     stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
                     if row and evaluator:
-                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()["policy"]))
+                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()))
                     if peers.total(int(bool(stop))):
                         reason = next(filter(None, peers.gather(stop)))
                         break
@@ -311,7 +370,7 @@ def _memory_errors() -> Iterator[None]:
         raise MemoryError(f"the network or its batch is too large. {remedy}. {str(error).splitlines()[0]}") from None
 
 
-def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: PathLike | None) -> str:
+def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: object) -> str:
     """Marks a folder as one torchrun job's own, which that job's restarts may resume unasked."""
     if not (job := launch_id()):
         return ""
