@@ -7,7 +7,7 @@ asyncrl run examples/her.py:BitFlip --algo examples/her.py:HER --env-arg bits=10
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +17,12 @@ from torch import Tensor
 
 import asyncrl
 from asyncrl.algos import DQN, Batch, Context, setting
+
+
+class Step(NamedTuple):
+    action: Tensor
+    obs: list[Tensor]
+    next_obs: list[Tensor]
 
 
 class BitFlip(gym.Env):
@@ -52,6 +58,7 @@ class HER(DQN):
         goals: int = setting(4, "Each step is added again with this many goals that its episode reached later.", 1)
 
     recurrent = False
+    needs_next_obs = True
     presets: ClassVar = {
         "all": {
             "hidden": (256,),
@@ -65,33 +72,31 @@ class HER(DQN):
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
-        self.episodes: dict[int, list[list[Tensor]]] = defaultdict(list)  # Each env has its episode's steps so far.
+        self.episodes: dict[int, list[Step]] = defaultdict(list)  # Each env has its episode's steps so far.
 
     def outcome(self, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rewards and the terminations that the env would give. Another env needs its own rule here."""
         success = (achieved == desired).all(1)
         return success.float(), success
 
-    def relabel(self, episode: list[list[Tensor]]) -> list[Tensor]:
-        """Returns an episode's steps with new goals. Its last step is left out, since no observation follows it."""
-        actions, achieved, _, *others = map(torch.stack, zip(*episode, strict=True))
-        now = torch.arange(len(episode) - 1).repeat(self.config.goals)
-        later = now + 1 + (torch.rand(len(now)) * (len(episode) - 1 - now)).long()
-        obs, next_obs = ([achieved[t], achieved[later], *(x[t] for x in others)] for t in (now, now + 1))
-        return [actions[now], *obs, *next_obs]
+    def add_relabelled(self, episode: list[Step]) -> None:
+        actions = torch.stack([step.action for step in episode])
+        obs = [torch.stack(leaf) for leaf in zip(*(step.obs for step in episode), strict=True)]
+        next_obs = [torch.stack(leaf) for leaf in zip(*(step.next_obs for step in episode), strict=True)]
+        now = torch.arange(len(episode)).repeat(self.config.goals)
+        later = now + (torch.rand(len(now)) * (len(episode) - now)).long()
+        goals = next_obs[0][later]
+        obs, next_obs = ([leaves[0][now], goals, *(x[now] for x in leaves[2:])] for leaves in (obs, next_obs))
+        rewards, terminated = self.outcome(next_obs[0], goals)
+        self.replay.add(obs, actions[now], rewards, next_obs, terminated)
 
     def learn(self, rollout: Batch) -> Iterator[dict[str, Any]]:
-        relabelled = []
         for t, flags in enumerate(rollout.first.tolist()):
             for env, first in enumerate(flags):
                 if first and env in self.episodes:
-                    relabelled.append(self.relabel(self.episodes.pop(env)))
-                self.episodes[env].append([x[t, env] for x in (rollout.actions, *rollout.obs)])
-        if relabelled:
-            actions, *both = map(torch.cat, zip(*relabelled, strict=True))
-            obs, next_obs = both[: len(rollout.obs)], both[len(rollout.obs) :]
-            rewards, terminated = self.outcome(next_obs[0], next_obs[1])
-            self.replay.add(obs, actions, rewards, next_obs, terminated)
+                    self.add_relabelled(self.episodes.pop(env))
+                obs, next_obs = ([x[t, env] for x in leaves] for leaves in (rollout.obs, rollout.next_obs))
+                self.episodes[env].append(Step(rollout.actions[t, env], obs, next_obs))
         yield from super().learn(rollout)
 
 

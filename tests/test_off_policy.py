@@ -6,6 +6,7 @@ import pytest
 import torch
 from parts import BOX, PLAIN_STEP, algorithm, weights
 from support import ROOT
+from toy_games import Nim
 from toys import Auction, Recall
 
 import asyncrl
@@ -57,6 +58,7 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
 def test_sacs_native_updates_equal_torchs(bins):
     def update(native):
         settings = {"hidden": (8, 5), "activation": "relu", "bins": bins, "normalize_returns": True, "policy_delay": 2}
+        settings["pessimism"] = 1 if bins == 1 else 0.4
         made = algorithm("sac", BOX, BOX, native=native, **settings, **PLAIN_STEP | {"lr": 1e5})
         obs, actions, next_obs = torch.randn(3, 20, 3)
         rewards, discounts, importance = torch.rand(3, 20)
@@ -94,3 +96,10 @@ def test_hindsight_learns_to_flip_bits():
     )
     result = train(f"{path}:BitFlip", f"{path}:HER", 9000, settings, env_kwargs={"bits": 6}, target_return=0.8)
     assert result.mean_return >= 0.8
+
+
+def test_teams_replay_sequences_and_keep_them_for_a_resume(tmp_path):
+    settings = {"teams": {"a": ["first"], "b": ["second"]}, "lstm": 4, "save_replay": True, "replay_ratio": 2}
+    train(Nim, "dqn", 800, settings | {"num_envs": 4, "replay_start": 200}, out=tmp_path)
+    metrics = asyncrl.run(Nim, steps=1000, resume=tmp_path).metrics
+    assert metrics["a/q_loss"] > 0 and metrics["b/q_loss"] > 0

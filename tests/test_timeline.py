@@ -21,7 +21,7 @@ from asyncrl.algos import DQN
 from asyncrl.core.rollout import Rollout
 from asyncrl.learning.batch import Batch, Ends
 from asyncrl.learning.device import Placement
-from asyncrl.learning.replay import STATE, Replay
+from asyncrl.learning.replay import Replay
 from asyncrl.learning.rewards import Rewards
 from asyncrl.settings.schema import ReplayConfig, RewardConfig
 
@@ -95,10 +95,10 @@ class World:
 
         column = torch.tensor(numbers)[..., None]
         ends = Ends(leaves(self.obs + finals), None, None)
-        batch = Batch(leaves(obs), column, None, None, None, None, None, {STATE: column, "mine": -column}, ends)
+        batch = Batch(leaves(obs), column, None, None, None, None, None, {"mine": -column}, ends)
         flags = endings == "terminated", endings == "truncated", first
         rollout = Rollout(None, None, numbers.astype("f"), None, *flags, None, None, present=present)
-        self.replay.record(batch, rollout, self.follows)
+        self.replay.record(batch, rollout, column, self.follows)
         self.follows = True
         if present.any():
             self.drop()

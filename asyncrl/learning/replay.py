@@ -23,7 +23,6 @@ from asyncrl.nets.policy import Policy, State
 from asyncrl.settings.schema import ReplayConfig
 
 MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
-STATE = "asyncrl/state"  # The LSTM's state before each step is recorded among the extras, under this name.
 MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
 
 
@@ -156,7 +155,7 @@ class Replay:
         """Makes the books now, so that a lack of memory is reported before the first step."""
         len(self._priorities)
 
-    def record(self, batch: Batch, rollout: Rollout, follows: bool) -> None:
+    def record(self, batch: Batch, rollout: Rollout, states: State, follows: bool) -> None:
         """`follows` says that the rollout's first observations are the ones that the last one ended with."""
         assert batch.ends
         timeline, present, truncated = self._timeline, rollout.present, rollout.truncated
@@ -181,6 +180,7 @@ class Replay:
         here, there = self._device.upload([places, next_places])
         obs = [torch.cat([x.flatten(0, 1), ends]) for x, ends in zip(batch.obs, batch.ends.obs, strict=True)]
         records = {"actions": batch.actions} | {f"extras/{name}": x for name, x in batch.extras.items()}
+        records |= {} if states is None else {"state": states}
         records = {name: x.flatten(0, 1)[here] for name, x in records.items()}
         endings = np.where(rollout.terminated, TERMINATES, np.where(truncated, TRUNCATES, CONTINUES))
         scalars = rollout.rewards[present], endings[present], previous[present]
@@ -330,9 +330,9 @@ class Replay:
                 steps, frame_rows, reward, *flags = parts
                 self._drawn = start_ids[index]
                 self._present = present[index]
-                names = [name.removeprefix("extras/") for name in timeline.records.columns if name != "actions"]
-                extras = {name: timeline.recorded(f"extras/{name}", steps) for name in names if name != STATE}
-                state = timeline.recorded(f"extras/{STATE}", steps[0]) if STATE in names else None
+                names = timeline.records.columns
+                extras = {name.partition("/")[2]: timeline.recorded(name, steps) for name in names if "/" in name}
+                state = timeline.recorded("state", steps[0]) if "state" in names else None
                 obs, actions = timeline.observations(frame_rows), timeline.recorded("actions", steps)
                 discount, begins, is_step, weight = flags
                 reward = self._rewards.normalizer(reward)

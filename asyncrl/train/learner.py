@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
-from functools import wraps
 
 import numpy as np
 import torch
@@ -13,32 +12,16 @@ from asyncrl.core._coptim import increment
 from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
 from asyncrl.learning.batch import Batch
-from asyncrl.learning.replay import STATE
 from asyncrl.learning.stats import Stats, StatsBuffer
-from asyncrl.nets.encoders import Obs
 from asyncrl.nets.native._cwatch import Watch
-from asyncrl.nets.policy import State
 from asyncrl.runs.metrics import Episode, Report
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
-from asyncrl.train.actor import Act, Actor
+from asyncrl.train.actor import Actor
 from asyncrl.train.agent import watched_act
 from asyncrl.train.setup import Setup
 
 FAILURES = "asyncrl/failures"  # The count of gradients that were not finite comes back from a device under this name.
-
-
-def recording_state(act: Act) -> Act:
-    """A replayed sequence may start at any step, so each step's LSTM state joins the extras."""
-
-    @wraps(act)
-    def recording(obs: Obs, state: State) -> tuple[torch.Tensor, State, dict[str, torch.Tensor]]:
-        match result := act(obs, state):
-            case (actions, next_state, dict(extras)) if state is not None:
-                return actions, next_state, extras | {STATE: state}
-        return result  # The actor says what is wrong with it.
-
-    return recording
 
 
 class Learner:
@@ -56,10 +39,7 @@ class Learner:
         self.name = setup.run.algo
         collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma, next_obs=agent.needs_next_obs)
         collector.resume(self.context.placement.seed)
-        act = watched_act(agent)
-        if self.context.replays and agent.policy.state_size:
-            act = recording_state(act)
-        self.actor = Actor(act, agent.policy, collector, self.context.device)
+        self.actor = Actor(watched_act(agent), agent.policy, collector, self.context.device)
         # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that
         # acted. The user's code could change that policy in other ways, and a move in a game may be from long before.
         self._can_be_exact = not (has_lag or setup.own_code or self.context.replays or pool.traits.holds)
@@ -107,9 +87,8 @@ class Learner:
                 self._update_normalizers(batch)
             batch = context.rewards.prepare(batch, rollout)
             for replay in context.replays:
-                replay.record(batch, rollout, self._follows)
+                replay.record(batch, rollout, self.actor.states(), self._follows)
                 replay.count(steps / self.peers.size, min(context.steps / context.total_steps, 1))
-            batch.extras.pop(STATE, None)
             for optimizer in context.optimizers:
                 optimizer.refresh(self._made)
             rates = [optimizer.schedule(context.steps, context.total_steps, steps) for optimizer in context.optimizers]

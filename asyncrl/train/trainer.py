@@ -13,6 +13,7 @@ import torch
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.arrays import SharedArrays
 from asyncrl.learning import cuda
+from asyncrl.learning.replay import Replay
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report, Restarts, numbered_from
@@ -130,16 +131,19 @@ class Trainer:
     def state(self) -> AgentState:
         return snapshot(self.agent)
 
+    def _replays(self) -> list[Replay]:
+        return self.agent.context.replays
+
     def save_replay(self, path: Path) -> None:
         with self.agent.context.device.working():
             task = {"task": repr(_task(self.setup.settings))}
-            checkpoint.save_tensors(path, [replay.state() | task for replay in self.agent.context.replays])
+            checkpoint.save_tensors(path, [replay.state() | task for replay in self._replays()])
 
     def restore_replay(self, path: Path) -> None:
         assert self.setup.resumed
         context, before, now = self.agent.context, self.setup.resumed["settings"], self.setup.settings
         try:
-            for replay, saved in zip(context.replays, checkpoint.read_tensors(path), strict=True):
+            for replay, saved in zip(self._replays(), checkpoint.read_tensors(path), strict=True):
                 if "task" not in saved:
                     if before["clip_rewards"] and not now["clip_rewards"]:
                         raise ValueError("its rewards are clipped")
