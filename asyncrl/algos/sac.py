@@ -62,6 +62,7 @@ class SAC(Algorithm):
         sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
+    fixed_by_weights = ("bins",)
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -161,7 +162,8 @@ class SAC(Algorithm):
             "rollout": 8,
             "hidden": (256, 256),
             "activation": "relu",
-            "normalize_returns": False,
+            "normalize_returns": True,
+            "temperature": 0.01,
             "optimizer": "adam",
             "lr": 1e-3,
             "max_norm": 1000.0,
@@ -169,6 +171,22 @@ class SAC(Algorithm):
             "replay_ratio": 256.0,
             "batch_size": 256,
             "n_step": 1,
+        },
+        # An env step costs far less than an update, so these take 8 steps for each update, and make the most of it.
+        "continuous": {
+            "num_envs": 16,
+            "hidden": (128, 128),
+            "optimizer": "soap",
+            "lr": 2e-3,
+            "weight_decay": 0.1,
+            "replay_ratio": 16.0,
+            "batch_size": 128,
+            "n_step": 2,
+            "tau": 0.03,
+            "pessimism": 0.5,
+            "target_entropy": -0.5,
+            "policy_delay": 2,
+            "bins": 51,
         },
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {"replay_size": 100_000, "replay_ratio": 64.0},
