@@ -33,6 +33,16 @@ class Walk(gym.Env):
         return self.observe(), *((over, reward) if self.fault == "swapped" else (reward, over)), False, {}
 
 
+class Closing(Walk):
+    def __init__(self, log):
+        super().__init__()
+        self.log = log
+
+    def close(self):
+        with open(self.log, "a") as file:
+            file.write("x")
+
+
 def walks(num_envs, mode, declared=None, fault=""):
     envs = gym.vector.SyncVectorEnv([lambda: Walk(fault)] * num_envs, autoreset_mode=mode)
     envs.metadata = {"autoreset_mode": declared or mode}
@@ -59,14 +69,6 @@ class SwappedRelay(Relay):
 
 class ForgetfulNim(Nim):
     """It never adds a reward to what `last` gives."""
-
-    spaces = Nim().observation_space("first"), Nim().action_space("first")
-
-    def observation_space(self, agent):
-        return self.spaces[0]
-
-    def action_space(self, agent):
-        return self.spaces[1]
 
     def observe(self, agent):
         return {"heap": np.int64(self.heap), "action_mask": self.legal()}
