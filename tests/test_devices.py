@@ -145,8 +145,8 @@ CASES = {
     "impala": ("asyncrl/Catch-v0", "impala", {"optimizer": "rmsprop", "eps": 1e-5}),
     "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),
     "dqn": ("CartPole-v1", "dqn", {**REPLAY, "priority_alpha": 0.5, "epsilon_steps": 99, "target_steps": 50}),
-    "sac": ("Pendulum-v1", "sac", REPLAY),
-    "sac with an lstm": ("Pendulum-v1", "sac", {**REPLAY, "lstm": 4, "sequence": 3, **SHORT}),
+    "sac": ("Pendulum-v1", "sac", {**REPLAY, "optimizer": "adam"}),
+    "sac with an lstm": ("Pendulum-v1", "sac", {**REPLAY, "lstm": 4, "sequence": 3, "optimizer": "adam", **SHORT}),
     "td3": ("Pendulum-v1", TD3, {**REPLAY, "batch_size": 8}),
 }
 

@@ -91,6 +91,7 @@ def test_sac_bootstraps_a_truncation_from_the_true_last_observation():
         action_space = gym.spaces.Box(-1, 1, (1,))
 
     small = {"hidden": 16, "batch_size": 32, "replay_ratio": 16, "replay_start": 100, "lr": 5e-3, "tau": 0.2}
+    small["normalize_returns"] = False
     metrics = train(Dial, "sac", 2000, gamma=0.9, temperature=1e-4, n_step=2, log_steps=200, **small).metrics
     assert metrics["q_mean"] == pytest.approx((9 + 4 * 10) / 5, abs=0.5)  # from the reset observation it would be 8
 

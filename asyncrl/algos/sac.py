@@ -178,6 +178,7 @@ class SAC(Algorithm):
             "hidden": (128, 128),
             "optimizer": "soap",
             "lr": 2e-3,
+            "lr_halving_steps": 100_000,
             "weight_decay": 0.1,
             "replay_ratio": 16.0,
             "batch_size": 128,
