@@ -87,7 +87,7 @@ class Learner:
                 self._update_normalizers(batch)
             batch = context.rewards.prepare(batch, rollout)
             for replay in context.replays:
-                replay.add(batch, rollout, self._follows)
+                replay.record(batch, rollout, self.actor.states(), self._follows)
                 replay.count(steps / self.peers.size, min(context.steps / context.total_steps, 1))
             for optimizer in context.optimizers:
                 optimizer.refresh(self._made)
