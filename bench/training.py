@@ -21,6 +21,10 @@ from bench.peers import samplers, trainers
 
 CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
 NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
+TEXTBOOK_SAC = (
+    "num_envs=4 hidden=256,256 optimizer=adam weight_decay=0 batch_size=256 replay_ratio=256 n_step=1 policy_delay=1 "
+    "bins=1 replay_start=1"
+)
 
 
 def ours(
@@ -72,7 +76,7 @@ def dqn() -> None:
 def sac() -> None:
     """One update for each step from the start, so steps a second are updates a second."""
     env = "HalfCheetah-v5"
-    trials = {"asyncrl sac": partial(ours, env, "sac", None, 4, "replay_start=1 device=cpu")}
+    trials = {"asyncrl sac": partial(ours, env, "sac", None, 4, f"{TEXTBOOK_SAC} device=cpu")}
     trials |= {f"Stable-Baselines3 SAC, {n} threads": partial(trainers.sb3_sac, env, 4, n) for n in (1, 2)}
     Table(f"SAC on {env}: updates/s", trials, 3).ratio("asyncrl sac", ["Stable"], 2)
 
@@ -89,7 +93,7 @@ def batched_ppo() -> None:
 
 
 def learners() -> None:
-    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", "batch_size=256 replay_start=1"), (PONG, "impala", "")
+    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", TEXTBOOK_SAC), (PONG, "impala", "")
     for env, algo, settings in jobs:
         trials = {way: partial(ours, env, algo, None, 8, f"{settings} {way}") for way in ("learners=2", "workers=0")}
         Table(f"{algo} on {env}: steps/s", trials, 3).ratio("learners=2", ["workers=0"], 1.7)
@@ -233,5 +237,5 @@ def gpu() -> None:
         table.ratio(algo, ["the sampler"], 0.85)
     for env, target, limit in ((PONG, 18, 90), ("BreakoutNoFrameskip-v4", 400, 480)):
         Table(f"{env}: seconds to {target}; the bar is {limit}", {"ppo": partial(ours, env, "ppo", target, limit)}, 1)
-    rate = {"sac": partial(ours, "HalfCheetah-v5", "sac", None, 20, "replay_start=1 device=cuda")}
+    rate = {"sac": partial(ours, "HalfCheetah-v5", "sac", None, 20, f"{TEXTBOOK_SAC} device=cuda")}
     Table("SAC on HalfCheetah-v5: updates/s; the bar is 2,000", rate, 1)

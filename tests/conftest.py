@@ -32,6 +32,17 @@ def nothing_left_behind(request):
     wait_until(lambda: named_segments() <= before, 2)  # a test in the other process may be making one
 
 
+@pytest.fixture(scope="module")
+def one_thread():
+    """With several threads a fused update is left to torch."""
+    import torch  # It reads OMP_WAIT_POLICY as it loads.
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Everything is imported by now, and a collection need not walk through torch again.

@@ -6,7 +6,8 @@ import shlex
 import pytest
 from support import ROOT, command, succeed
 
-# The range of the last number that each example prints. inventory.py and td3.py have tests of their own.
+TESTED_ELSEWHERE = {"her", "inventory", "mappo", "quantile_dqn", "td3"}
+# This is the range of the last number that each of the other examples prints.
 EXPECTED = {
     "c_cartpole": (475, 500),
     "ppo_on_collect": (300, 500),
@@ -22,9 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
-@pytest.mark.parametrize(
-    "name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"inventory", "td3"})
-)
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - TESTED_ELSEWHERE))
 def test_example(name):
     least, most = EXPECTED[name]
     assert least <= float(succeed(ROOT / "examples" / f"{name}.py", module=None).split()[-1]) <= most

@@ -186,7 +186,7 @@ def test_every_foreign_name_is_refused_with_ours():
 @pytest.mark.parametrize(
     "option", [{}, {"clip_value": 0.2}, {"conventions": "sb3"}, {"normalize_advantages": "minibatch"}], ids=str
 )
-def test_the_native_update_is_off_with_each_option_that_it_lacks(option, monkeypatch):
+def test_the_native_update_is_off_with_each_option_that_it_lacks(option, monkeypatch, one_thread):
     calls = []
     monkeypatch.setattr(Surrogate, "update", lambda *args: calls.append(args))
     learn(algorithm("ppo", native=True, **option), rollout()[0])

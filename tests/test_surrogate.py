@@ -11,17 +11,9 @@ from parts import BOX, PLAIN_STEP, algorithm, learn, rollout, weights
 from asyncrl.algos import PPO, Batch
 from asyncrl.learning.surrogate import Surrogate
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 ACTIONS = spaces.Discrete(3), spaces.MultiDiscrete([2, 4]), spaces.Box(np.array([-1, -np.inf]), 1, dtype=float)
 OBSERVATIONS = BOX, spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 1, (5, 5, 2)), spaces.Discrete(4)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """With several threads the update is left to torch."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 def steps_for(made, observations, count, masked, absent):

@@ -11,7 +11,7 @@ from asyncrl.algos.sac import SAC
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
 from asyncrl.learning.optimizer import Optimizer
-from asyncrl.learning.replay import Replay, Transitions
+from asyncrl.learning.replay import Replay, Sequences, Transitions
 from asyncrl.learning.target import Target
 from asyncrl.settings.fields import setting
 
@@ -29,6 +29,7 @@ __all__ = [
     "Optimizer",
     "Replay",
     "Sarsa",
+    "Sequences",
     "Target",
     "Transitions",
     "captured",

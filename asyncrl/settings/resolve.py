@@ -223,7 +223,7 @@ def _refuse_conflicts(algorithm: type[Configurable], values: Settings, facts: Fa
     if algorithm.hogwild and facts.ranks > 1:
         raise ValueError(f"{name} shares memory and so runs as one rank; for several use a trainer, such as ppo")
     if values["lstm"] and not algorithm.recurrent:
-        raise ValueError(f"lstm needs an algorithm that learns from whole rollouts, such as ppo or pqn; got {name}")
+        raise ValueError(f"lstm needs an algorithm that learns from rollouts or sequences, as ppo does; got {name}")
     learners = max(values["workers"], 1) if algorithm.hogwild else facts.ranks
     if values["num_envs"] * learners < facts.tasks:
         raise ValueError(f"num_envs is {values['num_envs']}, which is too few for {facts.tasks} tasks")

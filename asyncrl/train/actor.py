@@ -134,6 +134,12 @@ class Actor:
         self._obs.clear()
         return obs, actions, extras
 
+    def states(self) -> State:
+        """Returns the LSTM's [T, B, ...] state before each step of the rollout that has just finished."""
+        return (
+            self._joined([move.state for move in self._moves if move.state is not None]) if self._state_size else None
+        )
+
     @torch.no_grad()
     def on_device(self, rollout: Rollout) -> Batch:
         """Uploads the rest of the rollout that has just finished, and adds the LSTM's states."""

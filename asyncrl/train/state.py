@@ -16,6 +16,7 @@ from asyncrl.algos.algorithm import Algorithm
 from asyncrl.learning.target import Target
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.checkpoint import AgentState
+from asyncrl.runs.migrations import with_present_axes
 
 EXTRA = "_extra_state"  # This ends the key under which a state dict has what `get_extra_state` returned.
 PACKED = "packed/"
@@ -118,7 +119,7 @@ def restore(agent: Algorithm, saved: AgentState) -> None:
     live, objects = _live_tensors(agent), stateful_objects(agent)
     with agent.context.device.working():
         restore_policy(agent.policy, saved)
-        _copy_all(live["optimizer"], saved["optimizer"])
+        _copy_all(live["optimizer"], with_present_axes(saved["optimizer"], live["optimizer"]))
         _copy_all(live["tallies"], saved["tallies"])
         _restore_objects({name: each for name, each in objects.items() if not name.startswith("policy.")}, saved)
     for name in saved["tallies"].keys() - {PACKED + name for name in objects}:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
 from asyncrl.learning.device import CPU
-from asyncrl.runs import checkpoint
+from asyncrl.learning.replay import Replay
 from asyncrl.runs.checkpoint import AgentState, Header, Team
 from asyncrl.runs.metrics import WINDOW, Episode, Report, Restarts, numbered_from
 from asyncrl.runs.plain import space_to_plain
@@ -230,18 +229,8 @@ class TeamTrainer(Trainer):
     def state(self) -> AgentState:
         return self.league.state()
 
-    def save_replay(self, path: Path) -> None:
-        with self.device.working():
-            replays = [replay for agent in self.league.agents.values() for replay in agent.context.replays]
-            checkpoint.save_tensors(path, [replay.state() for replay in replays])
-
-    def restore_replay(self, path: Path) -> None:
-        replays = [replay for agent in self.league.agents.values() for replay in agent.context.replays]
-        try:
-            for replay, saved in zip(replays, checkpoint.read_tensors(path), strict=True):
-                replay.restore(saved)
-        except ValueError as error:
-            raise ValueError(f"{path} does not fit this run ({error}); remove it to start with no replay") from None
+    def _replays(self) -> list[Replay]:
+        return [replay for agent in self.league.agents.values() for replay in agent.context.replays]
 
 
 def _merged(reports: dict[str, Report]) -> Report:

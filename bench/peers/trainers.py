@@ -68,7 +68,7 @@ def sb3_hopper(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
 
 
 def sb3_sac(name: str, limit: float, threads: int) -> dict[str, Any]:
-    """Two layers of 256, batches of 256 and one update a step, as in asyncrl's preset; and as many envs."""
+    """Two layers of 256, batches of 256 and one update a step, as asyncrl is given; and as many envs."""
     import torch
     from stable_baselines3 import SAC
     from stable_baselines3.common.env_util import make_vec_env
