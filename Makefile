@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find asyncrl -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: run check test test-gpu lint bench bench-learn bench-scores bench-atari bench-gpu docs soak dist-check clean
+.PHONY: run check test test-gpu lint bench bench-learn bench-scores bench-games bench-atari bench-gpu docs soak dist-check clean
 
 run: $(VENV)/built
 	$(BIN)/asyncrl run CartPole-v1 --target-return 475
@@ -34,6 +34,9 @@ docs: $(VENV)/built
 
 bench-scores: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m bench.scores $(ONLY)
+
+bench-games: $(VENV)/built $(VENV)/peers
+	$(BIN)/python -m bench.games $(ONLY)
 
 soak: $(VENV)/built
 	$(BIN)/python -m bench.soak

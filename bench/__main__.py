@@ -14,7 +14,7 @@ TARGETS = {
     ],
     "bench-learn": [
         *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
-        *(training.hopper, training.lag, training.connect_four, training.ranks, training.learning_in_parts),
+        *(training.hopper, training.lag, training.ranks, training.learning_in_parts),
     ],
     "bench-atari": [training.pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],

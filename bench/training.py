@@ -10,9 +10,6 @@ import sys
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import asyncrl
 from asyncrl.cli import main
 from asyncrl.core.host import cpu_count
 from bench import sampling
@@ -120,25 +117,6 @@ def lag() -> None:
             for way in ("lagging", "on-policy")
         }
         Table(f"PPO on {env}: seconds to a mean of {target}", trials, 3, seeded=True)
-
-
-def connect_four(limit: float = 600) -> None:
-    """Self-play, and then greedy games against a player that picks any legal move. Each begins half of them."""
-    from pettingzoo.classic import connect_four_v3
-
-    result = asyncrl.run(connect_four_v3.env, steps=10**9, time_limit=limit, seed=1)
-    game, rng, wins = connect_four_v3.env(), np.random.default_rng(0), 0
-    for number in range(400):
-        game.reset()
-        own = game.possible_agents[number % 2]
-        for agent in game.agent_iter():
-            obs, reward, over, *_ = game.last()
-            wins += over and agent == own and reward == 1
-            random_move = None if over else rng.choice(np.flatnonzero(obs["action_mask"]))
-            game.step(result.policy.act(obs)[0] if agent == own and not over else random_move)
-    print(
-        f"\n## Connect four: {wins / 4:.1f}% of 400 games won, after {result.steps:,} steps in {result.seconds:.0f} s"
-    )
 
 
 def ranks() -> None:

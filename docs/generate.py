@@ -62,7 +62,9 @@ METHODS = {
     "Target": "update",
     "PPO": "policy_loss",
 }
-MADE_BY_THE_LIBRARY = "Policy Result Rollout Run Batch Context Optimizer Replay Target Transitions VectorEnv Writer"
+MADE_BY_THE_LIBRARY = (
+    "Policy Result Rollout Run Batch Context Optimizer Replay Slots Target Transitions VectorEnv Writer"
+)
 
 
 def shown(value: Any) -> str:
@@ -118,7 +120,9 @@ def presets_page() -> Iterator[str]:
             kinds = [kind for kind in kinds if kind not in unsuited]
         yield f"## {name}\n\n" + presets_table(algorithm, kinds)
         if others := [kind for kind in algorithm.presets if kind.startswith(LIBRARIES) or "/" in kind]:
-            yield "A name with a slash applies to that kind of env.\n\n" + presets_table(algorithm, others)
+            yield "A name with a slash applies to that kind of env, or to a run with a pool.\n\n" + presets_table(
+                algorithm, others
+            )
 
 
 def signature(function: Any) -> inspect.Signature:

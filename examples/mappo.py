@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import asyncrl
-from asyncrl.algos import Batch, Context, setting
-from asyncrl.learning.batch import Slots
+from asyncrl.algos import Batch, Context, Slots, setting
 
 
 class CentralCritic(nn.Module):
@@ -21,8 +20,8 @@ class CentralCritic(nn.Module):
 
     def __init__(self, context: Context) -> None:
         super().__init__()
-        self.agents = len(context.placement.agents)
-        self.size = prod(context.placement.state_shape)
+        self.agents = len(context.agents)
+        self.size = prod(context.state_shape)
         self.mlp = context.mlp(self.size + self.agents, 1)
 
     def forward(self, slots: Slots) -> Tensor:

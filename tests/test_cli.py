@@ -108,7 +108,7 @@ def test_the_summary_says_what_is_wrong_and_where_the_time_went(cli):
     assert "--set mask=info:action_mask" in summary(taxi, "--steps=1")
     assert "action_mask" not in summary(taxi, "--steps=1", "--set=mask=info:action_mask")
     assert "No reward was ever seen" in summary(f"{TOYS}:Barren", "--steps=1")
-    wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--workers=0")
+    wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--set=action_floor=0", "--workers=0")
     assert "entropy is gone" in wild and ("not risen" in wild or "fell from" in wild)
     assert "the pace:" in summary("CartPole-v1", "--steps=12000", "--workers=0").splitlines()[-1]  # No advice follows.
     slow = summary(f"{TOYS}:Slow", "--steps=1", "--env-arg=seconds=0.01", "--set=num_envs=1", "--workers=1")
@@ -140,7 +140,7 @@ def test_a_terminal_gets_a_bar():
         (["CartPole-v1", "--workers", "100000"], "up to 1,024"),
         (["CartPole-v1", "--device", "gpu"], "auto, cpu, cuda or cuda:N"),
         (["CartPole-v1", "--algo", "a3c", "--device", "cuda"], "CPUs only"),
-        (["CartPole-v1", "--algo", "dqn", "--set", "lstm=8"], "lstm needs"),
+        (["Pendulum-v1", "--algo", f"{ROOT}/examples/td3.py:TD3", "--set", "lstm=8"], "lstm needs"),
         (["CartPole-v1", "--config", "missing.toml"], "missing.toml: No such file"),
         (["CartPole-v1", "--seeds", "1,1"], "must differ"),
         (["no_such_module:Env-v0"], "cannot be imported"),

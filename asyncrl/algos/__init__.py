@@ -8,7 +8,7 @@ from asyncrl.algos.ppo import PPO
 from asyncrl.algos.pqn import PQN
 from asyncrl.algos.qlearning import NStepQ, OneStepQ, Sarsa
 from asyncrl.algos.sac import SAC
-from asyncrl.learning.batch import Batch
+from asyncrl.learning.batch import Batch, Slots
 from asyncrl.learning.context import Context
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Replay, Sequences, Transitions
@@ -30,6 +30,7 @@ __all__ = [
     "Replay",
     "Sarsa",
     "Sequences",
+    "Slots",
     "Target",
     "Transitions",
     "captured",

@@ -4,7 +4,7 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -29,6 +29,7 @@ class Algorithm(nn.Module):
         hogwild: If this is true, the algorithm runs in Hogwild mode, where each worker both acts and learns.
         recurrent: If this is false, the `lstm` setting is refused.
         needs_next_obs: If this is true, each rollout has `Batch.next_obs`.
+        sees: With "slots", each rollout has `Batch.slots`, and with "state" those also hold the game's state.
         policy: This network acts, and it is the one that `evaluate`, `load` and an export get.
 
     Args:
@@ -44,6 +45,7 @@ class Algorithm(nn.Module):
     hogwild: ClassVar[bool] = False
     recurrent: ClassVar[bool] = True
     needs_next_obs: ClassVar[bool] = False
+    sees: ClassVar[Literal["obs", "slots", "state"]] = "obs"
     fixed_by_weights: ClassVar[tuple[str, ...]] = ()  # A run that starts from a checkpoint keeps these of its keys.
     policy: Policy
 

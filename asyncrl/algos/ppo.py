@@ -226,6 +226,20 @@ class PPO(ActorCritic):
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
         "vector": {**EXPLORING, "num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
         "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
+        "vector/pool": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,
+            "lr": 3e-3,
+            "lr_decay": True,  # At a steady rate, play circles round a mixed equilibrium and never settles on it.
+            "on_policy": True,  # Lag and large steps widen those circles.
+            "clip": 0.1,
+            "rollout": 64,
+            "hidden": (256, 256),
+            "activation": "relu",
+            "epochs": 2,
+            "lam": 0.6,
+            "entropy_weight": 0.25,  # With much less, both sides keep to a few lines of play and forget the rest.
+        },
         "continuous": {
             "optimizer": "soap",
             "weight_decay": 0.1,  # Without it, the weights of inputs that are only noise wander and shake the actions.

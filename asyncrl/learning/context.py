@@ -24,6 +24,8 @@ class Context:
     Attributes:
         action_size: A raw action has this many numbers. The docs call it K.
         spaces: These are gymnasium's spaces of one observation and of one action.
+        agents: If the algorithm `sees` slots, these are the names of the game's possible agents.
+        state_shape: If it sees the game's state, that has this shape.
         steps: The run has taken this many env steps so far, counting all of its learners.
         total_steps: The run will end after this many env steps.
         index: This is the learner's number among the ranks, the `learners` or Hogwild's workers.
@@ -47,6 +49,8 @@ class Context:
         self.observation_space = networks.observation_space
         self.action_space = networks.action_space
         self.action_size = sum(leaf.size for leaf in self.action_space.leaves)
+        self.agents = placement.agents
+        self.state_shape = placement.state_shape
         self.index = placement.index
         self.steps = placement.steps
         self.previous_steps = 0
