@@ -22,7 +22,7 @@ from asyncrl.core.host import PROC, read_text
 from asyncrl.core.segment import HANDING_OVER
 
 # A worker's row of the status array, one cache line. BUSY is the number of the env that it is inside, plus one.
-STATUS = PID, EXIT_CODE, BUSY, CALLS = range(4)
+PID, EXIT_CODE, BUSY, CALLS = range(4)
 STATUS_WORDS = 8
 DUMP_STACK = signal.SIGRTMIN + 6  # not SIGUSR1 or SIGUSR2, which schedulers send
 MATHS_LIBRARY = re.compile(r"(openblas|libmkl_rt|lib[gi]?omp)[^/]*$")
