@@ -6,6 +6,7 @@ Each piece is a serial run in `runs/scores/NAME/SEED`, so its result does not de
 import statistics
 import subprocess
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -17,8 +18,10 @@ from asyncrl.runs.metrics import read_metrics
 from bench.harness import figure
 
 ENVS = Path(__file__).with_name("envs.py")
+HER = Path(__file__).parents[1] / "examples" / "her.py"
 ONE, THREE, FIVE = (21,), (21, 22, 23), (21, 22, 23, 24, 25)
 MUJOCO = (31, 32, 33)  # the continuous preset was chosen with the others in view
+TEXTBOOK_SAC = {"preset": "vector", "normalize_returns": False, "temperature": 0.2}
 
 
 class Task(NamedTuple):
@@ -28,6 +31,7 @@ class Task(NamedTuple):
     seeds: tuple[int, ...]
     target: float | None = None  # stops there, and gives the steps to it
     evaluate: bool = False  # scores the last weights greedily, instead of the last 100 training episodes
+    settings: Mapping[str, object] = {}
 
 
 TASKS = {
@@ -36,6 +40,8 @@ TASKS = {
     "cheetah": Task("HalfCheetah-v5", "ppo", 1_000_000, MUJOCO),
     "ant": Task("Ant-v5", "ppo", 1_000_000, MUJOCO[:1]),
     "doorkey": Task(f"{ENVS}:doorkey", "ppo", 200_000, THREE),
+    "lava": Task(f"{ENVS}:lava", "ppo", 300_000, THREE),
+    "taxi": Task("Taxi-v4", "ppo", 500_000, THREE),
     "minatar": Task(f"{ENVS}:minatar", "ppo", 5_000_000, ONE),
     "pendulum": Task("Pendulum-v1", "ppo", 1_000_000, THREE, -250),
     "lander": Task("LunarLander-v3", "ppo", 2_000_000, THREE, 200),
@@ -43,8 +49,13 @@ TASKS = {
     "a3c-lander": Task("LunarLander-v3", "a3c", 4_000_000, THREE, 200),
     "a3c-pong": Task("PongNoFrameskip-v4", "a3c", 1_500_000, ONE, 18),
     "a3c-sticky-pong": Task("ALE/Pong-v5", "a3c", 3_000_000, ONE, 18),
-    "sac-pendulum": Task("Pendulum-v1", "sac", 15_000, THREE, evaluate=True),
-    "sac-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True),
+    "sac-hopper": Task("Hopper-v5", "sac", 250_000, (52,), evaluate=True),
+    "sac-walker": Task("Walker2d-v5", "sac", 325_000, (52,), evaluate=True),
+    "sac-cheetah": Task("HalfCheetah-v5", "sac", 325_000, (52,), evaluate=True),
+    "sac-ant": Task("Ant-v5", "sac", 400_000, (52,), evaluate=True),
+    "textbook-pendulum": Task("Pendulum-v1", "sac", 15_000, THREE, evaluate=True, settings=TEXTBOOK_SAC),
+    "textbook-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True, settings=TEXTBOOK_SAC),
+    "her": Task(f"{HER}:BitFlip", f"{HER}:HER", 150_000, (51,), 0.95),
     "pqn-cartpole": Task("CartPole-v1", "pqn", 1_000_000, FIVE, 475),
     "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, (11,)),
     "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, ONE, 18),
@@ -58,7 +69,7 @@ def folder(name: str, seed: int) -> Path:
 def piece(name: str, seed: int) -> None:
     task = TASKS[name]
     options = {"steps": task.steps, "target_return": task.target, "seed": seed, "workers": 0, "device": "cpu"}
-    asyncrl.run(task.env, algo=task.algo, out=folder(name, seed), resume=True, **options)
+    asyncrl.run(task.env, algo=task.algo, out=folder(name, seed), resume=True, settings=task.settings, **options)
 
 
 def outcome(name: str, seed: int) -> tuple[float, str]:
