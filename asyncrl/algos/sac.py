@@ -100,7 +100,9 @@ class SAC(Algorithm):
         actors_turn = self._critic_updates % config.policy_delay == 0
         self._critic_updates += 1
         if isinstance(batch, Transitions) and (native := self._native_updates(batch)):
-            stats, errors, features = native.critics_step(batch, log_temperature, config.pessimism, self.critic_optimizer)
+            stats, errors, features = native.critics_step(
+                batch, log_temperature, config.pessimism, self.critic_optimizer
+            )
             self.targets.update(config.tau)
             if actors_turn:
                 goal = config.target_entropy * self.context.action_size
@@ -111,7 +113,9 @@ class SAC(Algorithm):
 
     @torch.no_grad()
     def _target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
-        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self.config.pessimism)
+        return soft_values(
+            self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self.config.pessimism
+        )
 
     @captured
     def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
@@ -142,7 +146,9 @@ class SAC(Algorithm):
         actions, log_probs = (
             self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
         )
-        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature, self.config.pessimism))
+        policy_loss = -batch.mean(
+            soft_values(self.critics(features, actions), log_probs, temperature, self.config.pessimism)
+        )
         entropy = -batch.mean(log_probs.detach())
         excess = entropy - self.config.target_entropy * self.context.action_size
         self.actor_optimizer.step(policy_loss + log_temperature * excess)

@@ -98,7 +98,9 @@ class SoftUpdates:
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
     @np.errstate(all="ignore")
-    def actor_step(self, features: Tensor, log_temperature: Tensor, pessimism: float, entropy_goal: float, optimizer: Optimizer) -> Stats:
+    def actor_step(
+        self, features: Tensor, log_temperature: Tensor, pessimism: float, entropy_goal: float, optimizer: Optimizer
+    ) -> Stats:
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
         outputs, activations = self.critics.forward(sample.inputs)
