@@ -10,9 +10,6 @@ import sys
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import asyncrl
 from asyncrl.cli import main
 from asyncrl.core.host import cpu_count
 from bench import sampling
@@ -21,6 +18,10 @@ from bench.peers import samplers, trainers
 
 CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
 NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
+TEXTBOOK_SAC = (
+    "num_envs=4 hidden=256,256 optimizer=adam weight_decay=0 batch_size=256 replay_ratio=256 n_step=1 policy_delay=1 "
+    "bins=1 replay_start=1"
+)
 
 
 def ours(
@@ -72,7 +73,7 @@ def dqn() -> None:
 def sac() -> None:
     """One update for each step from the start, so steps a second are updates a second."""
     env = "HalfCheetah-v5"
-    trials = {"asyncrl sac": partial(ours, env, "sac", None, 4, "replay_start=1 device=cpu")}
+    trials = {"asyncrl sac": partial(ours, env, "sac", None, 4, f"{TEXTBOOK_SAC} device=cpu")}
     trials |= {f"Stable-Baselines3 SAC, {n} threads": partial(trainers.sb3_sac, env, 4, n) for n in (1, 2)}
     Table(f"SAC on {env}: updates/s", trials, 3).ratio("asyncrl sac", ["Stable"], 2)
 
@@ -89,7 +90,7 @@ def batched_ppo() -> None:
 
 
 def learners() -> None:
-    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", "batch_size=256 replay_start=1"), (PONG, "impala", "")
+    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", TEXTBOOK_SAC), (PONG, "impala", "")
     for env, algo, settings in jobs:
         trials = {way: partial(ours, env, algo, None, 8, f"{settings} {way}") for way in ("learners=2", "workers=0")}
         Table(f"{algo} on {env}: steps/s", trials, 3).ratio("learners=2", ["workers=0"], 1.7)
@@ -116,25 +117,6 @@ def lag() -> None:
             for way in ("lagging", "on-policy")
         }
         Table(f"PPO on {env}: seconds to a mean of {target}", trials, 3, seeded=True)
-
-
-def connect_four(limit: float = 600) -> None:
-    """Self-play, and then greedy games against a player that picks any legal move. Each begins half of them."""
-    from pettingzoo.classic import connect_four_v3
-
-    result = asyncrl.run(connect_four_v3.env, steps=10**9, time_limit=limit, seed=1)
-    game, rng, wins = connect_four_v3.env(), np.random.default_rng(0), 0
-    for number in range(400):
-        game.reset()
-        own = game.possible_agents[number % 2]
-        for agent in game.agent_iter():
-            obs, reward, over, *_ = game.last()
-            wins += over and agent == own and reward == 1
-            random_move = None if over else rng.choice(np.flatnonzero(obs["action_mask"]))
-            game.step(result.policy.act(obs)[0] if agent == own and not over else random_move)
-    print(
-        f"\n## Connect four: {wins / 4:.1f}% of 400 games won, after {result.steps:,} steps in {result.seconds:.0f} s"
-    )
 
 
 def ranks() -> None:
@@ -233,5 +215,5 @@ def gpu() -> None:
         table.ratio(algo, ["the sampler"], 0.85)
     for env, target, limit in ((PONG, 18, 90), ("BreakoutNoFrameskip-v4", 400, 480)):
         Table(f"{env}: seconds to {target}; the bar is {limit}", {"ppo": partial(ours, env, "ppo", target, limit)}, 1)
-    rate = {"sac": partial(ours, "HalfCheetah-v5", "sac", None, 20, "replay_start=1 device=cuda")}
+    rate = {"sac": partial(ours, "HalfCheetah-v5", "sac", None, 20, f"{TEXTBOOK_SAC} device=cuda")}
     Table("SAC on HalfCheetah-v5: updates/s; the bar is 2,000", rate, 1)

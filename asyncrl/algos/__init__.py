@@ -8,10 +8,10 @@ from asyncrl.algos.ppo import PPO
 from asyncrl.algos.pqn import PQN
 from asyncrl.algos.qlearning import NStepQ, OneStepQ, Sarsa
 from asyncrl.algos.sac import SAC
-from asyncrl.learning.batch import Batch
+from asyncrl.learning.batch import Batch, Slots
 from asyncrl.learning.context import Context
 from asyncrl.learning.optimizer import Optimizer
-from asyncrl.learning.replay import Replay, Transitions
+from asyncrl.learning.replay import Replay, Sequences, Transitions
 from asyncrl.learning.target import Target
 from asyncrl.settings.fields import setting
 
@@ -29,6 +29,8 @@ __all__ = [
     "Optimizer",
     "Replay",
     "Sarsa",
+    "Sequences",
+    "Slots",
     "Target",
     "Transitions",
     "captured",
