@@ -18,10 +18,7 @@ from bench.peers import samplers, trainers
 
 CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
 NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
-TEXTBOOK_SAC = (
-    "num_envs=4 hidden=256,256 optimizer=adam weight_decay=0 batch_size=256 replay_ratio=256 n_step=1 policy_delay=1 "
-    "bins=1 replay_start=1"
-)
+TEXTBOOK_SAC = "preset=vector normalize_returns=false temperature=0.2 replay_start=1"
 
 
 def ours(

@@ -58,7 +58,7 @@ METHODS = {
     "Policy": "act value forward predict features outputs values named",
     "Context": "policy encoder mlp optimizer target replay every average",
     "Optimizer": "step",
-    "Replay": "batches update_priorities",
+    "Replay": "batches sequences add update_priorities",
     "Target": "update",
     "PPO": "policy_loss",
 }
