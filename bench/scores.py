@@ -37,7 +37,7 @@ class Task(NamedTuple):
 TASKS = {
     "hopper": Task("Hopper-v5", "ppo", 1_000_000, MUJOCO),
     "walker": Task("Walker2d-v5", "ppo", 1_000_000, MUJOCO),
-    "cheetah": Task("HalfCheetah-v5", "ppo", 1_000_000, MUJOCO),
+    "cheetah": Task("HalfCheetah-v5", "ppo", 1_000_000, (*MUJOCO, 34, 35), 4000),
     "ant": Task("Ant-v5", "ppo", 1_000_000, MUJOCO[:1]),
     "doorkey": Task(f"{ENVS}:doorkey", "ppo", 200_000, THREE),
     "lava": Task(f"{ENVS}:lava", "ppo", 300_000, THREE),
