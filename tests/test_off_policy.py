@@ -56,7 +56,7 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
 
 
 @pytest.mark.parametrize("bins", [1, 7])
-def test_sacs_native_updates_equal_torchs(bins):
+def test_sacs_native_updates_equal_torchs(bins, one_thread):
     def update(native):
         settings = {"hidden": (8, 5), "activation": "relu", "bins": bins, "normalize_returns": True, "policy_delay": 2}
         settings["pessimism"] = 1 if bins == 1 else 0.4
