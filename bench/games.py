@@ -47,7 +47,7 @@ def speaker_listener(seed: int) -> None:
 
 
 def simple_tag(seed: int) -> None:
-    folder = train("simple_tag", "mpe2.simple_tag_v4:parallel_env", seed, 1_000_000)
+    folder = train("simple_tag", "mpe2.simple_tag_v4:parallel_env", seed, 1_000_000, **POOL)
     for at_random, games in ((["agent"], 900), (["adversary"], 300), (["agent", "adversary"], 1200)):
         scores = asyncrl.evaluate(folder, episodes=games, players=dict.fromkeys(at_random, "random"))
         means = ", ".join(f"{team} {scores[f'{team}/mean_return']:.1f}" for team in ("adversary", "agent"))
