@@ -43,7 +43,8 @@ def test_the_optimizer_equals_its_formula_and_keeps_any_layout(kind, native):
 class PlainSoap:
     """Algorithm 3 of Vyas et al. for one matrix, whose momentum stays in the weights' own axes."""
 
-    def __init__(self, rows, columns):
+    def __init__(self, rows, columns, stride):
+        self.stride = stride  # the paper's is 1
         self.left, self.right = torch.zeros(rows, rows).double(), torch.zeros(columns, columns).double()
         self.q_left, self.q_right = torch.eye(rows).double(), torch.eye(columns).double()
         self.mean = self.square = torch.zeros(rows, columns).double()
@@ -56,9 +57,11 @@ class PlainSoap:
         self.q_left, self.q_right = q_left, q_right
 
     def change(self, grad):
+        if self.count % self.stride == 0:
+            keep = 0.99**self.stride
+            self.left = keep * self.left + (1 - keep) * grad @ grad.T
+            self.right = keep * self.right + (1 - keep) * grad.T @ grad
         self.count += 1
-        self.left = 0.99 * self.left + 0.01 * grad @ grad.T
-        self.right = 0.99 * self.right + 0.01 * grad.T @ grad
         self.mean = 0.9 * self.mean + 0.1 * grad
         self.square = 0.99 * self.square + 0.01 * (self.q_left.T @ grad @ self.q_right) ** 2
         mean = self.q_left.T @ self.mean @ self.q_right / (1 - 0.9**self.count)
@@ -87,7 +90,7 @@ def test_soap_equals_the_papers_in_any_layout(blank, native):
     bias, weight = nn.Parameter(torch.zeros(2)), nn.Parameter(blank.clone())
     optimizer = started([bias, weight], native, optimizer="soap", max_norm=2.0)
     expected = blank.flatten(1).double()
-    plain = PlainSoap(*expected.shape)
+    plain = PlainSoap(*expected.shape, stride=1)
     for count in range(100):
         if count % 10 == 0:
             optimizer.refresh(count)
@@ -98,6 +101,22 @@ def test_soap_equals_the_papers_in_any_layout(blank, native):
         expected = expected - 0.01 * plain.change(grad.flatten(1).double() * min(2 / grad.norm(), 1))
     torch.testing.assert_close(weight.detach().flatten(1), expected.float(), atol=1e-4, rtol=0)
     assert not bias.any()
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_soap_with_a_long_period_takes_its_covariances_from_every_eighth_gradient(native):
+    torch.manual_seed(0)
+    weight = nn.Parameter(torch.zeros(3, 5))
+    optimizer, plain = started([weight], native, optimizer="soap", max_norm=1e9), PlainSoap(3, 5, stride=8)
+    optimizer.soap_period, expected = 200, 0
+    for count in range(60):
+        if count == 40:
+            optimizer.refresh(count)
+            plain.search()
+        grad = torch.randn(3, 5).cumsum(1)
+        optimizer.step((weight * grad).sum())
+        expected = expected - 0.01 * plain.change(grad.double())
+    torch.testing.assert_close(weight.detach(), expected.float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -91,7 +91,7 @@ def test_the_faster_layout_learns_and_a_seed_repeats_it(capsys, monkeypatch):
     ("options", "said"),
     [
         ({"algo": "dqn"}, "replay memory"),
-        ({"algo": "pqn"}, "too small to divide"),
+        ({"settings": {"lstm": 8}}, "too small to divide"),
         ({"model": lambda space: torch.nn.Linear(2, 2)}, "code of your own"),
         ({"workers": 1}, "training on cpu"),
     ],

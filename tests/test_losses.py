@@ -186,9 +186,9 @@ def test_sac():
 
     def q(critics, index, obs, actions):
         (w0, w1), (b0, b1) = critics.heads.weights, critics.heads.biases
-        return ((torch.cat([obs, actions], 1) @ w0[index] + b0[index]).tanh() @ w1[index] + b1[index])[:, 0]
+        return ((torch.cat([obs, 2 * actions], 1) @ w0[index] + b0[index]).tanh() @ w1[index] + b1[index])[:, 0]
 
-    made, batch = algorithm("sac", BOX, BOX, hidden=(8,), tau=0.1, **PLAIN_STEP), transitions(True)
+    made, batch = algorithm("sac", BOX, BOX, hidden=(8,), tau=0.1, action_scale=2, **PLAIN_STEP), transitions(True)
     obs, next_obs, log_alpha = batch.obs[0], batch.next_obs[0], made.log_temperature[0]
     alpha, critics, frozen = log_alpha.exp().item(), copy.deepcopy(made.critics), weights(made.targets)
     torch.manual_seed(1)

@@ -41,6 +41,7 @@ def assert_same_both_ways(module, x, lanes):
         with torch.no_grad():
             assert torch.equal(twin(x), results[0][0])
         assert twin.kernel._steps and not module.kernel._steps
+        assert not any(isinstance(step, torch.nn.LayerNorm) for step in twin.kernel._steps)
     finally:
         _cnet.limit_lanes(16)
     for ours, theirs in zip(*results, strict=True):
@@ -56,13 +57,14 @@ widths, rows = st.sampled_from([2, 5, 8, 16, 27, 48, 70, 300]), st.sampled_from(
 @given(
     sizes=st.lists(widths, min_size=2, max_size=4),
     activation=st.sampled_from(["relu", "tanh"]),
-    kind=st.sampled_from(["plain", "layer norm", "ensemble"]),
+    is_ensemble=st.booleans(),
+    layer_norm=st.booleans(),
     rows=rows,
 )
-def test_native_dense_layers_equal_torchs_forward_and_backward(lanes, sizes, activation, kind, rows):
+def test_native_dense_layers_equal_torchs_forward_and_backward(lanes, sizes, activation, is_ensemble, layer_norm, rows):
     torch.manual_seed(0)
-    options = sizes, activation, kind == "layer norm" and 2 not in sizes, 1.0
-    module = Ensemble(2, *options) if kind == "ensemble" else MLP(*options)
+    options = sizes, activation, layer_norm and 2 not in sizes, 1.0
+    module = Ensemble(2, *options) if is_ensemble else MLP(*options)
     assert_same_both_ways(module, torch.randn(rows, sizes[0], requires_grad=True), lanes)
 
 

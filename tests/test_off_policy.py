@@ -1,4 +1,4 @@
-"""`dqn` and `sac` with an LSTM, SAC's native updates and its bins, and the example of hindsight replay."""
+"""`dqn` and `sac` with an LSTM, SAC's native updates, and the example of hindsight replay."""
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +11,6 @@ from toys import Auction, Recall
 
 import asyncrl
 from asyncrl.algos import DQN, Transitions
-from asyncrl.learning.bins import Bins
 
 SMALL = {"hidden": 16, "replay_start": 100, "batch_size": 64, "replay_ratio": 8, "lr": 1e-2}
 
@@ -31,7 +30,7 @@ def test_sac_with_an_lstm_recalls_a_cue():
     def make():
         return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
 
-    settings = {"lstm": 8, "sequence": 8, "num_envs": 4, "optimizer": "adam", "temperature": 0.2, "bins": 1}
+    settings = {"lstm": 8, "sequence": 8, "num_envs": 4, "optimizer": "adam", "temperature": 0.2}
     policy = train(make, "sac", 1500, settings).policy
     state = None
     for obs in [[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 3, [[0, 1]] * 2]:
@@ -55,11 +54,10 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
     assert 0 < train(Auction, Frozen, 500, settings).metrics["q_loss"] < 10
 
 
-@pytest.mark.parametrize("bins", [1, 7])
-def test_sacs_native_updates_equal_torchs(bins, one_thread):
+@pytest.mark.parametrize("options", [{}, {"layer_norm": True, "pessimism": 0.4, "action_scale": 3}])
+def test_sacs_native_updates_equal_torchs(options, one_thread):
     def update(native):
-        settings = {"hidden": (8, 5), "activation": "relu", "bins": bins, "normalize_returns": True, "policy_delay": 2}
-        settings["pessimism"] = 1 if bins == 1 else 0.4
+        settings = {"hidden": (8, 5), "activation": "relu", "policy_delay": 2, **options}
         made = algorithm("sac", BOX, BOX, native=native, **settings, **PLAIN_STEP | {"lr": 1e5})
         obs, actions, next_obs = torch.randn(3, 20, 3)
         rewards, discounts, importance = torch.rand(3, 20)
@@ -72,15 +70,8 @@ def test_sacs_native_updates_equal_torchs(bins, one_thread):
     torch.testing.assert_close(found, update(False), atol=1e-4, rtol=1e-3)
 
 
-def test_a_critic_that_fits_its_bins_gives_the_target_back():
-    bins, targets = Bins(51), torch.tensor([-9, -1, -0.01, 0, 0.3, 4])
-    outputs = bins.smoothed(targets).log().requires_grad_()
-    torch.testing.assert_close(bins.mean(outputs), targets, atol=1e-4, rtol=1e-3)
-    assert torch.autograd.grad(bins.losses(outputs, targets).sum(), outputs)[0].abs().max() < 1e-6
-
-
 def test_soap_moves_one_critic_without_the_other_and_has_axes_for_each():
-    made = algorithm("sac", BOX, BOX, hidden=(8,), bins=1, optimizer="soap")
+    made = algorithm("sac", BOX, BOX, hidden=(8,), optimizer="soap")
     optimizer, weight = made.critic_optimizer, made.critics.heads.weights[0]
     before = weight.detach().clone()
     for updates in range(1, 4):

@@ -19,7 +19,6 @@ from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
 IMAGE = {"batch_size": 64, "epsilon_steps": 10_000, "target_steps": 1_000}
-GAME = {"epsilon_steps": 100_000, "target_steps": 8_000, "replay_size": 1_000_000, "replay_start": 10_000}
 
 
 def next_values(frozen: Tensor, online: Tensor | None) -> Tensor:
@@ -88,7 +87,33 @@ class DQN(ValueBased):
         },
         "grid": IMAGE,
         "image": IMAGE,
-        "atari": {**GAME, "batch_size": 64},
-        "atari-large": {**GAME, "num_envs": 64, "batch_size": 256},
+        "atari": {
+            "frame_size": 45,  # The convolutions would pad a frame of 40 to this size, so it costs no more.
+            "image_features": 256,
+            "hidden": (64,),
+            "activation": "relu",
+            "num_envs": 16,
+            "rollout": 8,
+            "lr": 2e-3,
+            "lr_halving_steps": 200_000,
+            "weight_decay": 0.1,
+            "epsilon": (0.002,),
+            "epsilon_steps": 30_000,
+            "target_steps": 1_000,
+            "double": False,  # It would add a quarter to the cost of an update.
+            "replay_size": 500_000,
+            "replay_start": 3_000,
+            "batch_size": 64,
+            "n_step": 5,
+            "priority_alpha": 0.6,
+        },
+        "atari-large": {
+            "num_envs": 64,
+            "epsilon_steps": 100_000,
+            "target_steps": 8_000,
+            "replay_size": 1_000_000,
+            "replay_start": 10_000,
+            "batch_size": 256,
+        },
         "paper": {"optimizer": "rmsprop", "target_steps": 10_000},
     }

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.learning.batch import Batch
-from asyncrl.learning.bins import Bins
 from asyncrl.learning.context import Context
 from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.soft_updates import SoftUpdates, plan_soft_updates
@@ -31,19 +30,15 @@ def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: fl
 class Critics(nn.Module):
     """The two Q-networks run as one batched product. If the policy has an LSTM, they take its `features`."""
 
-    def __init__(self, context: Context, bins: int = 1, features: int = 0) -> None:
+    def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0) -> None:
         super().__init__()
         if not features:
             self.encoder = context.encoder()
-        self.bins = Bins(bins)
-        inputs = (features or self.encoder.size) + context.action_size
-        self.heads = context.mlp(inputs, bins, copies=2, gain=1.0 if bins == 1 else 0.1)
-
-    def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.heads(torch.cat([features, actions], 1)).float()
+        self.action_scale = action_scale
+        self.heads = context.mlp((features or self.encoder.size) + context.action_size, 1, copies=2, gain=1.0)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.bins.mean(self.outputs(features, actions))
+        return self.heads(torch.cat([features, self.action_scale * actions], 1)).float().squeeze(-1)
 
 
 class SAC(Algorithm):
@@ -56,19 +51,17 @@ class SAC(Algorithm):
         target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
         pessimism: float = setting(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
         policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
-        bins: int = setting(
-            1, "Above 1, and with `normalize_returns`, a critic classifies into this many bins.", 1, 1000
-        )
+        action_scale: float = setting(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
         sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
-    fixed_by_weights = ("bins",)
+    fixed_by_weights = ("action_scale",)
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
         self.policy = policy = context.policy("squashed")
-        bins = config.bins if context.rewards.config.normalize_returns else 1  # Their range is for scaled returns.
-        self.critics = Critics(context, bins, policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0)
+        features = policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0
+        self.critics = Critics(context, config.action_scale, features)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
         # The actor and the critics share one memory, which only the critics' loss trains.
@@ -130,11 +123,11 @@ class SAC(Algorithm):
             with torch.no_grad():
                 ahead = self._target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
                 targets = torch.addcmul(batch.rewards, batch.discounts, ahead)
-        outputs, targets = self.critics.outputs(features, batch.actions.flatten(0, -2)), targets.flatten()
-        q_loss = (batch.weights.flatten() * self.critics.bins.losses(outputs, targets)).mean()
+        q, targets = self.critics(features, batch.actions.flatten(0, -2)), targets.flatten()
+        q_loss = (batch.weights.flatten() * (q - targets).square()).mean()
         norm = self.critic_optimizer.step(q_loss)
         self.targets.update(self.config.tau)
-        q = self.critics.bins.mean(outputs.detach())
+        q = q.detach()
         stats: Stats = {"q_loss": q_loss, "q_mean": batch.mean(q.mean(0)), "grad_norm": norm}
         return stats, (q - targets).abs().amax(0), features.detach()
 
@@ -182,18 +175,21 @@ class SAC(Algorithm):
         "continuous": {
             "num_envs": 16,
             "hidden": (128, 128),
+            "layer_norm": True,
             "optimizer": "soap",
             "lr": 2e-3,
-            "lr_halving_steps": 100_000,
+            "lr_halving_steps": 200_000,
             "weight_decay": 0.1,
+            "replay_size": 200_000,  # A step is replayed only 16 times, which should be while it is still recent.
+            "replay_start": 5_000,
             "replay_ratio": 16.0,
             "batch_size": 128,
-            "n_step": 2,
+            "n_step": 3,
             "tau": 0.03,
-            "pessimism": 0.5,
+            "pessimism": 0.75,
             "target_entropy": -0.5,
             "policy_delay": 2,
-            "bins": 51,
+            "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
         },
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {"replay_size": 100_000, "replay_ratio": 64.0},
@@ -209,4 +205,6 @@ def plan_kernel(sac: SAC) -> list[SoftUpdates]:
         return []
     plain = all(map(is_untouched, [*critics.modules(), *sac.targets.modules()]))
     same_features = type(critics.encoder) is Encoder and not list(critics.encoder.parameters())
-    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.bins) if plain and same_features else []
+    if not (plain and same_features and critics.action_scale == targets.action_scale):
+        return []
+    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.action_scale)

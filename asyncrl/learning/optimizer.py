@@ -178,7 +178,7 @@ class Optimizer:
         if self._soap:
             grads *= scale
             scale = 1.0
-            self._soap.project()
+            self._soap.project(count, self.soap_period)
             weights = self._soap.change.zero_().numpy()
         if config.optimizer == "rmsprop":
             unbias = 1 / (1 - ALPHA**count) if config.bias_correction else 1.0
@@ -203,7 +203,7 @@ class Optimizer:
         grad = self._grads.copy_(torch.where(finite, self._grads * (config.max_norm / norm).clamp(max=1), 0))
         count = state["updates"].add_(1).double()
         if self._soap:
-            self._soap.project()
+            self._soap.project(state["updates"], self.soap_period)
         if config.optimizer == "rmsprop":
             square = state["square"].lerp_(grad * grad, 1 - ALPHA)
             change = grad / ((square / (1 - ALPHA**count) if config.bias_correction else square) + config.eps).sqrt()

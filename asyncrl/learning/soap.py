@@ -14,6 +14,7 @@ from asyncrl.learning.peers import Peers
 
 BETA2 = 0.99  # The squares and the covariances decay by this. The bases move, so an older gradient says little.
 PERIOD = 40  # By default, at least this many updates pass between two eigendecompositions.
+SAMPLES = 25  # The covariances take in at least this many of a period's gradients, evenly spaced.
 LONGEST = 512  # A longer side keeps its own basis, since the decomposition takes the cube of its length.
 
 
@@ -86,13 +87,18 @@ class Eigenbases:
         for tensor in (self._mean.mul_(self._is_own), self._square.mul_(self._is_own), *self.state.values()):
             self._peers.sum(tensor)
 
-    def project(self) -> None:
-        """Adds the gradients to the covariances, and rotates them into the eigenbases, in place.
+    def project(self, updates: int | Tensor, period: int) -> None:
+        """Rotates the gradients into the eigenbases, in place, and at some of the `updates` adds to the covariances.
 
         Rotating one side of a matrix leaves the other side's covariance as it is.
         """
+        stride = max(period // SAMPLES, 1)
+        share = (1 - BETA2**stride) * ((updates - 1) % stride == 0)
         for _, grad, _, basis, covariance in self._sides:
-            covariance.addmm_(grad, grad.T, beta=BETA2, alpha=1 - BETA2)
+            if isinstance(share, Tensor):  # A CUDA graph does the same work every time.
+                covariance.lerp_(grad @ grad.T, share)
+            elif share:
+                covariance.addmm_(grad, grad.T, beta=1 - share, alpha=share)
             grad.addmm_(basis.T, grad.clone(), beta=0)
 
     def project_back(self) -> Tensor:

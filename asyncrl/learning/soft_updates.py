@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.learning.bins import Bins
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Transitions
 from asyncrl.learning.stats import Stats
@@ -17,7 +16,7 @@ from asyncrl.nets.distributions import HALF_LOG_TAU, LOG_STD_RANGE, SquashedGaus
 from asyncrl.nets.inference import whole_chain
 from asyncrl.nets.layers import Ensemble
 from asyncrl.nets.native import _cnet, can_take
-from asyncrl.nets.native.passes import Chain, Members, in_memory_order, rows_of
+from asyncrl.nets.native.passes import Activations, Chain, Members, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched, plan_ensemble
 from asyncrl.nets.policy import Policy
 
@@ -36,12 +35,11 @@ class Sample:
         self.actions = np.tanh(x)
         terms = 2 * (abs(x) + np.log1p(np.exp(-2 * abs(x)))) - log_std - 0.5 * noise * noise
         self.log_probs = terms.sum(1) - (HALF_LOG_TAU + math.log(4)) * mean.shape[1]
-        self.inputs = np.concatenate([features, self.actions], 1)
 
 
 class SoftUpdates:
-    def __init__(self, policy: Policy, actor: Chain, critics: Members, targets: Members, bins: Bins) -> None:
-        self.bins = bins
+    def __init__(self, policy: Policy, actor: Chain, critics: Members, targets: Members, action_scale: float) -> None:
+        self.action_scale = action_scale
         self.encoder = policy.encoder
         self.actor = actor
         self.critics = critics
@@ -62,39 +60,31 @@ class SoftUpdates:
             and batch.actions.shape[1:] == (self.actor.shape[0] // 2,)
         )
 
-    def _values(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Returns the critics' [2, N] values, and their bins' probabilities if they have any."""
-        if self.bins.count == 1:
-            return outputs[..., 0], None
-        probs = torch.from_numpy(outputs).softmax(2).clamp_(min=1e-20).numpy()
-        return probs @ self.bins.values.numpy(), probs
+    def _values(self, critics: Members, features: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Activations]:
+        """Returns the [2, N] values, and what the backward pass needs."""
+        outputs, activations = critics.forward(np.concatenate([features, self.action_scale * actions], 1))
+        return outputs[..., 0], activations
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def critics_step(
         self, batch: Transitions, log_temperature: Tensor, pessimism: float, optimizer: Optimizer
     ) -> tuple[Stats, Tensor, Tensor]:
         """Returns the scalars, each transition's larger error, and the features of its observation."""
-        ahead = Sample(self.actor, rows_of(self.encoder(batch.next_obs)))
-        next_q = self._values(self.targets.forward(ahead.inputs)[0])[0]
-        values = (_shares(next_q, pessimism) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
-        targets = batch.rewards.numpy() + batch.discounts.numpy() * values
+        next_features = rows_of(self.encoder(batch.next_obs))
+        ahead = Sample(self.actor, next_features)
+        next_q = self._values(self.targets, next_features, ahead.actions)[0]
+        ahead_values = (_shares(next_q, pessimism) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
+        targets = batch.rewards.numpy() + batch.discounts.numpy() * ahead_values
         features = self.encoder(batch.obs)
-        outputs, activations = self.critics.forward(np.concatenate([features.numpy(), batch.actions.numpy()], 1))
-        q, probs = self._values(outputs)
+        q, activations = self._values(self.critics, features.numpy(), batch.actions.numpy())
         errors, weights = q - targets, batch.weights.numpy() / q.size
-        if probs is None:
-            losses, slopes = errors**2, 2 * errors[..., None]
-        else:
-            wanted = self.bins.smoothed(torch.from_numpy(targets)).numpy()
-            losses, slopes = -np.einsum("mnk,nk->mn", np.log(probs), wanted), probs - wanted
-        slopes *= weights[:, None]
+        slopes = (2 * errors * weights)[..., None]
 
         optimizer.begin_step()
-        grads = [x.grad.numpy() for x in self.critics.params if x.grad is not None]
-        for member, arrays in enumerate(self.critics.members):
-            own = [x[member] for x in grads]
-            _cnet.backward(self.critics.layers, arrays, False, own, activations[member], slopes[member])
-        stats = _scalars(q_loss=(losses @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
+        grads = self.critics.split([x.grad.numpy() for x in self.critics.params if x.grad is not None])
+        for arrays, own, values, slope in zip(self.critics.members, grads, activations, slopes, strict=True):
+            _cnet.backward(self.critics.layers, arrays, False, own, values, slope)
+        stats = _scalars(q_loss=(errors**2 @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
     @np.errstate(all="ignore")
@@ -103,15 +93,12 @@ class SoftUpdates:
     ) -> Stats:
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
-        outputs, activations = self.critics.forward(sample.inputs)
-        q, probs = self._values(outputs)
-        shares = _shares(q, pessimism)[..., None]
-        value = (shares[..., 0] * q).sum(0).mean()
-        if probs is not None:
-            shares = shares * probs * (self.bins.values.numpy() - q[..., None])
-        slope = sum(
+        q, activations = self._values(self.critics, features.numpy(), sample.actions)
+        shares = _shares(q, pessimism)
+        value = (shares * q).sum(0).mean()
+        slope = self.action_scale * sum(
             _cnet.backward(self.critics.layers, arrays, True, None, values, share)[:, -width:]
-            for arrays, values, share in zip(self.critics.members, activations, shares, strict=True)
+            for arrays, values, share in zip(self.critics.members, activations, shares[..., None], strict=True)
         )
         to_mean = (2 * temperature * sample.actions - slope * (1 - sample.actions**2)) / count
         to_log_std = (to_mean * sample.offsets - temperature / count) * sample.is_free
@@ -136,19 +123,19 @@ def _scalars(**values: float) -> Stats:
     return {name: torch.scalar_tensor(float(value)) for name, value in values.items()}
 
 
-def plan_soft_updates(policy: Policy, critics: nn.Module, targets: nn.Module, bins: Bins) -> list[SoftUpdates]:
+def plan_soft_updates(policy: Policy, critics: nn.Module, targets: nn.Module, action_scale: float) -> list[SoftUpdates]:
     """Plans nothing unless the encoder learns nothing, and the kernel can run the actor and both ensembles whole."""
     encoder, ensembles = policy.encoder, (critics, targets)
     if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
         return []
     if encoder.cnns or encoder.model is not None or not all(map(is_untouched, policy.modules())):
         return []
-    if not all(type(each) is Ensemble and not each.layer_norm and is_untouched(each) for each in ensembles):
+    if not all(type(each) is Ensemble and is_untouched(each) for each in ensembles):
         return []
     actor = whole_chain(policy.actor, encoder.size)
     if not actor or actor.shape != (policy.distribution.size,) or actor.layers[-1].activation:
         return []
     members = [step for each in ensembles for step in plan_ensemble(each) if isinstance(step, Members)]
-    shapes = [(len(each.members), len(each.members[0][0]), each.params[-1].shape[-1]) for each in members]
-    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, bins.count)] * 2
-    return [SoftUpdates(policy, actor, members[0], members[1], bins)] if fits else []
+    shapes = [(len(each.members), each.params[0].shape[1], each.params[-1].shape[-1]) for each in members]
+    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, 1)] * 2
+    return [SoftUpdates(policy, actor, members[0], members[1], action_scale)] if fits else []

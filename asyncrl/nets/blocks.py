@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 GAIN = math.sqrt(2)
+NORM_EPS = 1e-5  # An ensemble's LayerNorm adds this to the variance.
 
 
 def orthogonal(inputs: int, outputs: int, gain: float) -> Tensor:
@@ -36,9 +37,11 @@ class Conv(nn.Conv2d):
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def stacked_mlps(activation: Callable[[Tensor], Tensor], x: Tensor, *params: Tensor) -> Tensor:
+def stacked_mlps(activation: Callable[[Tensor], Tensor], layer_norm: bool, x: Tensor, *params: Tensor) -> Tensor:
     """Runs several MLPs on one input. `params` alternates [copies, inputs, outputs] weights with their biases."""
     x = x.expand(len(params[0]), *x.shape)
     for depth in range(0, len(params), 2):
-        x = torch.baddbmm(params[depth + 1], activation(x) if depth else x, params[depth])
+        if depth:
+            x = activation(nn.functional.layer_norm(x, x.shape[-1:], eps=NORM_EPS) if layer_norm else x)
+        x = torch.baddbmm(params[depth + 1], x, params[depth])
     return x

@@ -90,13 +90,10 @@ class Ensemble(Accelerated):
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_floats(x, self)
-        if self.native and not self.layer_norm and (y := run_natively(self, self.kernel, x)) is not None:
+        if self.native and (y := run_natively(self, self.kernel, x)) is not None:
             return y
         params = (param for pair in zip(self.weights, self.biases, strict=True) for param in pair)
-        return stacked_mlps(self._activate, x, *params)
-
-    def _activate(self, x: Tensor) -> Tensor:
-        return self.activation(nn.functional.layer_norm(x, x.shape[-1:]) if self.layer_norm else x)
+        return stacked_mlps(self.activation, self.layer_norm, x, *params)
 
 
 def fitted(side: int, convs: Sequence[Sequence[int]]) -> tuple[int, int]:

@@ -61,9 +61,7 @@ def with_faster_layout(setup: Setup, agent: Algorithm) -> tuple[Setup, str]:
         return setup, "as the settings say"
     weights = sum(param.numel() for param in agent.parameters())
     network = agent.context.networks.config
-    is_mostly_calls = (
-        run.rollout * run.num_envs * setup.probe.agents < LEAST_STEPS or network.layer_norm or network.lstm
-    )
+    is_mostly_calls = run.rollout * run.num_envs * setup.probe.agents < LEAST_STEPS or network.lstm
     reasons_for_one = {
         "there is only one core or one env": min(cores, run.num_envs) == 1,
         "code of your own gets several learners only with --set learners=N": setup.own_code,

@@ -1,16 +1,21 @@
+from collections.abc import Sequence
+
 from numpy import ndarray
 
 class Layer:
     activation: int
     def __init__(self, inputs: int, places: ndarray, patch: ndarray, width: int, activation: int): ...
 
+class Norm(Layer):
+    def __init__(self, width: int, eps: float, activation: int): ...
+
 def limit_lanes(lanes: int) -> None: ...
-def forward(layers: list[Layer], params: list[ndarray], x: ndarray) -> list[ndarray]: ...
+def forward(layers: list[Layer], params: Sequence[ndarray | None], x: ndarray) -> list[ndarray]: ...
 def backward(
     layers: list[Layer],
-    params: list[ndarray],
+    params: Sequence[ndarray | None],
     to_input: bool,
-    grads: list[ndarray] | None,
+    grads: Sequence[ndarray | None] | None,
     values: list[ndarray],
     grad: ndarray,
 ) -> ndarray: ...

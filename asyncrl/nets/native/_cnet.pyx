@@ -1,4 +1,4 @@
-"""Forward and backward passes of a stack of convolutions and dense layers, and sampling of discrete actions.
+"""Forward and backward passes of a stack of convolutions, dense layers and LayerNorms, and sampling of discrete actions.
 
 Callers pass contiguous arrays.
 """
@@ -27,6 +27,8 @@ cdef extern from "asyncrl/nets/native/net.h" nogil:
     void add_dot_products(float*, float*, float*, size_t, size_t, size_t)
     void activate(float*, size_t, int)
     void deactivate(float*, float*, float*, size_t, size_t, int)
+    void layer_norm(float*, float*, float*, float*, size_t, size_t, float)
+    void layer_norm_backward(float*, float*, float*, float*, float*, size_t, size_t, float)
     void standardise_uint8_t(uint8_t*, float*, float*, float*, size_t, size_t, float)
     void standardise_float(float*, float*, float*, float*, size_t, size_t, float)
     void standardise_double(double*, double*, double*, float*, size_t, size_t, float)
@@ -57,6 +59,15 @@ cdef inline int32_t* ints(cnp.ndarray array) noexcept nogil:
 cdef cnp.ndarray empty(cnp.npy_intp rows, cnp.npy_intp columns):
     cdef cnp.npy_intp[2] shape = [rows, columns]
     return cnp.PyArray_EMPTY(2, shape, cnp.NPY_FLOAT32, 0)
+
+
+cdef cnp.ndarray zeros(cnp.npy_intp size):
+    return cnp.PyArray_ZEROS(1, &size, cnp.NPY_FLOAT32, 0)
+
+
+cdef check_gradients(cnp.ndarray weight, cnp.ndarray dweight, cnp.ndarray dbias):
+    if not (is_floats(dweight) and is_floats(dbias) and cnp.PyArray_SAMESHAPE(dweight, weight)):
+        raise ValueError("a weight's gradient must be float32, and lie in memory as the weight does")
 
 
 cdef inline Matrix transposed(Matrix a) noexcept nogil:
@@ -117,11 +128,10 @@ cdef class Layer:
         cdef Py_ssize_t samples, rows, start = 0, count = x.shape[0]
         cdef cnp.ndarray dx = empty(count * to_input, self.inputs), flipped = empty(self.width * to_input, self.depth)
         cdef bint to_weights = dweight is not None
-        if not to_weights:
-            dbias = empty(1, self.width)
-            memset(dbias.data, 0, self.width * sizeof(float))
-        elif not (is_floats(dweight) and is_floats(dbias) and cnp.PyArray_SAMESHAPE(dweight, weight)):
-            raise ValueError("a weight's gradient must be float32, and lie in memory as the weight does")
+        if to_weights:
+            check_gradients(weight, dweight, dbias)
+        else:
+            dbias = zeros(self.width)
         with nogil:
             if to_input:
                 transpose(floats(weight), floats(flipped), self.depth, self.width)
@@ -140,6 +150,45 @@ cdef class Layer:
                     memset(self.patches(dx, start).data, 0, samples * self.inputs * sizeof(float))
                     multiply(rows, self.depth, self.width, grad, floats(flipped), self.patches(dx, start))
                 start += samples
+        return dx
+
+
+cdef class Norm(Layer):
+    """This is a LayerNorm over each run of `width` values. If it learns nothing, its weight and bias are None."""
+
+    cdef float eps
+    cdef cnp.ndarray ones
+
+    def __init__(self, Py_ssize_t width, float eps, int activation):
+        self.width = width
+        self.eps = eps
+        self.activation = activation
+        self.ones = np.ones(width, np.float32)
+
+    cdef cnp.ndarray forward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray bias):
+        cdef Py_ssize_t size = cnp.PyArray_SIZE(x)
+        cdef cnp.ndarray y = empty(x.shape[0], size // max(x.shape[0], 1))
+        if weight is None:
+            weight, bias = self.ones, zeros(self.width)
+        with nogil:
+            layer_norm(floats(x), floats(weight), floats(bias), floats(y), size // self.width, self.width, self.eps)
+            activate(floats(y), size, self.activation)
+        return y
+
+    cdef cnp.ndarray backward(self, cnp.ndarray x, cnp.ndarray weight, cnp.ndarray y, cnp.ndarray dy, bint to_input,
+                              cnp.ndarray dweight, cnp.ndarray dbias):
+        cdef Py_ssize_t rows = cnp.PyArray_SIZE(x) // self.width
+        cdef cnp.ndarray dx = empty(y.shape[0], y.shape[1])
+        if dweight is None:
+            dweight, dbias = zeros(self.width), zeros(self.width)
+        else:
+            check_gradients(weight, dweight, dbias)
+        if weight is None:
+            weight = self.ones
+        with nogil:
+            deactivate(floats(dy), floats(y), floats(dbias), rows, self.width, self.activation)
+            layer_norm_backward(floats(x), floats(weight), floats(dy), floats(dx), floats(dweight), rows, self.width,
+                                self.eps)
         return dx
 
 

@@ -80,6 +80,49 @@ VECTORISED static void deactivate(float *restrict grad, const float *restrict y,
         for (size_t j = 0; j < n; j++) bias[j] += grad[i * n + j];
 }
 
+/* Eight running sums let the compiler use a vector, since it may not reorder a single one. */
+#define ROW_MEAN(result, n, term)                                                                               \
+    float result;                                                                                               \
+    {                                                                                                           \
+        float part[8] = {0};                                                                                    \
+        size_t whole = n / 8 * 8;                                                                               \
+        for (size_t start = 0; start < whole; start += 8)                                                       \
+            for (size_t lane = 0, j = start; lane < 8; lane++, j++) part[lane] += term;                         \
+        result = ((part[0] + part[4]) + (part[2] + part[6])) + ((part[1] + part[5]) + (part[3] + part[7]));     \
+        for (size_t j = whole; j < n; j++) result += term;                                                      \
+        result /= n;                                                                                            \
+    }
+
+/* Writes the row x with mean 0 and variance 1 into z, and returns the factor that scaled it. */
+static inline __attribute__((always_inline)) float normalise_row(const float *restrict x, float *restrict z, size_t n,
+                                                                 float eps) {
+    ROW_MEAN(mean, n, x[j])
+    ROW_MEAN(variance, n, (x[j] - mean) * (x[j] - mean))
+    float scale = 1 / sqrtf(variance + eps);
+    for (size_t j = 0; j < n; j++) z[j] = (x[j] - mean) * scale;
+    return scale;
+}
+
+VECTORISED static void layer_norm(const float *restrict x, const float *restrict weight, const float *restrict bias,
+                                  float *restrict y, size_t m, size_t n, float eps) {
+    for (size_t i = 0; i < m; i++, x += n, y += n) {
+        normalise_row(x, y, n, eps);
+        for (size_t j = 0; j < n; j++) y[j] = y[j] * weight[j] + bias[j];
+    }
+}
+
+/* Adds to dweight, writes dx, and overwrites dy. */
+VECTORISED static void layer_norm_backward(const float *restrict x, const float *restrict weight, float *restrict dy,
+                                           float *restrict dx, float *restrict dweight, size_t m, size_t n, float eps) {
+    for (size_t i = 0; i < m; i++, x += n, dy += n, dx += n) {
+        float scale = normalise_row(x, dx, n, eps);
+        for (size_t j = 0; j < n; j++) dweight[j] += dy[j] * dx[j], dy[j] *= weight[j];
+        ROW_MEAN(mean, n, dy[j])
+        ROW_MEAN(along_row, n, dy[j] * dx[j])
+        for (size_t j = 0; j < n; j++) dx[j] = scale * (dy[j] - mean - dx[j] * along_row);
+    }
+}
+
 #define STANDARDISE(type, real)                                                                                 \
     VECTORISED static void standardise_##type(const type *restrict x, const real *restrict mean,                \
                                               const real *restrict scale, float *restrict y, size_t m, size_t n,\

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.nets.blocks import Conv, stacked_mlps
+from asyncrl.nets.blocks import NORM_EPS, Conv, stacked_mlps
 from asyncrl.nets.native import _cnet, can_take
 
 T = TypeVar("T")
@@ -46,6 +46,10 @@ def kernel_layer(weight_shape: Sequence[int], activation: nn.Module | None) -> _
     return _cnet.Layer(inputs, np.zeros(1), np.arange(inputs), outputs, ACTIVATIONS.get(type(activation), 0))
 
 
+def norm_layer(width: int, eps: float, activation: nn.Module | None) -> _cnet.Layer:
+    return _cnet.Norm(width, eps, ACTIVATIONS.get(type(activation), 0))
+
+
 def conv_layer(conv: Conv, input_shape: torch.Size, activation: nn.Module | None) -> _cnet.Layer:
     index = np.arange(input_shape.numel()).reshape(input_shape)
     if conv.channels_first:
@@ -70,6 +74,8 @@ class Chain:
                 self.layers.append(conv_layer(module, shapes[index], following))
             elif isinstance(module, nn.Linear):
                 self.layers.append(kernel_layer(module.weight.T.shape, following))
+            elif isinstance(module, nn.LayerNorm):
+                self.layers.append(norm_layer(len(module.weight), module.eps, following))
             else:
                 continue
             self.named |= {f"{index}.{name}": module.get_parameter(name) for name in ("weight", "bias")}
@@ -130,12 +136,28 @@ class Chain:
 class Members:
     """The kernel takes the members of an ensemble one after another. `params` are as `stacked_mlps` has them."""
 
-    def __init__(self, params: Sequence[Tensor], activation: nn.Module) -> None:
+    def __init__(self, params: Sequence[Tensor], activation: nn.Module, layer_norm: bool) -> None:
         self.params = params
-        self.in_torch = partial(stacked_mlps, activation)
-        *hidden, last = params[::2]
-        self.layers = [*(kernel_layer(w.shape[1:], activation) for w in hidden), kernel_layer(last.shape[1:], None)]
-        self.members = [list(arrays) for arrays in zip(*(param.detach().numpy() for param in params), strict=True)]
+        self.layer_norm = layer_norm
+        self.in_torch = partial(stacked_mlps, activation, layer_norm)
+        *hidden, last = (weight.shape[1:] for weight in params[::2])
+        self.layers: list[_cnet.Layer] = []
+        for shape in hidden:
+            if layer_norm:
+                self.layers += kernel_layer(shape, None), norm_layer(shape[1], NORM_EPS, activation)
+            else:
+                self.layers.append(kernel_layer(shape, activation))
+        self.layers.append(kernel_layer(last, None))
+        self.members = self.split([param.detach().numpy() for param in params])
+
+    def split(self, arrays: Sequence[np.ndarray]) -> list[list[np.ndarray | None]]:
+        """Returns each member's part of arrays that match `params`, with None where a LayerNorm's would be."""
+        members: list[list[np.ndarray | None]] = [list(own) for own in zip(*arrays, strict=True)]
+        if self.layer_norm:
+            for own in members:
+                for at in reversed(range(2, len(arrays), 2)):
+                    own[at:at] = None, None
+        return members
 
     def __call__(self, x: Tensor) -> Tensor:
         return Pass.apply(self, x, *self.params)
@@ -146,11 +168,10 @@ class Members:
 
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         grads = [np.zeros(param.shape, np.float32) for param in self.params] if to_params else []
+        owns = self.split(grads) if to_params else [None] * len(self.members)
         inputs = [
-            _cnet.backward(
-                self.layers, arrays, to_input, [x[member] for x in grads] or None, each[member], grad[member]
-            )
-            for member, arrays in enumerate(self.members)
+            _cnet.backward(self.layers, arrays, to_input, own, values, slopes)
+            for arrays, own, values, slopes in zip(self.members, owns, each, grad, strict=True)
         ]
         stacked = map(torch.from_numpy, grads) if to_params else [None] * len(self.params)
         return [torch.from_numpy(reduce(iadd, inputs)) if to_input else None, *stacked]

@@ -14,6 +14,7 @@ from asyncrl.nets.native.passes import ACTIVATIONS, Chain, Members, in_memory_or
 
 Step = TypeVar("Step")
 TensorStep: TypeAlias = Callable[[Tensor], Tensor]
+WEIGHT_AXES: dict[type, int] = {nn.LayerNorm: 1, nn.Linear: 2, Conv: 4}
 
 
 class Kernel(Generic[Step]):
@@ -63,23 +64,23 @@ def is_untouched(module: nn.Module) -> bool:
 def _is_plain_layer(module: nn.Module, following: nn.Module | None) -> bool:
     if not is_untouched(module):
         return False
-    if type(module) is nn.Linear or type(module) is Conv:
+    if type(module) is nn.Linear or type(module) is Conv or type(module) is nn.LayerNorm:
         weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
         if weight is None or bias is None or bias.shape != weight.shape[:1] or not bias.is_contiguous():
             return False
         if isinstance(module, Conv) and (module.padding, module.dilation, module.groups) != ((0, 0), (1, 1), 1):
             return False
-        return weight.ndim == (4 if isinstance(module, Conv) else 2) and in_memory_order(weight).is_contiguous()
+        return weight.ndim == WEIGHT_AXES[type(module)] and in_memory_order(weight).is_contiguous()
     if type(module) is nn.ConstantPad3d:
         return module.value == 0 and min(module.padding) >= 0 and type(following) is Conv
     if type(module) is nn.Flatten:
         return (module.start_dim, module.end_dim) == (1, -1)
-    return type(module) in (nn.LayerNorm, *ACTIVATIONS)
+    return type(module) in ACTIVATIONS
 
 
 @torch.no_grad()
 def plan_sequence(stack: Any) -> Sequence[TensorStep]:
-    """Joins the layers into chains. A LayerNorm, and the activation after it, stay in torch between two chains."""
+    """Joins the layers into chains. An activation that follows no layer with weights stays in torch."""
     modules = list(stack)
     plain = all(map(_is_plain_parameter, stack.parameters()))
     if not (plain and all(map(_is_plain_layer, modules, [*modules[1:], None]))):
@@ -93,11 +94,11 @@ def plan_sequence(stack: Any) -> Sequence[TensorStep]:
         x = module(x)  # Torch raises here if the layers do not fit each other.
         shapes.append(x.shape[1:])
         if type(module) in ACTIVATIONS:
-            in_kernel.append(index > 0 and isinstance(modules[index - 1], nn.Linear | Conv))
+            in_kernel.append(index > 0 and type(modules[index - 1]) in WEIGHT_AXES)
         elif isinstance(module, nn.Flatten):
             in_kernel.append(index > 0 and in_kernel[-1])
         else:
-            in_kernel.append(not isinstance(module, nn.LayerNorm))
+            in_kernel.append(True)
     steps: list[TensorStep] = []
     for is_chain, group in groupby(range(len(modules)), in_kernel.__getitem__):
         indices = list(group)
@@ -118,4 +119,4 @@ def plan_ensemble(ensemble: Any) -> Sequence[TensorStep]:
         params += weight, bias
         width = weight.shape[-1]
     plain = is_untouched(activation) and all(_is_plain_parameter(x) and x.is_contiguous() for x in params)
-    return [Members(params, activation)] if plain else ()
+    return [Members(params, activation, ensemble.layer_norm)] if plain else ()
