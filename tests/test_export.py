@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from support import python
 from torch import nn
+from torch.nn.utils import prune
 
 import asyncrl
 from asyncrl.cli import main
@@ -133,3 +134,11 @@ def test_an_export_that_differs_from_its_policy_is_not_written(tmp_path):
     with pytest.raises(ValueError, match=r"was not written.*its action differs from the policy's"):
         asyncrl.export(policy, tmp_path / "policy.pt2")
     assert (tmp_path / "policy.pt2").read_text() == "the last export"
+
+
+def test_a_policy_that_was_pruned_after_training_is_exported(tmp_path):
+    policy = asyncrl.run("CartPole-v1", steps=32, workers=0, seed=1, settings=SMALL).policy.requires_grad_()
+    prune.l1_unstructured(policy.actor.layer0, "weight", 0.5)
+    asyncrl.export(policy, tmp_path / "pruned.pt2")
+    obs = torch.randn(20, 4, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(torch.export.load(tmp_path / "pruned.pt2").module()({"obs": obs})["action"], policy(obs))

@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.core.spaces import Leaf
-from asyncrl.nets.native import lay_out, use_kernel
+from asyncrl.learning.target import plain_copy
 from asyncrl.nets.normalizers import ObsNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
 from asyncrl.runs.checkpoint import write_atomically
@@ -141,9 +140,7 @@ def export(policy: Policy, file: PathLike) -> str:
         raise ValueError(f"an export must be an .onnx file, or a .pt2 file for torch.export; got {path}")
     if path.suffix == ".onnx" and not all(map(importlib.util.find_spec, ONNX_PACKAGES)):
         raise ValueError(f"an ONNX export needs more packages: pip install {' '.join(ONNX_PACKAGES)}")
-    module = Deployed(deepcopy(policy)).cpu().eval().requires_grad_(False)
-    use_kernel(module, False)
-    lay_out(module, for_kernel=False)
+    module = Deployed(plain_copy(policy)).cpu().eval().requires_grad_(False)
     inputs = _random_inputs(module.policy, 3)
     outputs = module.expected(inputs)
     try:

@@ -17,8 +17,7 @@ import torch
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.signals import Signals
-from asyncrl.learning.target import copy_of
-from asyncrl.nets.native import lay_out, use_kernel
+from asyncrl.learning.target import copy_of, plain_copy
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
@@ -82,10 +81,8 @@ class Result:
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False)
 
 
-def _plain_copy(policy: Policy, origin: Mapping[str, Any]) -> Policy:
-    policy = copy_of(policy).eval()
-    use_kernel(policy, False)
-    lay_out(policy, for_kernel=False)
+def _copy_for_user(policy: Policy, origin: Mapping[str, Any]) -> Policy:
+    policy = plain_copy(policy)
     remember_origin(policy, origin)
     return policy
 
@@ -100,8 +97,8 @@ class Run:
         self._last_state = league.state() if league else snapshot(agent)
         saved = cast(Checkpoint, header.entries() | {"agent": self._last_state})
         teams = league.agents.items() if league else ()
-        self._policies = {team: _plain_copy(each.policy, selected(saved, team)) for team, each in teams}
-        self._policy = next(iter(self._policies.values())) if league else _plain_copy(agent.policy, saved)
+        self._policies = {team: _copy_for_user(each.policy, selected(saved, team)) for team, each in teams}
+        self._policy = next(iter(self._policies.values())) if league else _copy_for_user(agent.policy, saved)
         self._league = league
         self._settings = header.settings
         self._mode: Trainer | Lockstep | Hogwild | None = None
