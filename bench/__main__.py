@@ -16,7 +16,7 @@ TARGETS = {
         *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
         *(training.hopper, training.lag, training.ranks, training.learning_in_parts),
     ],
-    "bench-atari": [training.pong, training.games, training.pong_trainers],
+    "bench-atari": [training.pong, training.a3c_pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],
 }
 

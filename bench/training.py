@@ -151,20 +151,25 @@ def control() -> None:
         Table(f"{env}: seconds to a mean of {target}", trials, 3, seeded=True)
 
 
-def timed_game(env: str, target: float, limit: float, settings: str = "", seed: int = 1) -> Any:
+def timed_game(env: str, algo: str, target: float, limit: float, seed: int = 1) -> Any:
     """The time is also scaled to a machine whose bare emulator gives 6,000 steps/s, measured before and after."""
     bare = Contender(partial(bare_rate, PONG, 4))
-    out = f"runs/{'-'.join([env.rpartition('/')[2], *settings.split()])}/{seed}"
+    out = f"runs/{env.rpartition('/')[2]}-{algo}/{seed}"
     shutil.rmtree(out, ignore_errors=True)
     before = bare.turn()["value"]
-    result = ours(env, "a3c", target, limit, settings, "--out", out, seed=seed)
+    result = ours(env, algo, target, limit, "", "--out", out, seed=seed)
     speed = (before + bare.turn()["value"]) / 2
     note = f"bare {speed:,.0f} steps/s, scaled {result['value'] * speed / 6000:.0f} s. {result.get('note', '')}"
     return result | {"note": note.strip()}
 
 
 def pong() -> None:
-    table = Table(f"{PONG}: seconds to a mean of 18", {"a3c": partial(timed_game, PONG, 18, 1200)}, 3, seeded=True)
+    Table(f"{PONG}: seconds to a mean of 18", {"dqn": partial(timed_game, PONG, "dqn", 18, 1200)}, 3, seeded=True)
+
+
+def a3c_pong() -> None:
+    trials = {"a3c": partial(timed_game, PONG, "a3c", 18, 1200)}
+    table = Table(f"{PONG}: seconds to a mean of 18", trials, 3, seeded=True)
     limit = 5 * table.median("a3c")
     Table(
         f"The same, stopped at five times that ({limit:.0f} s)", {"usual A3C": partial(usual_a3c, PONG, 18, limit)}, 1
@@ -172,8 +177,8 @@ def pong() -> None:
 
 
 def games() -> None:
-    for env, target in (("ALE/Pong-v5", 18), ("ALE/Breakout-v5", 30)):
-        Table(f"{env}: seconds to a mean of {target}", {"a3c": partial(timed_game, env, target, 1200)}, 1)
+    for env, target in (("ALE/Pong-v5", 15), ("ALE/Breakout-v5", 45)):
+        Table(f"{env}: seconds to a mean of {target}", {"dqn": partial(timed_game, env, "dqn", target, 2400)}, 1)
 
 
 def ours_on_pong(algo: str, rollout: int, epochs: int, limit: float) -> Any:

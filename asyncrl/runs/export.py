@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.core.spaces import Leaf
-from asyncrl.learning.target import plain_copy
+from asyncrl.nets.copies import plain_copy
 from asyncrl.nets.normalizers import ObsNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
 from asyncrl.runs.checkpoint import write_atomically

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import conform
 from asyncrl.learning.device import CPU, Device, Placement
-from asyncrl.learning.target import copy_of
+from asyncrl.nets.copies import copy_of
 from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.checkpoint import Checkpoint, spaces_in

@@ -17,7 +17,7 @@ import torch
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.signals import Signals
-from asyncrl.learning.target import copy_of, plain_copy
+from asyncrl.nets.copies import copy_of, plain_copy
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
