@@ -101,6 +101,13 @@ def test_what_the_weights_depend_on_comes_with_them(pair):
             values(DQN, pair, **{kind: values(DQN)})
 
 
+def test_critics_that_are_older_than_action_scale_go_on_seeing_plain_actions():
+    saved = values(SAC, {"algo": "sac", "preset": "continuous"})
+    assert saved.pop("action_scale") == 3
+    assert values(SAC, {"algo": "sac", "preset": "continuous"}, initial=saved)["action_scale"] == 1
+    assert values(SAC, {"algo": "sac", "preset": "continuous"}, initial=saved | {"algo": "td3"})["action_scale"] == 3
+
+
 def test_only_a_new_run_may_change_the_optimizer():
     assert values(PPO, {"optimizer": "soap"}, initial=values(PPO))["optimizer"] == "soap"
     with pytest.raises(ValueError, match="optimizer is 'adam' in the checkpoint"):

@@ -182,7 +182,8 @@ def _with_checkpoint(
             given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
     if initial:
-        return _unchanged(given, {name: field.default for name, field in SHARED.items()} | initial, network)
+        fields = fields_for(algorithm) if given.get("algo", initial["algo"]) == initial["algo"] else SHARED
+        return _unchanged(given, {name: field.default for name, field in fields.items()} | initial, network)
     return given
 
 
