@@ -1,14 +1,12 @@
 """Target networks."""
 
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 from torch import nn
 
-from asyncrl.nets.copies import copy_of
-
-Module = TypeVar("Module", bound=nn.Module)
+from asyncrl.nets.copies import Module, copy_of
 
 
 class Target(nn.Module, Generic[Module]):

@@ -166,15 +166,22 @@ class Members:
         each = [_cnet.forward(self.layers, arrays, rows) for arrays in self.members]
         return np.stack([values[-1] for values in each]), each
 
+    def add_gradients(
+        self, each: Activations, slopes: np.ndarray, to_input: bool, grads: Sequence[np.ndarray] = ()
+    ) -> np.ndarray:
+        """Adds to `grads`, which match `params` if there are any. Returns the input's gradient, or an empty array."""
+        owns = self.split(grads) if grads else [None] * len(self.members)
+        inputs = (
+            _cnet.backward(self.layers, arrays, to_input, own, values, slope)
+            for arrays, own, values, slope in zip(self.members, owns, each, slopes, strict=True)
+        )
+        return reduce(iadd, inputs)
+
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         grads = [np.zeros(param.shape, np.float32) for param in self.params] if to_params else []
-        owns = self.split(grads) if to_params else [None] * len(self.members)
-        inputs = [
-            _cnet.backward(self.layers, arrays, to_input, own, values, slopes)
-            for arrays, own, values, slopes in zip(self.members, owns, each, grad, strict=True)
-        ]
+        dx = self.add_gradients(each, grad, to_input, grads)
         stacked = map(torch.from_numpy, grads) if to_params else [None] * len(self.params)
-        return [torch.from_numpy(reduce(iadd, inputs)) if to_input else None, *stacked]
+        return [torch.from_numpy(dx) if to_input else None, *stacked]
 
 
 class Pass(torch.autograd.Function):
