@@ -182,7 +182,9 @@ def _with_checkpoint(
             given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
     if initial:
-        fields = fields_for(algorithm) if given.get("algo", initial["algo"]) == initial["algo"] else SHARED
+        # Only the same algorithm, or a relative with some of its own settings, has saved the networks that they shape.
+        is_same = given.get("algo", initial["algo"]) == initial["algo"]
+        fields = fields_for(algorithm) if is_same or own_fields(algorithm).keys() & initial.keys() else SHARED
         return _unchanged(given, {name: field.default for name, field in fields.items()} | initial, network)
     return given
 
