@@ -12,6 +12,8 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from asyncrl.algos import Transitions
+from asyncrl.algos.sac import soft_values
+from asyncrl.learning.soft_updates import Pessimism
 from asyncrl.nets.distributions import ILLEGAL
 
 
@@ -145,23 +147,36 @@ def transitions(continuous):
     )
 
 
-@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize(("dueling", "alpha"), [(False, 0), (True, 0), (True, 0.6)])
 @pytest.mark.parametrize("double", [False, True])
-def test_dqn(double, dueling):
+def test_dqn(double, dueling, alpha):
     def q(policy, obs):
         advantages = policy.actor(obs)
         return policy.critic(obs) + advantages - advantages.mean(1, keepdim=True) if dueling else advantages
 
-    made, batch = algorithm("dqn", double=double, dueling=dueling, **PLAIN_STEP), transitions(False)
+    made, batch = (
+        algorithm("dqn", double=double, dueling=dueling, advantage_learning=alpha, **PLAIN_STEP),
+        transitions(False),
+    )
     rows, frozen = torch.arange(20), q(made.target.module, batch.next_obs[0])
     best = (q(made.policy, batch.next_obs[0]) if double else frozen).argmax(1)
     assert (best != frozen.argmax(1)).any() == double
-    errors = (
-        q(made.policy, batch.obs[0])[rows, batch.actions[:, 0]] - batch.rewards - batch.discounts * frozen[rows, best]
-    )
+    made.widening.fill_(alpha)
+    now = q(made.policy, batch.obs[0])
+    chosen = now[rows, batch.actions[:, 0]]
+    errors = chosen - batch.rewards - batch.discounts * frozen[rows, best] + alpha * (now.amax(1) - chosen).detach()
     loss = (batch.weights * torch.where(errors.abs() < 1, errors**2 / 2, errors.abs() - 0.5)).mean()
     _, priorities = assert_steps_down(loss, made.policy, lambda: made.update(batch))
     torch.testing.assert_close(priorities, errors.abs())
+
+
+def test_advantage_learning_sets_in_over_ten_times_the_exploration(monkeypatch):
+    made, shares = algorithm("dqn", advantage_learning=0.8, epsilon_steps=100), []
+    monkeypatch.setattr("asyncrl.algos.Replay.batches", lambda self: ())
+    for made.context.steps in (0, 250, 1000, 5000):
+        learn(made, rollout()[0])
+        shares.append(made.widening.item())
+    assert shares == pytest.approx([0, 0.2, 0.8, 0.8])
 
 
 @pytest.mark.parametrize("name", ["dqn", "nstep-q"])
@@ -175,6 +190,18 @@ def test_the_target_network_is_renewed_at_each_multiple_of_target_steps(name, mo
         learn(made, rollout()[0])
         renewed += [steps] * torch.equal(weights(made.target), before)
     assert renewed == [60, 100, 160]
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(0, [0.2, 1.4, 2.6]), (2, [0.2, 1.4, 2.6]), (16, [0.8, 2.6, 4.4])])
+def test_sacs_pessimism_falls_once_the_critics_median_gap_is_small(gap, expected):
+    q = torch.tensor([[0.0, 5.0, 2.0], [2.0, 1.0, 8.0]])  # The means are 1, 3 and 5, and the gaps 2, 4 and 6.
+    assert soft_values(q, torch.zeros(3), torch.ones(()), Pessimism(0.8, gap)).tolist() == pytest.approx(expected)
+
+
+def test_sacs_actor_takes_its_share_of_the_rate():
+    made = algorithm("sac", BOX, BOX, lr=0.1, actor_lr_share=0.25)
+    assert [optimizer.schedule(0, 1) for optimizer in made.context.optimizers] == [0.1, 0.1]
+    assert [made.critic_optimizer.lr.item(), made.actor_optimizer.lr.item()] == pytest.approx([0.1, 0.025])
 
 
 def test_sac():

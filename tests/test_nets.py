@@ -230,6 +230,14 @@ def test_a_pixel_that_has_never_changed_is_amplified_only_as_far_as_the_floor(fl
     assert normalizer(torch.ones(1, 64))[0, [0, -1]].tolist() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_standardised_observations_stop_at_obs_limit(fast):
+    (normalizer,) = algorithm("ppo", normalize_obs=True, obs_limit=3).context.networks.inputs
+    normalizer = native(normalizer) if fast else normalizer
+    normalizer.merge(normalizer.moments(torch.tensor([[-1.0] * 3, [1.0] * 3]), None))
+    assert normalizer(torch.tensor([[-5.0, 2.0, 5.0]])).tolist() == [[-3, 2, 3]]
+
+
 @pytest.mark.parametrize(("scaled", "heights"), [(False, [1, 1]), (True, [2, 10])])
 def test_a_scaled_one_hot_has_a_mean_square_of_1_unless_that_passes_the_clip(scaled, heights):
     (one_hot,) = algorithm("ppo", spaces.MultiDiscrete([4, 400]), scale_one_hot=scaled).context.networks.inputs

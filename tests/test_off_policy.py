@@ -31,7 +31,7 @@ def test_sac_with_an_lstm_recalls_a_cue():
         return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
 
     settings = {"lstm": 8, "sequence": 8, "num_envs": 4, "optimizer": "adam", "temperature": 0.2}
-    policy = train(make, "sac", 1500, settings).policy
+    policy = train(make, "sac", 2500, settings).policy
     state = None
     for obs in [[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 3, [[0, 1]] * 2]:
         actions, state = policy.act(np.float32(obs), state)
@@ -54,7 +54,9 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
     assert 0 < train(Auction, Frozen, 500, settings).metrics["q_loss"] < 10
 
 
-@pytest.mark.parametrize("options", [{}, {"layer_norm": True, "pessimism": 0.4, "action_scale": 3}])
+@pytest.mark.parametrize(
+    "options", [{}, {"layer_norm": True, "pessimism": 0.4, "action_scale": 3}, {"pessimism_gap": 1.0}]
+)
 def test_sacs_native_updates_equal_torchs(options, one_thread):
     def update(native):
         settings = {"hidden": (8, 5), "activation": "relu", "policy_delay": 2, **options}

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from asyncrl.algos import A3C, DQN, PPO, SAC
 from asyncrl.sampler.layout import describe
 from asyncrl.settings.resolve import Facts, resolve, unused_settings
+from asyncrl.settings.schema import SHARED
 
 VECTOR, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 
@@ -101,11 +102,15 @@ def test_what_the_weights_depend_on_comes_with_them(pair):
             values(DQN, pair, **{kind: values(DQN)})
 
 
-def test_critics_that_are_older_than_action_scale_go_on_seeing_plain_actions():
+def test_networks_that_are_older_than_a_setting_go_on_seeing_the_same_inputs():
+    def started(algo, initial):
+        found = values(SAC, {"algo": algo, "preset": "continuous"}, initial=initial)
+        return found["action_scale"], found["obs_limit"]
+
     saved = values(SAC, {"algo": "sac", "preset": "continuous"})
-    assert saved.pop("action_scale") == 3
-    assert values(SAC, {"algo": "sac", "preset": "continuous"}, initial=saved)["action_scale"] == 1
-    assert values(SAC, {"algo": "sac", "preset": "continuous"}, initial=saved | {"algo": "td3"})["action_scale"] == 3
+    assert (saved.pop("action_scale"), saved.pop("obs_limit")) == (3, 3)
+    assert started("sac", saved) == started("mine.py:Subclass", saved) == (1, 10)
+    assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10)
 
 
 def test_only_a_new_run_may_change_the_optimizer():

@@ -19,6 +19,7 @@ from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
 IMAGE = {"batch_size": 64, "epsilon_steps": 10_000, "target_steps": 1_000}
+ONSET = 10  # Advantage learning sets in over this many times `epsilon_steps`, since the first gaps are mostly noise.
 
 
 def next_values(frozen: Tensor, online: Tensor | None) -> Tensor:
@@ -34,19 +35,30 @@ class DQN(ValueBased):
         target_steps: int = setting(2_000, "The target network is renewed every this many env steps.", 1)
         double: bool = setting(True, "The online network chooses the action that the target network values.")
         dueling: bool = setting(True, "The network has separate heads for the value and the advantages.")
+        advantage_learning: float = setting(
+            0.0,
+            "An action's target is lowered by this share of its gap to the best action, which widens the gaps. "
+            f"The share rises from 0 to this over {ONSET} times `epsilon_steps`.",
+            0,
+            0.99,
+        )
         sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
+    widening: Tensor
     fixed_by_weights = ("dueling",)
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context, "dueling" if config.dueling else "q")
         self.target = context.target(self.policy)
         self.replay = context.replay()
+        self.register_buffer("widening", torch.zeros(()), persistent=False)
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         if self.context.every(self.config.target_steps):
             self.target.update()
+        onset = min(self.context.steps / (ONSET * self.config.epsilon_steps), 1)
+        self.widening.fill_(onset * self.config.advantage_learning)
         yield {"epsilon": self.anneal(), "q_loss": math.nan, "q_mean": math.nan}  # These are null at first.
         for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
             stats, errors = self.update(batch)
@@ -55,25 +67,28 @@ class DQN(ValueBased):
 
     @captured
     def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
-        q, targets = self._of_sequences(batch) if isinstance(batch, Sequences) else self._of_transitions(batch)
+        all_q, targets = self._of_sequences(batch) if isinstance(batch, Sequences) else self._of_transitions(batch)
+        q = taken(all_q, batch.actions)
+        if self.config.advantage_learning:  # This is Baird's operator, as in Bellemare et al. 2016.
+            targets = targets - self.widening * (all_q.amax(-1) - q).detach()
         loss = (batch.weights * functional.huber_loss(q, targets, reduction="none")).mean()
         q = q.detach()
         return self.step(loss, q.numel(), batch.mean(q)), (q - targets).abs()
 
     def _of_transitions(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """Returns the Q-values of the actions that were taken, and their targets."""
+        """Returns the Q-values of all the actions, and the targets of those that were taken."""
         with torch.no_grad():
             frozen = self.target.module.predict(batch.next_obs)[0]
             online = self.policy.predict(batch.next_obs)[0] if self.config.double else None
             targets = torch.addcmul(batch.rewards, batch.discounts, next_values(frozen, online))
-        return taken(self.policy.predict(batch.obs)[0], batch.actions), targets
+        return self.policy.predict(batch.obs)[0], targets
 
     def _of_sequences(self, batch: Sequences) -> tuple[Tensor, Tensor]:
         """Both networks' LSTMs start from the state that acted, as in R2D2 (Kapturowski et al. 2019)."""
         q = q_values(self.policy, batch)
         with torch.no_grad():
             targets = batch.targets(next_values(q_values(self.target.module, batch), q if self.config.double else None))
-        return taken(q, batch.actions), targets
+        return q, targets
 
     presets: ClassVar[Presets] = {
         "all": {"optimizer": "adam", "replay_ratio": 4.0, "epsilon": (0.01,)},
@@ -91,10 +106,10 @@ class DQN(ValueBased):
             "frame_size": 45,  # The convolutions would pad a frame of 40 to this size, so it costs no more.
             "image_features": 256,
             "hidden": (64,),
-            "activation": "relu",
+            "activation": "tanh",  # Advantages are mostly noise at first, which would kill half of a ReLU head's units.
             "num_envs": 16,
             "rollout": 8,
-            "lr": 2e-3,
+            "lr": 1.5e-3,
             "lr_halving_steps": 200_000,
             "weight_decay": 0.1,
             "epsilon": (0.002,),
@@ -105,6 +120,8 @@ class DQN(ValueBased):
             "replay_start": 3_000,
             "batch_size": 64,
             "n_step": 5,
+            "gamma": 0.98,
+            "advantage_learning": 0.9,
             "priority_alpha": 0.6,
         },
         "atari-large": {

@@ -12,7 +12,7 @@ from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
 from asyncrl.learning.replay import Sequences, Transitions
-from asyncrl.learning.soft_updates import SoftUpdates, plan_soft_updates
+from asyncrl.learning.soft_updates import Pessimism, SoftUpdates, plan_soft_updates
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Encoder, Obs
 from asyncrl.nets.native.stack import Kernel, is_untouched
@@ -22,9 +22,9 @@ from asyncrl.settings.presets import Presets
 SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
 
 
-def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: float = 1.0) -> Tensor:
+def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Pessimism) -> Tensor:
     """Returns the two critics' [2, N] values of sampled actions as one, from their mean to the lower, plus a bonus."""
-    return q.mean(0).lerp(torch.minimum(q[0], q[1]), pessimism) - temperature * log_probs
+    return q.mean(0).lerp(torch.minimum(q[0], q[1]), pessimism.of(q)) - temperature * log_probs
 
 
 class Critics(nn.Module):
@@ -35,7 +35,7 @@ class Critics(nn.Module):
         if not features:
             self.encoder = context.encoder()
         self.action_scale = action_scale
-        self.heads = context.mlp((features or self.encoder.size) + context.action_size, 1, copies=2, gain=1.0)
+        self.heads = context.mlp((features or self.encoder.size) + context.action_size, 1, copies=2, gain=0.01)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
         return self.heads(torch.cat([features, self.action_scale * actions], 1)).float().squeeze(-1)
@@ -50,6 +50,10 @@ class SAC(Algorithm):
         temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
         target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
         pessimism: float = setting(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
+        pessimism_gap: float = setting(
+            0.0, "If the median gap between the two critics is below this, `pessimism` is lowered in proportion.", 0
+        )
+        actor_lr_share: float = setting(1.0, "The actor and the temperature learn at this share of `lr`.", 0, 1000)
         policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
         action_scale: float = setting(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
         sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
@@ -69,9 +73,14 @@ class SAC(Algorithm):
         self.critic_optimizer = context.optimizer(self.critics, *shared)
         self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature)
         self.critic_optimizer.soap_period = self.actor_optimizer.soap_period = SOAP_PERIOD
+        self.actor_optimizer.lr_share = config.actor_lr_share
         self.replay = context.replay()
         self._kernel = Kernel(plan_kernel)
         self._critic_updates = 0
+
+    @property
+    def _pessimism(self) -> Pessimism:
+        return Pessimism(self.config.pessimism, self.config.pessimism_gap)
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # These are null at first.
@@ -94,21 +103,19 @@ class SAC(Algorithm):
         self._critic_updates += 1
         if isinstance(batch, Transitions) and (native := self._native_updates(batch)):
             stats, errors, features = native.critics_step(
-                batch, log_temperature, config.pessimism, self.critic_optimizer
+                batch, log_temperature, self._pessimism, self.critic_optimizer
             )
             self.targets.update(config.tau)
             if actors_turn:
                 goal = config.target_entropy * self.context.action_size
-                stats |= native.actor_step(features, log_temperature, config.pessimism, goal, self.actor_optimizer)
+                stats |= native.actor_step(features, log_temperature, self._pessimism, goal, self.actor_optimizer)
             return stats, errors
         stats, errors, features = self._update_critics(batch)
         return stats | self._update_actor(batch, features) if actors_turn else stats, errors
 
     @torch.no_grad()
     def _target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
-        return soft_values(
-            self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self.config.pessimism
-        )
+        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self._pessimism)
 
     @captured
     def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
@@ -139,9 +146,7 @@ class SAC(Algorithm):
         actions, log_probs = (
             self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
         )
-        policy_loss = -batch.mean(
-            soft_values(self.critics(features, actions), log_probs, temperature, self.config.pessimism)
-        )
+        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature, self._pessimism))
         entropy = -batch.mean(log_probs.detach())
         excess = entropy - self.config.target_entropy * self.context.action_size
         self.actor_optimizer.step(policy_loss + log_temperature * excess)
@@ -179,15 +184,17 @@ class SAC(Algorithm):
             "optimizer": "soap",
             "lr": 2e-3,
             "lr_halving_steps": 200_000,
-            "weight_decay": 0.1,
-            "replay_size": 200_000,  # A step is replayed only 16 times, which should be while it is still recent.
+            "weight_decay": 0.01,
+            "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
+            "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
+            "replay_size": 400_000,  # A step is replayed only 16 times, which should be while it is still recent.
             "replay_start": 5_000,
             "replay_ratio": 16.0,
             "batch_size": 128,
-            "n_step": 3,
+            "n_step": 2,
             "tau": 0.03,
-            "pessimism": 0.75,
-            "target_entropy": -0.5,
+            "pessimism_gap": 0.02,
+            "target_entropy": -0.1,
             "policy_delay": 2,
             "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
         },

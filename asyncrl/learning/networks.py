@@ -38,7 +38,8 @@ class Networks:
             return OneHot(leaf, config.scale_one_hot)
         is_mask = leaf is mask_leaf(self.observation_space, self.mask)
         adaptive = config.normalize_obs and leaf.kind == "Box" and not is_mask
-        return ObsNormalizer(leaf, adaptive, config.pixel_floor if image_of(leaf, config.channels) else 0.0)
+        floor = config.pixel_floor if image_of(leaf, config.channels) else 0.0
+        return ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
 
     def update_normalizers(self, peers: Peers, obs: Obs, present: Tensor | None) -> None:
         for part, x in zip(self.inputs, obs, strict=False):

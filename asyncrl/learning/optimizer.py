@@ -30,6 +30,7 @@ class Optimizer:
         self.lr = torch.tensor(config.lr, device=placement.device.place)
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
         self.soap_period = soap.PERIOD
+        self.lr_share = 1.0  # This optimizer takes this share of the run's learning rate.
         self.flatten(torch.device("cpu"))
 
     def _all_parameters(self) -> list[Tensor]:
@@ -130,7 +131,7 @@ class Optimizer:
         lr = config.lr * max(1 - (steps - newest) / total, 0) if config.lr_decay else config.lr
         if config.lr_halving_steps:
             lr /= 1 + steps / config.lr_halving_steps
-        self.lr.fill_(lr)
+        self.lr.fill_(self.lr_share * lr)
         return lr
 
     def step(self, loss: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The losses that these must equal are the ones that the algorithm writes in torch
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,25 @@ from asyncrl.nets.native import _cnet, can_take
 from asyncrl.nets.native.passes import Activations, Chain, Members, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched, plan_ensemble
 from asyncrl.nets.policy import Policy
+
+
+class Pessimism(NamedTuple):
+    """An action's value lies this far from the critics' mean towards the lower one: `most`, or less if they agree."""
+
+    most: float
+    gap: float  # The pessimism falls in proportion once the median gap between the critics is below this.
+
+    def of(self, q: Tensor) -> Tensor | float:
+        if not self.gap:
+            return self.most
+        gaps = (q[0] - q[1]).detach().abs().sort().values
+        return self.most * (gaps[len(gaps) // 2] / self.gap).clamp(max=1)
+
+    def shares(self, q: np.ndarray) -> np.ndarray:
+        """Returns each critic's [2, N] part in the value of an action."""
+        gaps = q[::-1] - q
+        doubt = min(float(np.sort(abs(gaps[0]))[q.shape[1] // 2]) / self.gap, 1) if self.gap else 1
+        return 0.5 + 0.5 * self.most * doubt * np.sign(gaps)
 
 
 class Sample:
@@ -67,13 +87,13 @@ class SoftUpdates:
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def critics_step(
-        self, batch: Transitions, log_temperature: Tensor, pessimism: float, optimizer: Optimizer
+        self, batch: Transitions, log_temperature: Tensor, pessimism: Pessimism, optimizer: Optimizer
     ) -> tuple[Stats, Tensor, Tensor]:
         """Returns the scalars, each transition's larger error, and the features of its observation."""
         next_features = rows_of(self.encoder(batch.next_obs))
         ahead = Sample(self.actor, next_features)
         next_q = self._values(self.targets, next_features, ahead.actions)[0]
-        ahead_values = (_shares(next_q, pessimism) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
+        ahead_values = (pessimism.shares(next_q) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
         targets = batch.rewards.numpy() + batch.discounts.numpy() * ahead_values
         features = self.encoder(batch.obs)
         q, activations = self._values(self.critics, features.numpy(), batch.actions.numpy())
@@ -81,25 +101,21 @@ class SoftUpdates:
         slopes = (2 * errors * weights)[..., None]
 
         optimizer.begin_step()
-        grads = self.critics.split([x.grad.numpy() for x in self.critics.params if x.grad is not None])
-        for arrays, own, values, slope in zip(self.critics.members, grads, activations, slopes, strict=True):
-            _cnet.backward(self.critics.layers, arrays, False, own, values, slope)
+        grads = [x.grad.numpy() for x in self.critics.params if x.grad is not None]
+        self.critics.add_gradients(activations, slopes, False, grads)
         stats = _scalars(q_loss=(errors**2 @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
     @np.errstate(all="ignore")
     def actor_step(
-        self, features: Tensor, log_temperature: Tensor, pessimism: float, entropy_goal: float, optimizer: Optimizer
+        self, features: Tensor, log_temperature: Tensor, pessimism: Pessimism, entropy_goal: float, optimizer: Optimizer
     ) -> Stats:
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
         q, activations = self._values(self.critics, features.numpy(), sample.actions)
-        shares = _shares(q, pessimism)
+        shares = pessimism.shares(q)
         value = (shares * q).sum(0).mean()
-        slope = self.action_scale * sum(
-            _cnet.backward(self.critics.layers, arrays, True, None, values, share)[:, -width:]
-            for arrays, values, share in zip(self.critics.members, activations, shares[..., None], strict=True)
-        )
+        slope = self.action_scale * self.critics.add_gradients(activations, shares[..., None], True)[:, -width:]
         to_mean = (2 * temperature * sample.actions - slope * (1 - sample.actions**2)) / count
         to_log_std = (to_mean * sample.offsets - temperature / count) * sample.is_free
         entropy = -float(sample.log_probs.mean())
@@ -112,11 +128,6 @@ class SoftUpdates:
         log_temperature.grad.fill_(entropy - entropy_goal)
         optimizer.end_step()
         return _scalars(policy_loss=-temperature * entropy - value, entropy=entropy, temperature=temperature)
-
-
-def _shares(q: np.ndarray, pessimism: float) -> np.ndarray:
-    """Returns each critic's [2, N] part in the value of an action."""
-    return 0.5 + 0.5 * pessimism * np.sign(q[::-1] - q)
 
 
 def _scalars(**values: float) -> Stats:

@@ -77,11 +77,11 @@ class ObsNormalizer(Normalizer):
 
     shift: Tensor
 
-    def __init__(self, leaf: Leaf, adaptive: bool, floor: float) -> None:
+    def __init__(self, leaf: Leaf, adaptive: bool, floor: float, limit: float = CLIP) -> None:
         super().__init__(leaf.size)
         self.adaptive = adaptive
         self.floor = floor
-        self.limit = CLIP if adaptive else math.inf
+        self.limit = limit if adaptive else math.inf
         dtype = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
         pixels = leaf.kind == "Box" and leaf.dtype == np.uint8 and leaf.high.max() == 255
         self.register_buffer("shift", torch.zeros(leaf.size, dtype=dtype))

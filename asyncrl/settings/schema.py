@@ -113,7 +113,8 @@ class NetworkConfig:
     action_std: float = setting(
         1.0, "A Gaussian policy starts with this standard deviation, where 1 is half the action's range.", 0, above=True
     )
-    normalize_obs: bool = setting(False, "Box observations are standardised by running statistics, and clipped to ±10.")
+    normalize_obs: bool = setting(False, "Box observations are standardised by running statistics.")
+    obs_limit: float = setting(10.0, "Standardised observations are clipped to ± this.", 0, 1e6, above=True)
     scale_one_hot: bool = setting(
         False, "The one-hot vector of a Discrete observation with n values is multiplied by min(√n, 10)."
     )
