@@ -139,6 +139,18 @@ def test_soap_keeps_no_axes_for_a_long_side():
     assert [tuple(x.shape) for x in state.values() if x.ndim == 2] == [(3, 3), (3, 3)]
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_soap_rotates_only_the_inputs_of_a_layer_with_many_outputs(native):
+    torch.manual_seed(0)
+    weight = nn.Parameter(torch.zeros(5, 3))
+    optimizer = started([weight], native, optimizer="soap", soap_outputs=4, max_norm=1e9)
+    for count in range(10):
+        optimizer.step((weight * torch.randn(5, 3).cumsum(0) * torch.tensor([[1.0], [1], [0], [1], [1]])).sum())
+        optimizer.refresh(count)
+    assert [len(x) for name, x in optimizer.state.items() if name.startswith("axes")] == [3]
+    assert weight.any(1).tolist() == [True, True, False, True, True]
+
+
 def test_a_gradient_that_is_not_finite_leaves_soap_able_to_go_on():
     layer = nn.Linear(3, 3)
     optimizer, before = started([layer], native=False, optimizer="soap"), weights(layer)

@@ -13,6 +13,7 @@ from torch.distributions import Categorical, Normal
 
 from asyncrl.algos import Transitions
 from asyncrl.algos.sac import soft_values
+from asyncrl.learning.histogram import Histogram
 from asyncrl.learning.soft_updates import Pessimism
 from asyncrl.nets.distributions import ILLEGAL
 
@@ -202,6 +203,27 @@ def test_sacs_actor_takes_its_share_of_the_rate():
     made = algorithm("sac", BOX, BOX, lr=0.1, actor_lr_share=0.25)
     assert [optimizer.schedule(0, 1) for optimizer in made.context.optimizers] == [0.1, 0.1]
     assert [made.critic_optimizer.lr.item(), made.actor_optimizer.lr.item()] == pytest.approx([0.1, 0.025])
+
+
+@pytest.mark.parametrize("bins", [24, 32, 101])
+def test_a_blurred_target_keeps_its_mean_and_a_far_one_stays_in_the_last_bins(bins):
+    histogram, targets = Histogram(bins), torch.linspace(-4, 4, 801)
+    torch.testing.assert_close(histogram.mean(histogram.spread(targets).log()), targets, atol=2e-4, rtol=2e-4)
+    assert histogram.spread(torch.tensor([-1e30, 1e30])).argmax(1).tolist() == [0, bins - 1]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_sacs_histograms_learn_by_cross_entropy(native, one_thread):
+    settings = {"hidden": (8,), "value_bins": 20, "normalize_returns": True, "activation": "relu", **PLAIN_STEP}
+    made, batch = algorithm("sac", BOX, BOX, native=native, **settings), transitions(True)
+    batch = batch._replace(discounts=torch.zeros(20))
+    assert bool(made._native_updates(batch)) == native
+    (w0, w1), (b0, b1) = made.critics.heads.weights, made.critics.heads.biases
+    logits = (torch.cat([batch.obs[0], batch.actions], 1) @ w0 + b0).relu() @ w1 + b1
+    places = torch.linspace(-math.asinh(12), math.asinh(12), 20)
+    blurred = Normal(batch.rewards.asinh()[:, None], 0.75 * (places[1] - places[0])).log_prob(places).softmax(1)
+    losses = [nn.functional.cross_entropy(each, blurred, reduction="none") for each in logits]
+    assert_steps_down((batch.weights * torch.stack(losses)).mean(), made.critics, lambda: made.update(batch))
 
 
 def test_sac():

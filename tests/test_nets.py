@@ -211,7 +211,7 @@ def test_raw_actions_span_any_box(space, expected):
 def test_normalising_keeps_any_signal_that_the_dtype_holds(fast, dtype, offset, step):
     signs = np.random.default_rng(0).integers(2, size=(900, 1))
     x = torch.from_numpy((offset + step * signs * [1, 0]).astype(dtype))  # the second value is constant
-    normalizer = ObsNormalizer(describe(spaces.Box(0, 255, (2,), dtype)).leaves[0], True, 0.0)
+    normalizer = ObsNormalizer(describe(spaces.Box(0, 255, (2,), dtype)).leaves[0], True, 0.0, 10.0)
     normalizer = native(normalizer) if fast else normalizer
     for part in x.split([1, 299, 600]):
         normalizer.merge(normalizer.moments(part, None))

@@ -55,7 +55,13 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"layer_norm": True, "pessimism": 0.4, "action_scale": 3}, {"pessimism_gap": 1.0}]
+    "options",
+    [
+        {},
+        {"layer_norm": True, "pessimism": 0.4, "action_scale": 3},
+        {"pessimism_gap": 1.0},
+        {"value_bins": 20, "normalize_returns": True},
+    ],
 )
 def test_sacs_native_updates_equal_torchs(options, one_thread):
     def update(native):
@@ -81,6 +87,20 @@ def test_soap_moves_one_critic_without_the_other_and_has_axes_for_each():
         optimizer.refresh(updates)
     assert (weight[0] != before[0]).all() and torch.equal(weight[1], before[1])
     assert [len(x) for name, x in optimizer.state.items() if name.startswith("axes")] == [6, 8, 6, 8, 8, 8]
+
+
+def test_soap_outputs_limits_the_outputs_of_an_ensembles_layers_too():
+    state = algorithm("sac", BOX, BOX, hidden=(8,), optimizer="soap", soap_outputs=7).critic_optimizer.state
+    assert [len(x) for name, x in state.items() if name.startswith("axes")] == [6, 6, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"value_bins": 3}, "0 or at least 16"), ({"value_bins": 32, "normalize_returns": False}, "needs normalize_ret")],
+)
+def test_a_histogram_that_cannot_hold_the_values_is_refused(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        algorithm("sac", BOX, BOX, **settings)
 
 
 def test_hindsight_learns_to_flip_bits():

@@ -105,12 +105,21 @@ def test_what_the_weights_depend_on_comes_with_them(pair):
 def test_networks_that_are_older_than_a_setting_go_on_seeing_the_same_inputs():
     def started(algo, initial):
         found = values(SAC, {"algo": algo, "preset": "continuous"}, initial=initial)
-        return found["action_scale"], found["obs_limit"]
+        return found["action_scale"], found["obs_limit"], found["value_bins"]
 
     saved = values(SAC, {"algo": "sac", "preset": "continuous"})
-    assert (saved.pop("action_scale"), saved.pop("obs_limit")) == (3, 3)
-    assert started("sac", saved) == started("mine.py:Subclass", saved) == (1, 10)
-    assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10)
+    assert (saved.pop("action_scale"), saved.pop("obs_limit"), saved.pop("value_bins")) == (3, 3, 32)
+    assert started("sac", saved) == started("mine.py:Subclass", saved) == (1, 10, 0)
+    assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10, 32)
+
+
+def test_sacs_preset_has_no_histogram_for_raw_returns_or_an_lstm():
+    class Raw(SAC):
+        presets: ClassVar = {"all": {"normalize_returns": False}}
+
+    assert values(SAC, {"preset": "continuous", "normalize_returns": False})["value_bins"] == 0
+    assert values(SAC, {"preset": "continuous", "lstm": 8})["value_bins"] == 0
+    assert values(Raw, {"preset": "continuous"})["value_bins"] == 0
 
 
 def test_only_a_new_run_may_change_the_optimizer():

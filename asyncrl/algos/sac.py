@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
+from asyncrl.learning.histogram import Histogram
 from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.soft_updates import Pessimism, SoftUpdates, plan_soft_updates
 from asyncrl.learning.stats import Stats
@@ -20,6 +21,7 @@ from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
 SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
+FEWEST_BINS = 16  # With fewer, ordinary targets would be blurred past the ends of the histogram.
 
 
 def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Pessimism) -> Tensor:
@@ -30,15 +32,21 @@ def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Pe
 class Critics(nn.Module):
     """The two Q-networks run as one batched product. If the policy has an LSTM, they take its `features`."""
 
-    def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0) -> None:
+    def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0, bins: int = 0) -> None:
         super().__init__()
         if not features:
             self.encoder = context.encoder()
         self.action_scale = action_scale
-        self.heads = context.mlp((features or self.encoder.size) + context.action_size, 1, copies=2, gain=0.01)
+        self.histogram = Histogram(bins) if bins else None
+        inputs = (features or self.encoder.size) + context.action_size
+        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01)
+
+    def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
+        return self.heads(torch.cat([features, self.action_scale * actions], 1)).float()
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.heads(torch.cat([features, self.action_scale * actions], 1)).float().squeeze(-1)
+        outputs = self.outputs(features, actions)
+        return self.histogram.mean(outputs) if self.histogram else outputs.squeeze(-1)
 
 
 class SAC(Algorithm):
@@ -56,16 +64,30 @@ class SAC(Algorithm):
         actor_lr_share: float = setting(1.0, "The actor and the temperature learn at this share of `lr`.", 0, 1000)
         policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
         action_scale: float = setting(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
+        value_bins: int = setting(
+            0,
+            f"Each critic gives a histogram with this many bins, which must be at least {FEWEST_BINS} and needs "
+            "`normalize_returns`. At 0 it gives one number, which is learnt by its squared error.",
+            0,
+            1000,
+        )
         sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
 
     config: Config
-    fixed_by_weights = ("action_scale",)
+    fixed_by_weights = ("action_scale", "value_bins")
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
+        if 0 < config.value_bins < FEWEST_BINS:
+            raise ValueError(f"value_bins must be 0 or at least {FEWEST_BINS}; got {config.value_bins}")
+        if config.value_bins and not context.rewards.config.normalize_returns:
+            raise ValueError(
+                f"value_bins={config.value_bins} needs normalize_returns, since the bins have a fixed range. Set "
+                "normalize_returns=true, or start a new run with value_bins=0."
+            )
         self.policy = policy = context.policy("squashed")
         features = policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0
-        self.critics = Critics(context, config.action_scale, features)
+        self.critics = Critics(context, config.action_scale, features, config.value_bins)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
         # The actor and the critics share one memory, which only the critics' loss trains.
@@ -130,11 +152,17 @@ class SAC(Algorithm):
             with torch.no_grad():
                 ahead = self._target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
                 targets = torch.addcmul(batch.rewards, batch.discounts, ahead)
-        q, targets = self.critics(features, batch.actions.flatten(0, -2)), targets.flatten()
-        q_loss = (batch.weights.flatten() * (q - targets).square()).mean()
-        norm = self.critic_optimizer.step(q_loss)
+        actions, targets, weights = batch.actions.flatten(0, -2), targets.flatten(), batch.weights.flatten()
+        if self.config.value_bins and (histogram := self.critics.histogram):
+            logits = self.critics.outputs(features, actions)
+            q, losses = histogram.mean(logits), histogram.loss(logits, targets)
+        else:
+            q = self.critics(features, actions)
+            losses = (q - targets).square()
+        norm = self.critic_optimizer.step((weights * losses).mean())
         self.targets.update(self.config.tau)
         q = q.detach()
+        q_loss = (weights * (q - targets).square()).mean()
         stats: Stats = {"q_loss": q_loss, "q_mean": batch.mean(q.mean(0)), "grad_norm": norm}
         return stats, (q - targets).abs().amax(0), features.detach()
 
@@ -182,6 +210,7 @@ class SAC(Algorithm):
             "hidden": (128, 128),
             "layer_norm": True,
             "optimizer": "soap",
+            "soap_outputs": 64,
             "lr": 2e-3,
             "lr_halving_steps": 200_000,
             "weight_decay": 0.01,
@@ -192,10 +221,11 @@ class SAC(Algorithm):
             "replay_ratio": 16.0,
             "batch_size": 128,
             "n_step": 2,
-            "tau": 0.03,
+            "tau": 0.06,
             "pessimism_gap": 0.02,
             "target_entropy": -0.1,
             "policy_delay": 2,
+            "value_bins": 32,
             "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
         },
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
@@ -214,4 +244,4 @@ def plan_kernel(sac: SAC) -> list[SoftUpdates]:
     same_features = type(critics.encoder) is Encoder and not list(critics.encoder.parameters())
     if not (plain and same_features and critics.action_scale == targets.action_scale):
         return []
-    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.action_scale)
+    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.action_scale, critics.histogram)

@@ -63,7 +63,8 @@ class Optimizer:
         self._soap = None
         if config.optimizer == "soap":
             sharers = self._peers if self._peers.shares_memory else Peers()
-            self._soap = soap.Eigenbases(self._params, self._grads, self.state["mean"], self.state["square"], sharers)
+            sides = list(soap.sides(self._params, config.soap_outputs))
+            self._soap = soap.Eigenbases(sides, self._grads, self.state["mean"], self.state["square"], sharers)
             self.state |= self._soap.state
         decays = [torch.full((param.numel(),), config.weight_decay * (param.ndim > 1)) for param in self._params]
         self._decay = torch.cat(decays).to(place) if config.weight_decay else None

@@ -29,16 +29,21 @@ class Side(NamedTuple):
         return flat[self.offset :].as_strided(self.shape, self.strides)
 
 
-def sides(params: Sequence[Tensor]) -> Iterator[Side]:
-    """A parameter counts as a matrix of its first axis by all the others, and an ensemble's as one for each member."""
+def sides(params: Sequence[Tensor], most_outputs: int) -> Iterator[Side]:
+    """A parameter counts as a matrix of its outputs, on its first axis, by all the other axes.
+
+    An ensemble's counts as one matrix for each member, which has its inputs first.
+    """
     offset = 0
     for param in params:
-        for matrix in param.detach().squeeze(1) if getattr(param, "has_members", False) else [param]:
+        has_members = getattr(param, "has_members", False)
+        limits = (LONGEST, most_outputs) if has_members else (most_outputs, LONGEST)
+        for matrix in param.detach().squeeze(1) if has_members else [param]:
             if matrix.ndim > 1 and matrix.numel():
                 first, rest = len(matrix), matrix.numel() // len(matrix)
                 strides = (1, first) if torch.empty_like(matrix).stride(0) == 1 else (rest, 1)
                 both = Side((first, rest), strides, offset), Side((rest, first), strides[::-1], offset)
-                yield from (side for side in both if 1 < side.shape[0] <= LONGEST)
+                yield from (side for side, limit in zip(both, limits, strict=True) if 1 < side.shape[0] <= limit)
             offset += matrix.numel()
 
 
@@ -61,7 +66,7 @@ class Eigenbases:
     The `peers` divide the matrices between them. Each keeps only the state of its own up to date, until `gather`.
     """
 
-    def __init__(self, params: Sequence[Tensor], grads: Tensor, mean: Tensor, square: Tensor, peers: Peers) -> None:
+    def __init__(self, all_sides: Sequence[Side], grads: Tensor, mean: Tensor, square: Tensor, peers: Peers) -> None:
         self.change = torch.zeros_like(grads)
         self.state: dict[str, Tensor] = {}
         self._mean = mean
@@ -71,8 +76,8 @@ class Eigenbases:
         self._sides = []
         self._is_own = torch.full_like(grads, peers.rank == 0, dtype=torch.bool)  # The first has all but the matrices.
         self._others_state: list[Tensor] = []
-        owner_at = owners(list(sides(params)), peers.size)
-        for index, side in enumerate(sides(params)):
+        owner_at = owners(all_sides, peers.size)
+        for index, side in enumerate(all_sides):
             basis = self.state[f"axes{index}"] = torch.eye(side.shape[0], device=grads.device)
             covariance = self.state[f"covariance{index}"] = torch.zeros_like(basis)
             side.of(self._is_own).fill_(owner_at[side.offset] == peers.rank)

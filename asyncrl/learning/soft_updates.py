@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.learning.histogram import Histogram
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Transitions
 from asyncrl.learning.stats import Stats
@@ -17,7 +18,7 @@ from asyncrl.nets.distributions import HALF_LOG_TAU, LOG_STD_RANGE, SquashedGaus
 from asyncrl.nets.inference import whole_chain
 from asyncrl.nets.layers import Ensemble
 from asyncrl.nets.native import _cnet, can_take
-from asyncrl.nets.native.passes import Activations, Chain, Members, in_memory_order, rows_of
+from asyncrl.nets.native.passes import Chain, Members, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched, plan_ensemble
 from asyncrl.nets.policy import Policy
 
@@ -57,9 +58,41 @@ class Sample:
         self.log_probs = terms.sum(1) - (HALF_LOG_TAU + math.log(4)) * mean.shape[1]
 
 
+class Values:
+    """These are the critics' [2, N] values of some actions, with what their backward pass needs."""
+
+    def __init__(self, critics: Members, histogram: Histogram | None, inputs: np.ndarray) -> None:
+        self.histogram = histogram
+        outputs, self.activations = critics.forward(inputs)
+        if histogram:
+            self.probs = torch.from_numpy(outputs).softmax(-1).numpy()
+            self.q = np.einsum("cnb,b", self.probs, histogram.values.numpy())
+        else:
+            self.q = outputs[..., 0]
+
+    def loss_slopes(self, targets: np.ndarray) -> np.ndarray:
+        """Returns the gradient of each value's loss with respect to the critics' outputs."""
+        if self.histogram:
+            return self.probs - self.histogram.spread(torch.from_numpy(targets)).numpy()
+        return 2 * (self.q - targets)[..., None]
+
+    def slopes(self) -> np.ndarray | float:
+        """Returns the gradient of each value itself."""
+        return self.probs * (self.histogram.values.numpy() - self.q[..., None]) if self.histogram else 1.0
+
+
 class SoftUpdates:
-    def __init__(self, policy: Policy, actor: Chain, critics: Members, targets: Members, action_scale: float) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        actor: Chain,
+        critics: Members,
+        targets: Members,
+        action_scale: float,
+        histogram: Histogram | None,
+    ) -> None:
         self.action_scale = action_scale
+        self.histogram = histogram
         self.encoder = policy.encoder
         self.actor = actor
         self.critics = critics
@@ -80,10 +113,8 @@ class SoftUpdates:
             and batch.actions.shape[1:] == (self.actor.shape[0] // 2,)
         )
 
-    def _values(self, critics: Members, features: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Activations]:
-        """Returns the [2, N] values, and what the backward pass needs."""
-        outputs, activations = critics.forward(np.concatenate([features, self.action_scale * actions], 1))
-        return outputs[..., 0], activations
+    def _values(self, critics: Members, features: np.ndarray, actions: np.ndarray) -> Values:
+        return Values(critics, self.histogram, np.concatenate([features, self.action_scale * actions], 1))
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def critics_step(
@@ -92,17 +123,18 @@ class SoftUpdates:
         """Returns the scalars, each transition's larger error, and the features of its observation."""
         next_features = rows_of(self.encoder(batch.next_obs))
         ahead = Sample(self.actor, next_features)
-        next_q = self._values(self.targets, next_features, ahead.actions)[0]
+        next_q = self._values(self.targets, next_features, ahead.actions).q
         ahead_values = (pessimism.shares(next_q) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
         targets = batch.rewards.numpy() + batch.discounts.numpy() * ahead_values
         features = self.encoder(batch.obs)
-        q, activations = self._values(self.critics, features.numpy(), batch.actions.numpy())
+        values = self._values(self.critics, features.numpy(), batch.actions.numpy())
+        q = values.q
         errors, weights = q - targets, batch.weights.numpy() / q.size
-        slopes = (2 * errors * weights)[..., None]
+        slopes = values.loss_slopes(targets) * weights[:, None]
 
         optimizer.begin_step()
         grads = [x.grad.numpy() for x in self.critics.params if x.grad is not None]
-        self.critics.add_gradients(activations, slopes, False, grads)
+        self.critics.add_gradients(values.activations, slopes, False, grads)
         stats = _scalars(q_loss=(errors**2 @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
@@ -112,10 +144,11 @@ class SoftUpdates:
     ) -> Stats:
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
-        q, activations = self._values(self.critics, features.numpy(), sample.actions)
-        shares = pessimism.shares(q)
-        value = (shares * q).sum(0).mean()
-        slope = self.action_scale * self.critics.add_gradients(activations, shares[..., None], True)[:, -width:]
+        values = self._values(self.critics, features.numpy(), sample.actions)
+        shares = pessimism.shares(values.q)
+        value = (shares * values.q).sum(0).mean()
+        to_inputs = self.critics.add_gradients(values.activations, shares[..., None] * values.slopes(), True)
+        slope = self.action_scale * to_inputs[:, -width:]
         to_mean = (2 * temperature * sample.actions - slope * (1 - sample.actions**2)) / count
         to_log_std = (to_mean * sample.offsets - temperature / count) * sample.is_free
         entropy = -float(sample.log_probs.mean())
@@ -134,7 +167,9 @@ def _scalars(**values: float) -> Stats:
     return {name: torch.scalar_tensor(float(value)) for name, value in values.items()}
 
 
-def plan_soft_updates(policy: Policy, critics: nn.Module, targets: nn.Module, action_scale: float) -> list[SoftUpdates]:
+def plan_soft_updates(
+    policy: Policy, critics: nn.Module, targets: nn.Module, action_scale: float, histogram: Histogram | None
+) -> list[SoftUpdates]:
     """Plans nothing unless the encoder learns nothing, and the kernel can run the actor and both ensembles whole."""
     encoder, ensembles = policy.encoder, (critics, targets)
     if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
@@ -148,5 +183,6 @@ def plan_soft_updates(policy: Policy, critics: nn.Module, targets: nn.Module, ac
         return []
     members = [step for each in ensembles for step in plan_ensemble(each) if isinstance(step, Members)]
     shapes = [(len(each.members), each.params[0].shape[1], each.params[-1].shape[-1]) for each in members]
-    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, 1)] * 2
-    return [SoftUpdates(policy, actor, members[0], members[1], action_scale)] if fits else []
+    outputs = len(histogram.values) if histogram else 1
+    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, outputs)] * 2
+    return [SoftUpdates(policy, actor, members[0], members[1], action_scale, histogram)] if fits else []

@@ -10,7 +10,7 @@ from torch import Tensor
 from asyncrl.core.spaces import Leaf
 from asyncrl.nets.native import Accelerated, _cnet, can_take
 
-CLIP = 10.0  # Normalised values stay within this many standard deviations.
+CLIP = 10.0  # Normalised rewards and scaled one-hots stay within this bound.
 SUMMABLE = (torch.uint8, torch.float32, torch.float64)  # The kernel takes the moments of these.
 
 
@@ -77,7 +77,7 @@ class ObsNormalizer(Normalizer):
 
     shift: Tensor
 
-    def __init__(self, leaf: Leaf, adaptive: bool, floor: float, limit: float = CLIP) -> None:
+    def __init__(self, leaf: Leaf, adaptive: bool, floor: float, limit: float) -> None:
         super().__init__(leaf.size)
         self.adaptive = adaptive
         self.floor = floor

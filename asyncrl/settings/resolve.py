@@ -102,6 +102,8 @@ def resolve(
         from_preset["horizon"] = 0.0
     if "action_std" in given:
         from_preset["noise_limit"] = 0.0
+    if not (from_preset | given).get("normalize_returns") or (from_preset | given).get("lstm"):
+        from_preset.pop("value_bins", None)  # A histogram needs normalised values, and is slow to train a memory.
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
 
@@ -280,6 +282,8 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         unused.setdefault("pool_share", "pool is 0")
     if values["optimizer"] != "rmsprop":
         unused["bias_correction"] = "the optimizer is not RMSProp"
+    if values["optimizer"] != "soap":
+        unused["soap_outputs"] = "the optimizer is not SOAP"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}
 
 

@@ -156,6 +156,9 @@ class OptimizerConfig:
         1e-10, "RMSProp adds this epsilon inside its square root; Adam and SOAP add it outside.", 1e-30
     )
     bias_correction: bool = setting(True, "RMSProp corrects its mean square for having started at 0, as Adam does.")
+    soap_outputs: int = setting(
+        512, "SOAP rotates a layer's outputs, as well as its inputs, only if it has at most this many.", 0, 512
+    )
     weight_decay: float = setting(0.0, "This is decoupled weight decay, as in AdamW. It spares biases.", 0, 10)
     max_norm: float = setting(0.5, "The gradient is clipped to this norm.", 0, above=True)
 
