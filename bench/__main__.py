@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from asyncrl.core.host import cpu_count
-from bench import parts, sampling, training
+from bench import mujoco_budget, parts, sampling, training
 
 TARGETS = {
     "bench": [
@@ -15,6 +15,7 @@ TARGETS = {
     "bench-learn": [
         *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
         *(training.hopper, training.lag, training.ranks, training.learning_in_parts),
+        mujoco_budget.sac_on_mujoco,
     ],
     "bench-atari": [training.pong, training.a3c_pong, training.games, training.pong_trainers],
     "bench-gpu": [training.gpu],

@@ -31,7 +31,7 @@ def test_sac_with_an_lstm_recalls_a_cue():
         return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
 
     settings = {"lstm": 8, "sequence": 8, "num_envs": 4, "optimizer": "adam", "temperature": 0.2}
-    policy = train(make, "sac", 2500, settings).policy
+    policy = train(make, "sac", 2000, settings).policy
     state = None
     for obs in [[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 3, [[0, 1]] * 2]:
         actions, state = policy.act(np.float32(obs), state)
@@ -101,6 +101,12 @@ def test_soap_outputs_limits_the_outputs_of_an_ensembles_layers_too():
 def test_a_histogram_that_cannot_hold_the_values_is_refused(settings, cause):
     with pytest.raises(ValueError, match=cause):
         algorithm("sac", BOX, BOX, **settings)
+
+
+@pytest.mark.parametrize(("bins", "q_mean", "advised"), [(32, -10.7, True), (32, 2.0, False), (0, 35.0, False)])
+def test_sac_advises_on_values_that_crowd_an_end_of_its_histogram(bins, q_mean, advised):
+    made = algorithm("sac", BOX, BOX, value_bins=bins, normalize_returns=True)
+    assert ("value_bins=0" in "".join(made.advise({"q_mean": q_mean}))) == advised
 
 
 def test_hindsight_learns_to_flip_bits():

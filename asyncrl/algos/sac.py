@@ -1,7 +1,7 @@
 """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
-from asyncrl.learning.histogram import Histogram
+from asyncrl.learning.histogram import LIMIT, Histogram
 from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.soft_updates import Pessimism, SoftUpdates, plan_soft_updates
 from asyncrl.learning.stats import Stats
@@ -39,7 +39,7 @@ class Critics(nn.Module):
         self.action_scale = action_scale
         self.histogram = Histogram(bins) if bins else None
         inputs = (features or self.encoder.size) + context.action_size
-        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01)
+        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01 if bins else 1.0)
 
     def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
         return self.heads(torch.cat([features, self.action_scale * actions], 1)).float()
@@ -187,6 +187,11 @@ class SAC(Algorithm):
                 if updates.suits(batch, self.log_temperature[0]):
                     return updates
         return None
+
+    def advise(self, metrics: Mapping[str, float]) -> list[str]:
+        if self.config.value_bins and abs(metrics.get("q_mean") or 0) > 0.7 * LIMIT:
+            return ["The values are near the end of the critics' histogram: try a lower gamma, or --set value_bins=0."]
+        return []
 
     presets: ClassVar[Presets] = {
         "all": {
