@@ -102,8 +102,9 @@ def resolve(
         from_preset["horizon"] = 0.0
     if "action_std" in given:
         from_preset["noise_limit"] = 0.0
-    if not (from_preset | given).get("normalize_returns") or (from_preset | given).get("lstm"):
-        from_preset.pop("value_bins", None)  # A histogram needs normalised values, and is slow to train a memory.
+    wanted = from_preset | given
+    if "value_bins" in algorithm.fixed_by_weights and (wanted.get("lstm") or not wanted.get("normalize_returns")):
+        from_preset["value_bins"] = 0  # SAC's histogram needs normalised values, and is slow to train a memory.
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
 
