@@ -54,6 +54,11 @@ class Algorithm(nn.Module):
         self.config = config
         self.context = context
 
+    @classmethod
+    def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns replacements for those of a preset's values that do not suit the other `chosen` settings."""
+        return {}
+
     def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         """Returns [N, K] raw actions, the LSTM's next state, and a dict of [N, ...] tensors for `Batch.extras`.
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -192,6 +192,11 @@ class SAC(Algorithm):
         if self.config.value_bins and abs(metrics.get("q_mean") or 0) > 0.7 * LIMIT:
             return ["The values are near the end of the critics' histogram: try a lower gamma, or --set value_bins=0."]
         return []
+
+    @classmethod
+    def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """A histogram needs normalised values, and is slow to train an LSTM."""
+        return {"value_bins": 0} if chosen.get("lstm") or not chosen.get("normalize_returns") else {}
 
     presets: ClassVar[Presets] = {
         "all": {

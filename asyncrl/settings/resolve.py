@@ -5,7 +5,7 @@ Every function here is pure: none starts a process, reads a file or draws a rand
 
 import math
 from collections.abc import Collection, Mapping
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
@@ -24,6 +24,9 @@ class Configurable(Protocol):
     hogwild: ClassVar[bool]
     recurrent: ClassVar[bool]
     fixed_by_weights: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> Settings: ...
 
 
 class Facts(NamedTuple):
@@ -102,9 +105,7 @@ def resolve(
         from_preset["horizon"] = 0.0
     if "action_std" in given:
         from_preset["noise_limit"] = 0.0
-    wanted = from_preset | given
-    if "value_bins" in algorithm.fixed_by_weights and (wanted.get("lstm") or not wanted.get("normalize_returns")):
-        from_preset["value_bins"] = 0  # SAC's histogram needs normalised values, and is slow to train a memory.
+    from_preset |= algorithm._preset_exceptions(from_preset | given)
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
 
