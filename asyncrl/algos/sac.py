@@ -189,7 +189,7 @@ class SAC(Algorithm):
         return None
 
     def advise(self, metrics: Mapping[str, float]) -> list[str]:
-        if self.config.value_bins and abs(metrics.get("q_mean") or 0) > 0.7 * LIMIT:
+        if self.config.value_bins and abs(metrics.get("q_mean", 0)) > 0.7 * LIMIT:
             return ["The values are near the end of the critics' histogram: try a lower gamma, or --set value_bins=0."]
         return []
 
