@@ -1,12 +1,12 @@
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.optim import SharedAdam, SharedRMSProp
-from asyncrl.core.replay import ReplayMemory
-from asyncrl.core.ring import Ring
+from asyncrl.core.processes.workers import Workers
 from asyncrl.core.rollout import Rollout
-from asyncrl.core.store import Store
-from asyncrl.core.workers import Workers
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.core.shared.optim import SharedAdam, SharedRMSProp
+from asyncrl.core.shared.replay import ReplayMemory
+from asyncrl.core.shared.ring import Ring
+from asyncrl.core.shared.store import Store
 from asyncrl.learning.returns import vtrace
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.export import export

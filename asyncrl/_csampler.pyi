@@ -4,7 +4,7 @@ from enum import IntEnum
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from asyncrl.core.segment import Segment
+from asyncrl.core.shared.segment import Segment
 from asyncrl.sampler.backends.slots import Info, InfoValues
 from asyncrl.sampler.layout import Layout
 from asyncrl.sampler.shard import Shard

@@ -12,15 +12,15 @@ from libc.math cimport INFINITY, fabs, fabsf, isfinite
 from libc.stdint cimport uint8_t
 from libc.string cimport memcmp, memcpy, memset
 
-from asyncrl.core._ccolumn cimport Column
-from asyncrl.core._csync cimport deadline_of, wait_one_tick
+from asyncrl.core.shared._ccolumn cimport Column
+from asyncrl.core.shared._csync cimport deadline_of, wait_one_tick
 from asyncrl.core.native cimport *
 from asyncrl.sampler._cinfo cimport Encoder, decode_all
 
 import numpy as np
 
 from asyncrl.core.checks import Mismatch, conform
-from asyncrl.core.child import BUSY, CALLS
+from asyncrl.core.processes.child import BUSY, CALLS
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends.slots import as_reward, reset_result, step_result
 from asyncrl.sampler.layout import as_rows

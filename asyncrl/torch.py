@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from asyncrl.core import optim
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import Mismatch
-from asyncrl.core.store import Store
+from asyncrl.core.shared import optim
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.core.shared.store import Store
 
 __all__ = ["SharedAdam", "SharedRMSProp", "publish", "pull", "state_arrays"]
 

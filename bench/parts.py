@@ -122,7 +122,7 @@ def meeting_microseconds(size: int) -> float:
     """Two learners add up `size` floats, as they do with each update's gradient."""
     import torch
 
-    from asyncrl.learning.shared_peers import SharedPeers, meeting_place
+    from asyncrl.devices.shared_peers import SharedPeers, meeting_place
 
     def work(rank: int) -> float:
         peers, tensor, count = SharedPeers(place, rank, 2e-3), torch.zeros(size), 10**8 // (size + 10**4)

@@ -11,7 +11,7 @@ import asyncrl.algos
 import asyncrl.torch
 from asyncrl.algos import BUILT_IN
 from asyncrl.algos.foreign import NAMES
-from asyncrl.core.ring import Writer
+from asyncrl.core.shared.ring import Writer
 from asyncrl.sampler.vector import VectorEnv
 from asyncrl.settings.fields import Field, fields_in
 from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_values

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, settings
 from support import descendants, has_gpu, named_segments, wait_until
 
 # These files start no training. `make check` runs them.
-QUICK = "api flat_optimizer kernel layers losses nets replay returns settings surrogate"
+QUICK = "api optimizer kernel layers losses nets replay returns resolve fused_ppo"
 
 # No shrinking: examples start processes, so it would take minutes.
 settings.register_profile(
@@ -41,6 +41,23 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def use(monkeypatch):
+    """Gives a function that puts a stand-in in the place of the device that a run opens."""
+    from asyncrl.devices import cuda
+
+    def install(device):
+        def open_device(place, *, graphs, **_):
+            if not graphs:
+                device.graphs = None
+            return device
+
+        monkeypatch.setattr(cuda, "open_device", open_device)
+        return device
+
+    return install
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,9 +5,9 @@ import torch
 from gymnasium import spaces
 
 from asyncrl.algos import BUILT_IN, Batch
+from asyncrl.devices.device import Placement
+from asyncrl.devices.peers import Peers
 from asyncrl.learning.batch import Ends
-from asyncrl.learning.device import Placement
-from asyncrl.learning.peers import Peers
 from asyncrl.sampler.layout import describe
 from asyncrl.train.agent import build
 

@@ -24,3 +24,17 @@ def one_rollout(collector, act):
                     leaves = zip(actions, pool.action_space.leaves, strict=True)
                     collector.submit(group, [np.asarray(x, leaf.dtype) for x, leaf in leaves])
             return collector.finish(obs, None, {})
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, dict):
+        assert list(ours) == list(theirs)
+        ours, theirs = list(ours.values()), list(theirs.values())
+    if isinstance(ours, np.ndarray):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    if isinstance(ours, list | tuple) or getattr(ours, "dtype", None) == np.dtype(object):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert np.array_equal(ours, theirs), (ours, theirs)

@@ -16,10 +16,11 @@ CORE = {"asyncrl.core", "numpy", "cloudpickle"}
 SAMPLER = CORE | {"asyncrl.sampler", "asyncrl._csampler", "gymnasium", "ale_py", "pettingzoo"}
 NETS = {"asyncrl.nets", "torch", "numpy"}
 SETTINGS = {"asyncrl.settings", "asyncrl.core"}
-LEARNING = NETS | SETTINGS | {"asyncrl.learning"}
+DEVICES = NETS | {"asyncrl.devices", "asyncrl.core"}
+LEARNING = DEVICES | SETTINGS | {"asyncrl.learning"}
 ALGOS = NETS | {"asyncrl.algos", "asyncrl.learning", "asyncrl.settings"}
 RUNS = NETS | SETTINGS | {"asyncrl.runs", "matplotlib", "onnxruntime", "wandb"}
-TRAIN = SAMPLER | ALGOS | RUNS | {"asyncrl.train", "asyncrl.torch", "imageio"}
+TRAIN = SAMPLER | ALGOS | RUNS | {"asyncrl.devices", "asyncrl.train", "asyncrl.torch", "imageio"}
 ALLOWED = {
     "core": CORE,
     "sampler": SAMPLER,
@@ -27,6 +28,7 @@ ALLOWED = {
     "torch": CORE | {"torch"},
     "nets": NETS,
     "settings": SETTINGS,
+    "devices": DEVICES,
     "learning": LEARNING,
     "algos": ALGOS,
     "runs": RUNS,
@@ -81,7 +83,10 @@ def test_nothing_above_algos_knows_an_algorithms_name_keys_or_metrics():
     keys |= {"approx_kl", "entropy", "explained_variance", "q_loss", "log_std", "lr_scale", "log_temperature"}
     names = set(BUILT_IN) - {RunConfig().algo}
     for module, path in SOURCES.items():
-        if module.split(".")[1:2] in (["train"], ["runs"], ["cli"], ["settings"]) and "migrations" not in module:
+        if (
+            module.split(".")[1:2] in (["train"], ["runs"], ["cli"], ["settings"], ["learning"], ["devices"])
+            and "migrations" not in module
+        ):
             for text in strings_in_code(path):
                 words = set(re.findall(r"\w+_\w+", text)) | {text, *re.findall(r"(\w+)=", text)}
                 assert not words & (keys | names), (path, text)

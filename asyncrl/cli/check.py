@@ -9,8 +9,8 @@ from typing import Any
 
 from asyncrl.cli.progress import score
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.child import BUSY, CALLS, Worker
-from asyncrl.core.group import Group
+from asyncrl.core.processes.child import BUSY, CALLS, Worker
+from asyncrl.core.processes.group import Group
 from asyncrl.settings.fields import Settings, fields_in
 from asyncrl.settings.resolve import cleaned
 from asyncrl.settings.schema import SHARED, AtariConfig, EnvConfig, RunConfig

@@ -55,8 +55,8 @@ def run(flags: argparse.Namespace) -> str | None:
     if flags.seeds is not None and (flags.ranks is not None or flags.seed is not None):
         raise ValueError("--seeds cannot be combined with --ranks or --seed")
     from asyncrl.cli import launch
+    from asyncrl.devices.distributed import peers_from_environment
     from asyncrl.runs.toml import read_settings
-    from asyncrl.train.distributed import peers_from_environment
 
     rank = peers_from_environment().rank
     typed = dict(flags.set) | {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}

@@ -9,12 +9,12 @@ from typing import Any
 
 import asyncrl.train.run  # noqa: F401 (imported once here, and not again in every child)
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.child import Worker
-from asyncrl.core.group import Group
-from asyncrl.core.signals import Signals
+from asyncrl.core.processes.child import Worker
+from asyncrl.core.processes.group import Group
+from asyncrl.core.processes.signals import Signals
+from asyncrl.devices.distributed import LostRank
 from asyncrl.settings.fields import checked
 from asyncrl.settings.schema import SHARED
-from asyncrl.train.distributed import LostRank
 
 Train = Callable[[dict[str, Any], bool], Any]  # (the options of `run`, whether to show progress) -> a result
 EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, WorkerError)

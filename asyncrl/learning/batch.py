@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from asyncrl.learning.peers import Peers
+from asyncrl.devices.peers import Peers
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from asyncrl.learning.device import Placement
+from asyncrl.devices.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Replay

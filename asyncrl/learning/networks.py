@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from asyncrl.core.segment import require_memory
+from asyncrl.core.shared.segment import require_memory
 from asyncrl.core.spaces import Leaf, Space, image_of
-from asyncrl.learning.peers import Peers
+from asyncrl.devices.peers import Peers
 from asyncrl.nets.actions import Head
 from asyncrl.nets.encoders import Encoder, Obs, OneHot
 from asyncrl.nets.layers import CNN, MLP, Ensemble

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from asyncrl.core import _coptim
+from asyncrl.core.shared import _coptim
+from asyncrl.devices.device import Placement, relocate
+from asyncrl.devices.peers import Peers
 from asyncrl.learning import soap
-from asyncrl.learning.device import Placement, relocate
-from asyncrl.learning.peers import Peers
 from asyncrl.nets.native._cwatch import Watch
 from asyncrl.settings.schema import OptimizerConfig
 

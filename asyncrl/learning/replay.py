@@ -10,11 +10,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from asyncrl.core._creplay import MAX_ROWS, Priorities
 from asyncrl.core.checks import conform, whole
 from asyncrl.core.rollout import Rollout
+from asyncrl.core.shared._creplay import MAX_ROWS, Priorities
+from asyncrl.devices.device import Placement
 from asyncrl.learning.batch import Batch
-from asyncrl.learning.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.learning.timeline import CONTINUES, NONE, TERMINATES, TRUNCATES, Steps, Timeline

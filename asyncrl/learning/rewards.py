@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from asyncrl.core.rollout import Rollout
+from asyncrl.devices.device import Placement
 from asyncrl.learning.batch import Batch
-from asyncrl.learning.device import Placement
 from asyncrl.learning.returns import discounted_sums
 from asyncrl.nets.normalizers import RewardNormalizer
 from asyncrl.settings.schema import RewardConfig

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncrl.learning.peers import Peers
+from asyncrl.devices.peers import Peers
 
 BETA2 = 0.99  # The squares and the covariances decay by this. The bases move, so an older gradient says little.
 PERIOD = 40  # By default, at least this many updates pass between two eigendecompositions.

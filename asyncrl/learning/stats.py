@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from asyncrl.learning.device import Device
+from asyncrl.devices.device import Device
 
 Stats: TypeAlias = dict[str, Tensor | float]
 RESERVED = ("steps", "total_steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length", "seed")

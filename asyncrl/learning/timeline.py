@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.core.segment import require_memory
-from asyncrl.learning.device import Device
+from asyncrl.core.shared.segment import require_memory
+from asyncrl.devices.device import Device
 from asyncrl.nets.encoders import Obs
 
 CONTINUES, TERMINATES, TRUNCATES = range(3)  # A step has one of these endings.

@@ -12,7 +12,7 @@ import pickle
 
 import numpy as np
 
-from asyncrl.core.child import dumps
+from asyncrl.core.processes.child import dumps
 
 cnp.import_array()
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from asyncrl._csampler import Dispatcher, Op, SharedBuffers, Stepper
 from asyncrl.core.checks import WorkerError, ceil_div
-from asyncrl.core.child import BUSY, Worker, dumps
-from asyncrl.core.group import Group
 from asyncrl.core.host import bind, cpu_count
-from asyncrl.core.segment import PrivateSegment, Segment
+from asyncrl.core.processes.child import BUSY, Worker, dumps
+from asyncrl.core.processes.group import Group
+from asyncrl.core.shared.segment import PrivateSegment, Segment
 from asyncrl.sampler.backends.slots import Options, Traits
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout

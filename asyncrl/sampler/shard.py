@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.core.checks import Mismatch, WorkerError
-from asyncrl.core.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
+from asyncrl.core.processes.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
 from asyncrl.sampler.backends import Backend, Options, backend_for
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map
 
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import Space
+from asyncrl.devices.device import Device
 from asyncrl.learning.batch import Batch, Ends
-from asyncrl.learning.device import Device
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 from asyncrl.sampler.collect import Collector, Leaves

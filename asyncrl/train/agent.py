@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.spaces import Space
+from asyncrl.devices.device import Placement
 from asyncrl.learning.context import Context
-from asyncrl.learning.device import Placement
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.nets.encoders import Obs

@@ -1,8 +1,6 @@
 """The envs as a run sees them: Atari preprocessed, wrapped as the user asked, and with training's checks."""
 
-import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncrl.core.spaces import Leaf, Space
-from asyncrl.runs.checkpoint import NO_BEST, Checkpoint
 from asyncrl.runs.metrics import Restarts
-from asyncrl.runs.plain import decode, encode, lost_keys
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, is_atari
 from asyncrl.sampler.backends.slots import Traits
@@ -124,52 +120,6 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
     )
     options = replace(options, teams=True, game_state=game_state)
     return Envs(factories, options, atari is not None, atari.frame_stack if atari and not wrappers else 1)
-
-
-def remembered(saved: Settings, tasks: Tasks, given: Settings) -> tuple[Tasks, Settings]:
-    """Returns a stored run's envs, arguments and wrappers, except for those that are given again."""
-    before = pick(EnvConfig, saved)
-    if not (tasks or before.env):
-        raise ValueError("this run's env was made in Python: pass it again as env=")
-    kwargs = dict(before.env_kwargs)
-    if lost := [key for key in lost_keys(kwargs) if key not in given.get("env_kwargs", {})]:
-        text = f"this run could not keep its env's {', '.join(lost)}"
-        if not any(map(callable, tasks)):
-            raise ValueError(f"{text}: pass that again in env_kwargs=")
-        warnings.warn(f"{text}, so the factory does not get that", stacklevel=2)
-        kwargs = {key: value for key, value in kwargs.items() if key not in lost}
-    tasks = tasks or [user_code.trusted(str(name), "env") for name in as_tasks(before.env)]
-    if (wrappers := given.get("wrappers")) is None:
-        wrappers = tuple(user_code.trusted(name, "wrapper") for name in before.wrappers)
-    return tasks, {"env_kwargs": {**kwargs, **given.get("env_kwargs", {})}, "wrappers": wrappers}
-
-
-def _task(settings: Settings) -> object:
-    """Two runs are on the same task if this is equal. A file that has only moved to another folder is the same."""
-    config = pick(EnvConfig, settings)
-    names = map(str, (*as_tasks(config.env), *config.wrappers))
-    code = [os.path.basename(name) if ".py:" in name else name for name in names]
-    players = config.players.items() if isinstance(config.players, Mapping) else ()
-    opponents = {team: os.path.basename(name) if ".py:" in str(name) else name for team, name in players}
-    return code, encode(dict(config.env_kwargs)), opponents, bool(config.pool)
-
-
-def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Checkpoint:
-    """Returns the checkpoint without the scores, and the envs' attributes, that do not hold for the run's envs now."""
-    same_task = _task(resumed["settings"]) == _task(settings)
-    attributes = {}
-    for name, encoded in resumed.get("attributes", {}).items():
-        value = decode(encoded)
-        fits = not isinstance(value, list | tuple) or len(value) == env_count
-        if same_task and fits and not lost_keys({name: value}):
-            attributes[name] = encoded
-        else:
-            reason = "the envs have changed" if not (same_task and fits) else "a checkpoint cannot hold it"
-            warnings.warn(f"{name}, which the run's callback had set, is not set again: {reason}", stacklevel=2)
-    if same_task and attributes == resumed.get("attributes", {}):
-        return resumed
-    monitor = resumed["monitor"] | {"recent": [], "on_task": 0, "standing": {}}
-    return resumed | {"monitor": monitor, "best": NO_BEST, "attributes": attributes}
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:

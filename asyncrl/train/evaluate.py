@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
-from asyncrl.core.child import Worker
-from asyncrl.core.group import Group
 from asyncrl.core.host import cpu_count
-from asyncrl.core.store import Store
-from asyncrl.learning.device import CPU
+from asyncrl.core.processes.child import Worker
+from asyncrl.core.processes.group import Group
+from asyncrl.core.shared.store import Store
+from asyncrl.devices.device import CPU
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 from asyncrl.runs.checkpoint import AgentState, spaces_in
@@ -36,10 +36,11 @@ from asyncrl.settings.schema import RunConfig
 from asyncrl.torch import publish, pull, state_arrays
 from asyncrl.train.actor import Actor
 from asyncrl.train.agent import host_state_restored
-from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, remembered, space_difference
-from asyncrl.train.lineup import Lineup, lineup_for
-from asyncrl.train.matches import OnStep, Referee
-from asyncrl.train.players import PlayerLike, remembered_players, saved_agent
+from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, space_difference
+from asyncrl.train.games.lineup import Lineup, lineup_for
+from asyncrl.train.games.matches import OnStep, Referee
+from asyncrl.train.games.players import PlayerLike, remembered_players, saved_agent
+from asyncrl.train.resuming import remembered
 from asyncrl.train.saving import checkpoint_in
 from asyncrl.train.setup import Setup
 from asyncrl.train.user_code import Model

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.child import Worker
-from asyncrl.core.group import Group
-from asyncrl.learning.device import relocate
-from asyncrl.learning.peers import Peers
+from asyncrl.core.processes.child import Worker
+from asyncrl.core.processes.group import Group
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.devices.device import relocate
+from asyncrl.devices.peers import Peers
 from asyncrl.learning.target import Target
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import NO_NEWS, Episode, Report, Restarts

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core._coptim import increment
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
+from asyncrl.core.shared._coptim import increment
+from asyncrl.core.shared.arrays import SharedArrays
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats, StatsBuffer
 from asyncrl.nets.native._cwatch import Watch

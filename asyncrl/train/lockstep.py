@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.checks import ceil_div
-from asyncrl.core.child import Worker, seed_globals
-from asyncrl.core.group import Group
-from asyncrl.learning import cuda
-from asyncrl.learning.peers import Peers
-from asyncrl.learning.shared_peers import SharedPeers, meeting_place
+from asyncrl.core.processes.child import Worker, seed_globals
+from asyncrl.core.processes.group import Group
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.devices import cuda
+from asyncrl.devices.distributed import own_cores
+from asyncrl.devices.peers import Peers
+from asyncrl.devices.shared_peers import SharedPeers, meeting_place
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import NO_NEWS, Episode, Report, Restarts, numbered_from
-from asyncrl.train.distributed import own_cores
 from asyncrl.train.learner import Learner
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore, snapshot

@@ -16,7 +16,8 @@ import torch
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.algos.foreign import translating_keywords
-from asyncrl.core.signals import Signals
+from asyncrl.core.processes.signals import Signals
+from asyncrl.devices.distributed import LostRank, launch_id, peers_from_environment
 from asyncrl.nets.copies import copy_of, plain_copy
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
@@ -31,12 +32,11 @@ from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
-from asyncrl.train.distributed import LostRank, launch_id, peers_from_environment
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
+from asyncrl.train.games.players import PlayerLike
 from asyncrl.train.hogwild import Hogwild
 from asyncrl.train.lockstep import Lockstep, with_faster_layout
-from asyncrl.train.players import PlayerLike
 from asyncrl.train.saving import checkpoint_in, remember_origin
 from asyncrl.train.setup import Setup, resolve_setup
 from asyncrl.train.state import restore_policy, snapshot

@@ -13,13 +13,14 @@ import torch
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.algos.foreign import refuse_foreign, translation
-from asyncrl.core.child import seed_globals
 from asyncrl.core.host import bind
-from asyncrl.core.segment import require_memory
+from asyncrl.core.processes.child import seed_globals
+from asyncrl.core.shared.segment import require_memory
 from asyncrl.core.spaces import image_of
-from asyncrl.learning import cuda
-from asyncrl.learning.device import CPU, Device, Placement
-from asyncrl.learning.peers import Peers
+from asyncrl.devices import cuda
+from asyncrl.devices.device import CPU, Device, Placement
+from asyncrl.devices.distributed import local_share, own_cores
+from asyncrl.devices.peers import Peers
 from asyncrl.nets.distributions import Gaussian
 from asyncrl.nets.encoders import OneHot
 from asyncrl.nets.layers import MLP, Ensemble
@@ -41,20 +42,18 @@ from asyncrl.settings.resolve import (
 from asyncrl.settings.schema import EnvConfig, RunConfig, TrainerConfig
 from asyncrl.train import user_code
 from asyncrl.train.agent import build, sight_of
-from asyncrl.train.distributed import local_share, own_cores
 from asyncrl.train.envs import (
     Envs,
     Probe,
     Tasks,
     as_tasks,
-    carried_over,
     envs_for,
     is_atari_game,
-    remembered,
     space_difference,
 )
-from asyncrl.train.lineup import Lineup, lineup_for
-from asyncrl.train.players import name_of_player, remembered_players
+from asyncrl.train.games.lineup import Lineup, lineup_for
+from asyncrl.train.games.players import name_of_player, remembered_players
+from asyncrl.train.resuming import carried_over, remembered
 from asyncrl.train.state import restore, restore_weights, stateful_objects, tensors_of
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncrl.core.checks import WorkerError
-from asyncrl.core.child import PID, Worker, describe, dumps
-from asyncrl.core.group import Group
 from asyncrl.core.host import bind, stopped
+from asyncrl.core.processes.child import PID, Worker, describe, dumps
+from asyncrl.core.processes.group import Group
 from asyncrl.runs.metrics import Restarts
 from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import Settings

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.arrays import SharedArrays
 from asyncrl.core.rollout import Rollout
-from asyncrl.learning.device import CPU
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.devices.device import CPU
 from asyncrl.learning.replay import Replay
 from asyncrl.runs.checkpoint import AgentState, Header, Team
 from asyncrl.runs.metrics import WINDOW, Episode, Report, Restarts, numbered_from
@@ -19,13 +19,13 @@ from asyncrl.runs.plain import space_to_plain
 from asyncrl.runs.teams import joined
 from asyncrl.sampler.collect import Collector, GameResult
 from asyncrl.sampler.pool import Replaced
+from asyncrl.train.games.lineup import side_return
+from asyncrl.train.games.opponents import PastPlayer, Snapshot, Snapshots
+from asyncrl.train.games.players import Player, PolicyPlayer, frozen, player_for
+from asyncrl.train.games.routing import Seats, Table, TeamActor
 from asyncrl.train.learner import Learner
-from asyncrl.train.lineup import side_return
-from asyncrl.train.players import Player, PolicyPlayer, frozen, player_for
 from asyncrl.train.setup import Setup
-from asyncrl.train.snapshots import PastPlayer, Snapshot, Snapshots
 from asyncrl.train.state import restore, restore_policy, snapshot
-from asyncrl.train.table import Seats, Table, TeamActor
 from asyncrl.train.trainer import Trainer
 
 MOST_IDLE_STEPS = 50_000  # A run gives up if each game takes this many steps with no move by a team that learns.

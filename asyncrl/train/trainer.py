@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.arrays import SharedArrays
-from asyncrl.learning import cuda
+from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.devices import cuda
+from asyncrl.devices.distributed import local_share
 from asyncrl.learning.replay import Replay
 from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
@@ -21,9 +22,8 @@ from asyncrl.runs.migrations import from_first_replay
 from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
-from asyncrl.train.distributed import local_share
-from asyncrl.train.envs import _task
 from asyncrl.train.learner import Learner
+from asyncrl.train.resuming import task_of
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore, snapshot
 
@@ -136,7 +136,7 @@ class Trainer:
 
     def save_replay(self, path: Path) -> None:
         with self.agent.context.device.working():
-            task = {"task": repr(_task(self.setup.settings))}
+            task = {"task": repr(task_of(self.setup.settings))}
             checkpoint.save_tensors(path, [replay.state() | task for replay in self._replays()])
 
     def restore_replay(self, path: Path) -> None:
@@ -147,8 +147,8 @@ class Trainer:
                 if "task" not in saved:
                     if before["clip_rewards"] and not now["clip_rewards"]:
                         raise ValueError("its rewards are clipped")
-                    saved = from_first_replay(saved, context.placement.frame_stack) | {"task": repr(_task(before))}
-                if saved["task"] != repr(_task(now)):
+                    saved = from_first_replay(saved, context.placement.frame_stack) | {"task": repr(task_of(before))}
+                if saved["task"] != repr(task_of(now)):
                     warnings.warn(f"{path} is not restored, since the envs have changed", stacklevel=2)
                     return
                 with context.device.working():

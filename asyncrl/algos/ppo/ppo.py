@@ -1,0 +1,276 @@
+"""Proximal policy optimization (Schulman et al. 2017), with the decoupled objective of Hilton et al. 2021.
+
+This file has the whole update. `learning/rewards.py` prepares the rewards, and `learning/returns.py` has the
+recursion behind GAE and V-trace.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, cast
+
+import torch
+from torch import Tensor
+
+from asyncrl.algos.actor_critic import ActorCritic, approx_kl
+from asyncrl.algos.algorithm import captured
+from asyncrl.algos.ppo.fused import Weights, plan_surrogate
+from asyncrl.algos.ppo.libraries import LIBRARY_PRESETS
+from asyncrl.learning.batch import Batch, standardized
+from asyncrl.learning.context import Context
+from asyncrl.learning.returns import lambda_returns
+from asyncrl.learning.stats import Stats
+from asyncrl.nets.distributions import FLOOR_WEIGHT
+from asyncrl.nets.layers import MLP
+from asyncrl.nets.native.stack import Kernel
+from asyncrl.settings.fields import setting
+from asyncrl.settings.presets import Presets
+
+EXPLORING = {"action_floor": 0.1, "zero_values": True}
+
+
+class PPO(ActorCritic):
+    """PPO learns from one rollout while the next is collected, so its data comes from slightly older weights.
+
+    The ratio is therefore taken against the proximal policy (the weights at the start of this rollout's updates), and
+    not against the behaviour policy that acted. V-trace corrects for the gap between those two.
+    """
+
+    @dataclass(frozen=True)
+    class Config(ActorCritic.Config):
+        epochs: int = setting(4, "Each rollout is learnt from this many times.", 1, 1000)
+        minibatches: int = setting(4, "Each epoch is split into this many updates.", 1, 10_000)
+        clip: float = setting(0.2, "The probability ratio is clipped to within this much of 1.", 0, above=True)
+        steer_kl: float = setting(0.0, "If this is above 0, the learning rate falls while `approx_kl` exceeds it.", 0)
+        action_floor: float = setting(
+            0.0,
+            "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
+            "uniform policy, so that it is still tried. The floor falls to 0 over the run.",
+            0,
+            1,
+        )
+        zero_values: bool = setting(
+            False, "The critic starts at 0, so that the policy does not chase its noise before the first reward comes."
+        )
+        target_kl: float | None = setting(
+            None,
+            "This turns on early stopping: a rollout's remaining updates are skipped once `approx_kl` exceeds "
+            "1.5 × `target_kl`. On CUDA it costs one synchronisation for each update.",
+            0,
+            above=True,
+        )
+        clip_value: float = setting(0.0, "If this is above 0, a value's change is clipped to it in the value loss.", 0)
+        conventions: Literal["asyncrl", "cleanrl", "sb3"] = setting(
+            "asyncrl",
+            "With `cleanrl` or `sb3`, Box actions, time limits, reward scaling and value clipping are that library's.",
+        )
+
+    fixed_by_weights = ("conventions",)
+    config: Config
+    lr_scale: Tensor
+    floor: Tensor
+
+    def __init__(self, config: Config, context: Context) -> None:
+        super().__init__(config, context)
+        self.register_buffer("lr_scale", torch.ones(()))
+        self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
+        if config.zero_values and isinstance(self.policy.critic, MLP):
+            torch.nn.init.zeros_(cast(Tensor, self.policy.critic[-1].weight))
+        if config.conventions != "asyncrl":
+            self.policy.decoder.only_clip()
+            self.policy.reward_normalizer.about_mean = True
+        # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
+        self.policy.eval()
+        self._kernel = Kernel(plan_surrogate)
+        if any("Dropout" in type(module).__name__ for module in self.policy.modules()):
+            warnings.warn("PPO turns the model's dropout off, since it would move the ratios from 1", stacklevel=2)
+
+    def learn(self, rollout: Batch) -> Iterator[Stats]:
+        config = self.config
+        self.policy.encoder.track(rollout.obs)
+
+        # The rewards arrive clipped and normalised. A step that a time limit cut also earns gamma × V(final obs).
+        batch, last_values = rollout.bootstrap(self.values)
+        if config.conventions == "cleanrl":  # It takes a time limit for a termination.
+            batch = batch._replace(rewards=rollout.rewards)
+        extras, stats = self.prepare(batch, last_values)
+        batch = batch._replace(extras=batch.extras | extras)
+
+        if config.action_floor:
+            self.floor.fill_(config.action_floor * max(1 - self.context.steps / self.context.total_steps, 0))
+        if config.steer_kl:
+            stats["lr"] = self.optimizer.lr.mul_(self.lr_scale).clone()
+        kls = []
+        minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
+        for index in minibatches:
+            stats |= self._native_update(batch, index) or self.update(batch, index)
+            kls.append(torch.as_tensor(stats["approx_kl"]))
+            yield stats
+            if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
+                break
+            stats = {}
+
+        if config.steer_kl:  # The KL divergence grows with the square of the learning rate.
+            kl = self.context.average(torch.stack(kls).mean())
+            change = (config.steer_kl / kl.clamp(min=1e-9)).sqrt()
+            self.lr_scale.mul_(change.clamp(0.7, 1.2)).clamp_(0.01, 1)
+
+    @captured
+    @torch.no_grad()
+    def prepare(self, batch: Batch, last_values: Tensor) -> tuple[dict[str, Tensor], Stats]:
+        """Computes what stays fixed through the epochs: the proximal log-probabilities, targets and advantages."""
+        if self.context.exactly_on_policy:  # The behaviour policy is the proximal one, so only the critic runs.
+            log_probs = batch.extras["log_probs"]
+            values = self.policy.values(batch.features(self.policy)).view_as(log_probs)
+        else:
+            log_probs, values, _, _ = self.evaluate(batch)
+        targets, advantages, stats = self.targets(batch, values, last_values, log_probs - batch.extras["log_probs"])
+        extras = {"prox_log_probs": log_probs, "targets": targets, "advantages": advantages}
+        return extras | {"prox_values": values} if self.config.clip_value else extras, stats
+
+    @torch.no_grad()
+    def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
+        """Returns the value targets and the GAE(λ) advantages. V-trace's weight `rho` is 1 if the policy has no lag."""
+        rho = log_ratios.clamp(max=0).exp()
+        lam = self.config.lam
+        targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
+        if self.config.normalize_advantages is True:  # It comes before `rho`, or the baseline would vary by action.
+            advantages = standardized(batch, advantages, self.context.placement.peers)
+        return targets, rho * advantages, self._diagnostics(batch, values, targets)
+
+    @captured
+    def shuffle(self, batch: Batch) -> tuple[Tensor, ...]:
+        return batch.shuffle(self.config.minibatches)
+
+    @captured
+    def update(self, batch: Batch, index: Tensor) -> Stats:
+        batch = batch.select(index)
+        log_probs, values, entropies, outputs = self.evaluate(batch)
+        log_ratios = (log_probs - batch.extras["prox_log_probs"]).clamp(max=20)  # The clamp keeps exp finite.
+        ratios = log_ratios.exp()
+        policy_losses = self.policy_loss(ratios, self._advantages(batch))
+        stats = self.step(batch, policy_losses, self._value_errors(batch, values), entropies, outputs)
+        stats["approx_kl"] = approx_kl(batch, log_ratios.detach())
+        stats["clip_fraction"] = batch.mean(((ratios.detach() - 1).abs() > self.config.clip).float())
+        return stats
+
+    def _advantages(self, batch: Batch) -> Tensor:
+        advantages, peers = batch.extras["advantages"], self.context.placement.peers
+        if self.config.normalize_advantages != "minibatch":
+            return advantages
+        # The libraries that do this divide by the sample's standard deviation, which has n - 1.
+        return standardized(batch, advantages, peers) * (1 - 1 / (batch.size * peers.size)) ** 0.5
+
+    def _value_errors(self, batch: Batch, values: Tensor) -> Tensor:
+        """With `clip_value`, the larger of the plain and the clipped error counts. In SB3 the clipped one does."""
+        errors, limit = values - batch.extras["targets"], self.config.clip_value
+        if not limit:
+            return errors
+        before = batch.extras["prox_values"]
+        clipped = before + (values - before).clamp(-limit, limit) - batch.extras["targets"]
+        return clipped if self.config.conventions == "sb3" else clipped.where(clipped.abs() > errors.abs(), errors)
+
+    def policy_loss(self, ratios: Tensor, advantages: Tensor) -> Tensor:
+        """Returns each step's clipped surrogate loss. A subclass may replace it.
+
+        Args:
+            ratios: Each is an action's probability now, over its probability under the proximal policy.
+            advantages: These are the GAE advantages, in the same shape.
+        """
+        clipped = ratios.clamp(1 - self.config.clip, 1 + self.config.clip)
+        return -torch.minimum(ratios * advantages, clipped * advantages)
+
+    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
+        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
+        config = self.config
+        policy_loss = batch.mean(policy_losses)
+        value_loss = batch.mean(errors.square())
+        entropy = batch.mean(entropies)
+        loss = policy_loss + config.value_weight * value_loss
+        if config.entropy_weight:
+            loss = loss - config.entropy_weight * entropy
+        if config.conventions == "asyncrl" and isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
+            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
+        if config.action_floor and isinstance(short := self.policy.distribution.shortfall(outputs, self.floor), Tensor):
+            loss = loss + FLOOR_WEIGHT * batch.mean(short)
+        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+
+    def _native_update(self, batch: Batch, index: Tensor) -> Stats | None:
+        """Makes the same update as `update` on the native kernel, unless any part of the loss has been replaced."""
+        config = self.config
+        is_plain = all(getattr(getattr(self, name), "__func__", None) is method for name, method in LOSS.items())
+        has_options = config.sum_losses or config.clip_value or config.normalize_advantages == "minibatch"
+        if self.policy.native and is_plain and not has_options and config.conventions == "asyncrl":
+            for surrogate in self._kernel.steps_for(self.policy):
+                if surrogate.suits(batch):
+                    weights = Weights(config.clip, config.value_weight, config.entropy_weight, float(self.floor))
+                    return surrogate.update(batch, index, weights, self.optimizer)
+        return None
+
+    def departures(self, settings: Mapping[str, Any]) -> list[str]:
+        switches = {
+            "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
+            "a steered learning rate (steer_kl)": self.config.steer_kl,
+            "a floor under rare actions (action_floor)": self.config.action_floor,
+            "a critic that starts at 0 (zero_values)": self.config.zero_values,
+            "an adaptive discount (horizon)": settings["horizon"],
+            "SOAP (optimizer)": settings["optimizer"] == "soap",
+            "weight decay (weight_decay)": settings["weight_decay"],
+            "scaled actions and a bound penalty (conventions)": self.gaussians and self.config.conventions == "asyncrl",
+        }
+        return [name for name, on in switches.items() if on]
+
+    presets: ClassVar[Presets] = {
+        **LIBRARY_PRESETS,
+        "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
+        "vector": {**EXPLORING, "num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
+        "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
+        "vector/pool": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,
+            "lr": 3e-3,
+            "lr_decay": True,  # At a steady rate, play circles round a mixed equilibrium and never settles on it.
+            "on_policy": True,  # Lag and large steps widen those circles.
+            "clip": 0.1,
+            "rollout": 64,
+            "hidden": (256, 256),
+            "activation": "relu",
+            "epochs": 2,
+            "lam": 0.6,
+            "entropy_weight": 0.25,  # With much less, both sides keep to a few lines of play and forget the rest.
+        },
+        "continuous": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,  # Without it, the weights of inputs that are only noise wander and shake the actions.
+            "lr_decay": True,
+            "rollout": 128,
+            "hidden": (128, 128),
+            "action_std": 0.6,
+            "noise_limit": 1.0,  # With more noise a body of many joints falls over, and may learn to move on its back.
+            "epochs": 5,
+            "minibatches": 8,
+            "horizon": 2.0,
+            "lam": 0.95,
+        },
+        "grid": {
+            "optimizer": "soap",
+            "weight_decay": 0.1,
+            "lr_decay": True,
+            "num_envs": 32,
+            "rollout": 64,
+            "pixel_floor": 2.0,  # A cell that first changes late in a game must not drown the others when it does.
+            "epochs": 2,
+            "lr": 3e-3,
+            "horizon": 2.0,
+            "entropy_weight": 0.03,
+            **EXPLORING,
+        },
+        "image": {"epochs": 2},
+        "atari": {"epochs": 2},
+        "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
+        "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
+    }
+
+
+LOSS = {name: getattr(PPO, name) for name in ("update", "evaluate", "policy_loss", "step")}

@@ -1,0 +1,1 @@
+"""Worker processes: starting them, watching them and ending them."""

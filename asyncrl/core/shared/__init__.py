@@ -1,0 +1,1 @@
+"""Structures in shared memory: segments, rings, stores, optimizers and the replay memory."""

@@ -1,0 +1,1 @@
+"""Where tensors live, and how the gradients of several learners meet."""

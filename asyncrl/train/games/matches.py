@@ -1,0 +1,148 @@
+"""Scoring whole games: each team's return, or a match between two players that take each side in turn."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from asyncrl.nets.policy import Policy
+from asyncrl.runs.metrics import Episode, Row, episode_means, episode_scores
+from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.pool import Pool
+from asyncrl.train.games.lineup import Lineup, side_return
+from asyncrl.train.games.players import PlayerLike, player_for
+from asyncrl.train.games.routing import Seats, Table
+
+# It gets the episodes and the steps so far, and whether the first episode is under way.
+OnStep = Callable[[int, int, bool], object]
+Z_95 = 1.96
+
+
+class Game(NamedTuple):
+    episodes: list[Episode]
+    returns: list[float]  # by agent
+
+
+def wilson_interval(share: float, games: int) -> list[float]:
+    """Returns a 95% interval. It is a little too wide if there are draws, which vary less than wins and losses."""
+    weight = Z_95**2 / games
+    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return [
+        max((share + weight / 2 - reach) / (1 + weight), 0.0),
+        min((share + weight / 2 + reach) / (1 + weight), 1.0),
+    ]
+
+
+@dataclass
+class Referee:
+    """`policy_of` gives the run's own policy for an agent's name. The pool's envs must have `max_episode_steps`."""
+
+    pool: Pool
+    lineup: Lineup
+    policy_of: Callable[[str], Policy]
+    deterministic: bool
+    on_step: OnStep = lambda episodes, steps, first: None
+    _games: int = 0
+    _steps: int = 0
+
+    def scores(self, episodes: int, seed: int) -> Row:
+        """The means leave the fixed players out, unless there are no others."""
+        lineup, agents = self.lineup, len(self.lineup.names)
+        counted = [agent for own in (lineup.learning or lineup.teams).values() for agent in own]
+        games = self._play(math.ceil(episodes / len(counted)), seed, {}, len(counted))
+
+        def episodes_of(members: list[int]) -> list[Episode]:
+            return [each for game in games for each in game.episodes if each["env"] % agents in members]
+
+        row = episode_scores(episodes_of(counted))
+        means = {name: episode_means(episodes_of(own))["mean_return"] for name, own in lineup.reported().items()}
+        return row | {"games": len(games)} | {f"{name}/mean_return": mean for name, mean in means.items()}
+
+    def match(self, opponent: PlayerLike, games: int, seed: int) -> Row:
+        """The side with the higher mean return wins a game. Every figure is that of the run, and not the opponent's."""
+        if not (sides := self.lineup.sides()):
+            text = f"a match needs a game of two sides, and this has {self.lineup.describe()}"
+            raise ValueError(f"{text}. Use --player to give some of them to another player.")
+        returns: list[float] = []
+        margins: list[float] = []
+        lengths: list[float] = []
+        by_side: Row = {}
+        cut, repeats = 0, True
+        for index, (name, ours) in enumerate(sides.items()):
+            theirs = list(sides.values())[1 - index]
+            played = self._play(math.ceil(games / 2), seed + index * self.pool.size, dict.fromkeys(theirs, opponent), 1)
+            own = [side_return(game.returns, ours) for game in played]
+            leads = [x - side_return(game.returns, theirs) for x, game in zip(own, played, strict=True)]
+            moves = [sum(each["length"] for each in game.episodes) for game in played]
+            by_side |= {f"{name}/mean_return": statistics.fmean(own), f"{name}/win_rate": _points(leads)}
+            cut += sum(any(each.get("cut") for each in game.episodes) for game in played)
+            repeats &= len(played) >= 10 and len(set(zip(own, leads, moves, strict=True))) == 1
+            returns += own
+            margins += leads
+            lengths += moves
+        if repeats and self.deterministic:
+            text = "all the games on each side went alike, so the interval may mean nothing: try --stochastic"
+            warnings.warn(text, stacklevel=2)
+        row = episode_scores([{"return": x, "length": n} for x, n in zip(returns, lengths, strict=True)])
+        row |= {
+            name: int((np.sign(margins) == sign).sum()) for name, sign in (("wins", 1), ("draws", 0), ("losses", -1))
+        }
+        row |= {"win_rate": _points(margins), "interval": wilson_interval(_points(margins), len(margins))}
+        return row | {"games": len(margins), "cut": cut} | by_side
+
+    def _table(self, others: dict[int, PlayerLike], seed: int) -> Table:
+        lineup, collector, players = self.lineup, Collector(self.pool, 1, 1.0), []
+        for team, members in lineup.teams.items():
+            for agents in ([x for x in members if x in others], [x for x in members if x not in others]):
+                if agents:
+                    name, role = lineup.names[agents[0]], lineup.role_of(team)
+                    given = others.get(agents[0], lineup.players.get(team))
+                    player = self.policy_of(name) if given is None else given
+                    seats = Seats(collector, np.isin(np.arange(self.pool.size) % len(lineup.names), agents), role)
+                    players.append((seats, player_for(player, team, name, role, seed + agents[0], self.deterministic)))
+        collector.resume(seed)
+        torch.default_generator.manual_seed(seed)
+        return Table(collector, [], players, lambda result: None)
+
+    def _play(self, games: int, seed: int, others: dict[int, PlayerLike], episodes_in_one: int) -> list[Game]:
+        """Each env plays a fixed quota, since taking the first games to end would favour short ones."""
+        pool, agents = self.pool, len(self.lineup.names)
+        table = self._table(others, seed)
+        envs = pool.size // agents
+        quotas = {env: len(range(env, games, envs)) for env in range(min(envs, games))}
+        played: dict[int, list[Game]] = {env: [] for env in quotas}
+        episodes: dict[int, list[Episode]] = {env: [] for env in quotas}  # These are of the games under way,
+        ages = dict.fromkeys(quotas, 0)  # which have lasted this many steps.
+        limit = (pool.options.max_episode_steps or 0) * (agents if pool.traits.holds else 1)
+        while ages:
+            self.on_step(self._games * episodes_in_one, self._steps, not (played[0] or self._games >= games))
+            self._steps += pool.size
+            table.step(0)
+            for episode in table.finish().episodes:
+                if (env := int(episode["env"]) // agents) in ages:
+                    episodes[env].append(episode)
+            results = dict(table.collector.games)
+            for env in list(ages):
+                ages[env] += 1
+                # A game whose agents die and come back may never end, though no episode gets long enough to be cut.
+                endless = env not in results and ages[env] > limit and bool(episodes[env])
+                if env in results or endless:
+                    played[env].append(Game(episodes[env], results.get(env) or _totals(episodes[env], agents)))
+                    episodes[env], ages[env] = [], 0
+                    self._games += 1
+                    if endless or len(played[env]) == quotas[env]:
+                        del ages[env]
+        return [game for own in played.values() for game in own]
+
+
+def _totals(episodes: list[Episode], agents: int) -> list[float]:
+    return [sum(each["return"] for each in episodes if each["env"] % agents == agent) for agent in range(agents)]
+
+
+def _points(margins: list[float]) -> float:
+    return 0.5 + 0.5 * float(np.sign(margins).mean())
