@@ -17,6 +17,7 @@ from asyncrl.settings.fields import Field, fields_in
 from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_values
 from asyncrl.settings.resolve import fields_for
 from asyncrl.settings.schema import GROUPS
+from asyncrl.train.user_code import BUILT_IN_FIELDS
 
 NOTE = "<!-- `make docs` writes this page from the code. -->"
 TITLES = "The run", "Trainer mode", "The envs", "Atari", "The network", "Rewards", "The optimizer", "Replay"
@@ -27,8 +28,7 @@ overrides the file, which overrides the [preset](presets.md). The value in the t
 preset has none. A list is written as `64,64` or `[a, b]`. In an `info` key, a dot reaches into a nested dict.
 
 Keys are stable; a preset's values may change between releases. A run's `settings.toml` lists every value that applied.
-A key that does nothing for the chosen algorithm or env gets a warning. `target_device` is accepted and does nothing: a
-target network sits on the trainer's device.
+A key that does nothing for the chosen algorithm or env gets a warning.
 """
 PRESETS_INTRO = """# Presets
 
@@ -51,6 +51,11 @@ unless a table says otherwise, where the whole observation goes through convolut
 `eps` is 1e-6 for Adam and 3e-5 for SOAP.
 
 Each table has the values that differ from those [without a preset](settings.md).
+"""
+CONSTANTS = """## Constants
+
+These are no `--set` keys. A checkpoint stores them, and a subclass changes one in its presets, as in
+`presets = {"all": {"obs_limit": 5.0}}`.
 """
 # The methods that are public, for the classes that have others as well.
 METHODS = {
@@ -85,15 +90,19 @@ def table(rows: list[list[str]]) -> str:
     )
 
 
+def keys_in(config: type) -> list[tuple[str, Field]]:
+    return [(key, field) for key, field in fields_in(config).items() if not field.constant]
+
+
 def settings_page() -> Iterator[str]:
     yield SETTINGS.strip()
     for title, config in zip(TITLES, GROUPS, strict=True):
-        rows = [[f"`{key}`", shown(field.default), field.help] for key, field in fields_in(config).items()]
+        rows = [[f"`{key}`", shown(field.default), field.help] for key, field in keys_in(config)]
         rows = [[key, "" if key in ("`seed`", "`workers`") else default, text] for key, default, text in rows]
         yield f"## {title}\n\n" + table([["key", "without a preset", "meaning"], *rows])
     users: dict[tuple[str, Field], list[str]] = {}
     for name, algorithm in BUILT_IN.items():
-        for pair in fields_in(algorithm.Config).items():
+        for pair in keys_in(algorithm.Config):
             users.setdefault(pair, []).append(name)
     rows = [[f"`{key}`", ", ".join(names), shown(field.default), field.help] for (key, field), names in users.items()]
     yield "## Each algorithm's own\n\n" + table([["key", "of", "without a preset", "meaning"], *rows])
@@ -123,6 +132,9 @@ def presets_page() -> Iterator[str]:
             yield "A name with a slash applies to that kind of env, or to a run with a pool.\n\n" + presets_table(
                 algorithm, others
             )
+    constants = {key: field for key, field in BUILT_IN_FIELDS.items() if field.constant and key != "stored_format"}
+    rows = [[f"`{key}`", shown(field.default), field.help] for key, field in constants.items()]
+    yield CONSTANTS.strip() + "\n\n" + table([["constant", "without a preset", "meaning"], *rows])
 
 
 def signature(function: Any) -> inspect.Signature:

@@ -29,7 +29,7 @@ def public_api():
             yield f"{name}.{method}{'' if isinstance(value, property) else signature(value)}"
     for name, command in parser()._subparsers._group_actions[0].choices.items():
         yield from (f"asyncrl {name} {flag}" for action in command._actions for flag in action.option_strings)
-    yield from (f"--set {name}" for name in BUILT_IN_FIELDS)
+    yield from (f"--set {name}" for name, field in BUILT_IN_FIELDS.items() if not field.constant)
 
 
 def test_the_public_names_signatures_flags_and_settings():
@@ -50,7 +50,7 @@ def test_the_reference_explains_every_public_name_and_argument():
 
 
 def test_every_setting_and_flag_has_help():
-    texts = {f"--set {name}": field.help for name, field in BUILT_IN_FIELDS.items() if name != "target_device"}
+    texts = {f"--set {name}": field.help for name, field in BUILT_IN_FIELDS.items()}
     for name, command in parser()._subparsers._group_actions[0].choices.items():
         texts |= {f"{name} {action.dest}": action.help for action in command._actions}
     assert len(texts) > 100

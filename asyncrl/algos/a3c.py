@@ -59,10 +59,10 @@ class A3C(ActorCritic):
             "horizon": 2.0,
             "lam": 0.98,  # With one update for each rollout the critic stays noisy, so it is trusted little.
             "lr": 4e-3,
-            "lr_halving_steps": 2_000_000,
+            "lr_decay": 2_000_000,
             "normalize_advantages": True,
             "scale_one_hot": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
-        "atari": {"optimizer": "rmsprop", "lr_halving_steps": 400_000},
+        "atari": {"optimizer": "rmsprop", "lr_decay": 400_000},
     }

@@ -14,7 +14,7 @@ from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import Gaussian
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
-from asyncrl.settings.fields import setting
+from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 
 
@@ -32,7 +32,7 @@ class ActorCritic(Algorithm):
         normalize_advantages: bool | Literal["minibatch"] = setting(
             False, "The advantages are standardised over each whole rollout, or with `minibatch` for each update."
         )
-        sum_losses: bool = setting(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
+        sum_losses: bool = constant(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
 
     config: Config
 

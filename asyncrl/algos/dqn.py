@@ -110,7 +110,7 @@ class DQN(ValueBased):
             "num_envs": 16,
             "rollout": 8,
             "lr": 1.5e-3,
-            "lr_halving_steps": 200_000,
+            "lr_decay": 200_000,
             "weight_decay": 0.1,
             "epsilon": (0.002,),
             "epsilon_steps": 30_000,

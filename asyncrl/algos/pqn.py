@@ -65,7 +65,7 @@ class PQN(ValueBased):
         "image": {"lr": 1e-3, "epsilon_steps": 50_000},
         "atari": {
             "lr": 7e-4,
-            "lr_halving_steps": 300_000,
+            "lr_decay": 300_000,
             "gamma": 0.98,
             "lam": 0.8,
             "epsilon_steps": 150_000,

@@ -15,7 +15,7 @@ from asyncrl.nets.actions import Head
 from asyncrl.nets.distributions import EpsilonGreedy
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
-from asyncrl.settings.fields import setting
+from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 
 EXPLORING = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
@@ -37,7 +37,7 @@ class ValueBased(Algorithm):
             (0.01,), "Exploration ends at this ε. Workers take a list's values in turn.", 0, 1
         )
         epsilon_steps: int = setting(100_000, "ε falls linearly from 1 to its final value over this many steps.", 1)
-        sum_losses: bool = setting(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
+        sum_losses: bool = constant(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
 
     config: Config
     epsilon: Tensor

@@ -53,7 +53,8 @@ class Networks:
             raise ValueError("this algorithm's policy is a network of its own, so it takes neither lstm nor a model")
         self._reserve(4 * config.lstm**2, "lstm")
         numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
-        action_std = min(config.action_std, (config.noise_limit or math.inf) / math.sqrt(numbers or 1))
+        # With more noise a body of many joints falls over, and may learn to move on its back.
+        action_std = min(0.6, 1 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
         encoder = (
             self.encoder() if network is None else Encoder(self.observation_space, self.inputs, self._cnn, network)
         )

@@ -129,9 +129,11 @@ class Optimizer:
     def schedule(self, steps: int, total: int, newest: int = 0) -> float:
         """Sets the learning rate for the `newest` of the `steps`. It decays by the steps that came before those."""
         config = self._config
-        lr = config.lr * max(1 - (steps - newest) / total, 0) if config.lr_decay else config.lr
-        if config.lr_halving_steps:
-            lr /= 1 + steps / config.lr_halving_steps
+        decay = config.lr_decay
+        linear, halving = decay if isinstance(decay, tuple) else (decay is True, 0 if decay is True else decay)
+        lr = config.lr * max(1 - (steps - newest) / total, 0) if linear else config.lr
+        if halving:
+            lr /= 1 + steps / halving
         self.lr.fill_(self.lr_share * lr)
         return lr
 

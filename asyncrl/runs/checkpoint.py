@@ -12,11 +12,11 @@ from torch import Tensor
 
 from asyncrl.core.spaces import Space
 from asyncrl.runs.metrics import Progress
-from asyncrl.runs.migrations import from_format_1
+from asyncrl.runs.migrations import upgraded
 from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain, space_to_plain
 from asyncrl.settings.fields import Settings
+from asyncrl.settings.schema import FORMAT
 
-FORMAT = 2
 NO_BEST = (-1, 0.0)  # Any row's (episodes in the mean, mean return) beats this.
 AgentState: TypeAlias = dict[str, dict[str, Tensor]]  # The format names the parts "policy", "optimizer" and "tallies".
 
@@ -112,9 +112,8 @@ def read(path: Path) -> Checkpoint:
         raise FileNotFoundError(f"there is no checkpoint {path}")
     saved = read_tensors(path)
     try:
-        if (version := saved["format"]) == 1:
-            return from_format_1(saved)
-        if version == FORMAT:
+        if (version := saved["format"]) in range(1, FORMAT + 1):
+            saved = upgraded(saved)
             if missing := Checkpoint.__required_keys__ - set(saved):
                 raise KeyError(*sorted(missing))
             saved["settings"]["env_kwargs"] = decode(saved["settings"]["env_kwargs"])

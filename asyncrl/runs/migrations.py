@@ -1,5 +1,6 @@
-"""Older checkpoints and replay memories, as the present format holds them."""
+"""Older checkpoints, settings and replay memories, as the present format holds them."""
 
+import io
 import json
 import re
 from typing import Any
@@ -8,15 +9,92 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.runs.plain import space_from_plain
+from asyncrl.runs.plain import encode, space_from_plain
+from asyncrl.settings.fields import Settings
+from asyncrl.settings.schema import FORMAT
 
 PREFIXES = {"encoder": "encoder.model", "inputs": "encoder.inputs", "eyes": "encoder.cnns", "memory": "lstm"}
 HEADS = {"dqn": "q", "nstep-q": "q", "one-step-q": "q", "sarsa": "q"}
+OLD_MOMENTS = "old_format"  # This key marks an optimizer's state that `with_present_axes` may replace.
+
+# What a run had in effect for each key that its checkpoint may lack, because the key was unused or is newer. These
+# values never change. Each line applies to the runs whose settings have its first item, which is "algo" for all runs.
+# A new key needs one more line, with the value that leaves an older run as it was.
+ABSENT: list[tuple[str, Settings]] = [
+    ("algo", {"model": "", "target_return": None, "time_limit": None, "native": True, "wandb": False}),
+    ("algo", {"log_steps": 0, "checkpoint_steps": 0, "wrappers": (), "batched": False, "horizon": 0.0}),
+    ("algo", {"workers": 1, "learners": 1, "threads": 1, "bf16": False, "graphs": "auto", "on_policy": False}),
+    ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25}),
+    ("algo", {"frame_size": 84, "frame_stack": 4, "life_loss": False, "fire_on_reset": False}),
+    ("algo", {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "action_std": 1.0}),
+    ("algo", {"convs": ((16, 6, 3), (32, 4, 2)), "image_features": 128, "channels": "auto"}),
+    ("algo", {"obs_limit": 10.0, "scale_one_hot": False, "pixel_floor": 0.1}),
+    ("algo", {"optimizer": "rmsprop", "lr": 1e-3, "lr_decay": False, "eps": 1e-10, "max_norm": 0.5}),
+    ("algo", {"bias_correction": True, "soap_outputs": 512, "weight_decay": 0.0}),
+    ("algo", {"replay_size": 100_000, "replay_start": 1_000, "replay_ratio": 8.0, "batch_size": 128, "n_step": 3}),
+    ("algo", {"priority_alpha": 0.0, "priority_beta": 0.4, "save_replay": False}),
+    ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
+    ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
+    ("target_entropy", {"pessimism": 1.0, "pessimism_gap": 0.0, "actor_lr_share": 1.0, "policy_delay": 1}),
+    ("target_entropy", {"action_scale": 1.0, "value_bins": 0, "sequence": 16}),
+]
 
 
-def from_format_1(saved: dict[str, Any]) -> Any:
+def _completed(settings: Settings) -> Settings:
+    """Add the value that the run had for each key that its settings lack."""
+    absent = {key: value for mark, values in ABSENT if mark in settings for key, value in values.items()}
+    return settings | {key: value for key, value in absent.items() if key not in settings}
+
+
+def with_present_keys(settings: Settings) -> Settings:
+    """Say in today's keys what a run's settings of format 1 or 2 say. Those of the present format stay as they are."""
+    if "stored_format" in settings:
+        return settings
+    settings = {key: value for key, value in settings.items() if key not in ("target_device", "zero_values")}
+    if halving := settings.pop("lr_halving_steps", 0):
+        settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving
+    if (settings.pop("noise_limit", 0), settings.get("action_std")) == (1, 0.6):
+        settings["action_std"] = "auto"  # With other values, it is enough that the weights hold their result.
+    if "on_policy" not in settings and settings.get("learners", 1) != 1:
+        settings["on_policy"] = True  # Learners had no lag.
+    elif "on_policy" not in settings and "teams" in settings:  # Only a Hogwild algorithm stored neither key.
+        settings |= {"on_policy": True, "device": "cpu"}
+    return settings | {"stored_format": FORMAT}
+
+
+def from_config(settings: Settings) -> Settings:
+    """Upgrade the contents of a TOML file if a run wrote it, and leave one that was written by hand as it is."""
+    always_written = {"algo", "preset", "pin", "max_restarts", "stall_limit", "log_seconds", "checkpoint_seconds"}
+    is_old = always_written <= settings.keys() and "stored_format" not in settings
+    return _completed(with_present_keys(settings)) if is_old else settings
+
+
+def upgraded(saved: dict[str, Any]) -> Any:
+    """Return a checkpoint of any format up to the present one in the present format."""
+    if saved["format"] == FORMAT:
+        return saved
+    return _from_format_2(_from_format_1(saved) if saved["format"] == 1 else saved)
+
+
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    settings, agent = _completed(with_present_keys(saved["settings"])), saved["agent"]
+    agent["optimizer"][OLD_MOMENTS] = torch.zeros(())
+    for part, prefix in (
+        ("policy", "packed/policy."),
+        ("tallies", "packed/"),
+    ):  # Extra state was a bare tensor at first.
+        for name in [name for name in agent[part] if name.endswith("_extra_state") and not name.startswith("packed/")]:
+            torch.save(agent[part].pop(name), file := io.BytesIO())
+            agent["tallies"][prefix + name] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+    for team in saved.get("teams", {}).values():  # A team holds the values in which it differs from the run.
+        own = _completed(with_present_keys(saved["settings"] | team["settings"]))
+        team["settings"] = {key: value for key, value in own.items() if key not in settings or value != settings[key]}
+    return saved | {"settings": settings}
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """The optimizer's flat moments keep their order, since weights still lie in memory as [inputs, outputs]."""
-    settings = {**saved["settings"], "channels": "shorter"}
+    settings = {**saved["settings"], "channels": "shorter", "env_kwargs": encode(saved["settings"]["env_kwargs"])}
     weights, tallies = saved["agent"]["policy"], saved["agent"]["tallies"]
     rest = {"steps": tallies["steps"], "lr_scale": torch.ones(())}
     if "target" in tallies:
@@ -123,6 +201,8 @@ def from_first_replay(saved: dict[str, Tensor], stack: int) -> dict[str, Any]:
 
 def with_present_axes(saved: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
     """SOAP once took an ensemble's layers for one matrix. An optimizer that was saved so starts its moments afresh."""
+    if OLD_MOMENTS not in saved:
+        return saved
 
     def axes(moments: dict[str, Tensor], index: str) -> dict[str, int]:
         return {name: len(x) for name, x in moments.items() if name.startswith(f"{index}/axes")}

@@ -7,10 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrl.runs.migrations import from_config, with_present_keys
 from asyncrl.runs.plain import decode, encode
+from asyncrl.settings.resolve import is_stored
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Read the file that `--config` names, which may be a run's own."""
+    return from_config(_read(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         return {name: decode(value) for name, value in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}
     except UnicodeDecodeError:
@@ -47,7 +54,8 @@ def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, 
 
     if not path.exists():
         return {}
-    written = {"target_return": None, "time_limit": None, **read_settings(path)}
+    lines = _read(path)
+    written = {"target_return": None, "time_limit": None, **with_present_keys(lines)}
     changed = {name: value for name, value in written.items() if not same(value, saved.get(name))}
     if isinstance(kwargs := changed.get("env_kwargs"), dict):  # the untouched ones keep their tuples
         before = saved["env_kwargs"]
@@ -55,6 +63,6 @@ def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, 
     deleted = [name for name, value in saved.items() if name not in written and value is not None]
     if announce and changed:
         print(f"asyncrl: {path.name} has been edited; taking its {', '.join(changed)}", file=sys.stderr)
-    if announce and deleted:
+    if announce and deleted and is_stored(lines):
         print(f"asyncrl: {path.name} has no line for {', '.join(deleted)}; keeping the run's value", file=sys.stderr)
     return changed

@@ -10,7 +10,6 @@ from asyncrl.runs.checkpoint import write_atomically
 from asyncrl.runs.metrics import Row
 from asyncrl.runs.plain import encode
 from asyncrl.settings.fields import Settings
-from asyncrl.settings.resolve import own_fields
 
 
 class WandbRecord:
@@ -60,9 +59,8 @@ class WandbRecord:
             wandb.teardown()  # Its process would otherwise outlive the run.
 
 
-def wandb_record(algorithm: type, settings: Settings, folder: Path | None) -> WandbRecord | None:
-    """An algorithm whose own `Config` has a key named wandb means something else by it."""
-    if not settings["wandb"] or "wandb" in own_fields(algorithm):
+def wandb_record(settings: Settings, folder: Path | None) -> WandbRecord | None:
+    if not settings["wandb"]:
         return None
     if not folder:
         raise ValueError("wandb needs a run folder, which keeps the record's id: give --out, or out= in Python")

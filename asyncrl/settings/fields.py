@@ -24,6 +24,7 @@ class Field(NamedTuple):
     least: float = -math.inf
     most: float = math.inf
     above: bool = False  # If this is true, `least` itself is ruled out.
+    constant: bool = False  # A preset or a stored run may give it, and `--set` may not.
 
 
 def setting(default: T, help: str = "", least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> T:
@@ -37,6 +38,12 @@ def setting(default: T, help: str = "", least: float = -math.inf, most: float = 
         above: If this is true, `least` itself is not allowed either.
     """
     limits = {"help": help, "least": least, "most": most, "above": above}
+    return dataclasses.field(default_factory=lambda: default, metadata=limits)
+
+
+def constant(default: T, help: str, least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> T:
+    """Declare a tuning constant, which a preset sets and a checkpoint stores, but which is no `--set` key."""
+    limits = {"help": help, "least": least, "most": most, "above": above, "constant": True}
     return dataclasses.field(default_factory=lambda: default, metadata=limits)
 
 

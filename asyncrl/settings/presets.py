@@ -59,6 +59,5 @@ def preset_values(algorithm: type, name: str, kind: str = "") -> Settings:
             declared = inspect.get_annotations(own["Config"])
             values |= {key: field.default for key, field in fields_in(own["Config"]).items() if key in declared}
         presets = own.get("presets", {})
-        layer = {**presets.get("all", {}), **presets.get(name, {}), **presets.get(f"{name}/{kind}", {})}
-        values |= {"noise_limit": 0.0, **layer} if "action_std" in layer else layer
+        values |= {**presets.get("all", {}), **presets.get(name, {}), **presets.get(f"{name}/{kind}", {})}
     return values

@@ -11,11 +11,17 @@ from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
 from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_values
-from asyncrl.settings.schema import FIXED_BY_WEIGHTS, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
+from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
 LAYOUT_KEYS = {"learners", "workers", "threads", "bf16", "graphs", "on_policy"}
 TEAM_KEYS = ("teams", "players", "pool", "pool_share")
+RESERVED = (
+    "learners",
+    "wandb",
+    "stored_format",
+    *TEAM_KEYS,
+)  # These shape the run, whatever an algorithm reads in them.
 
 
 class Configurable(Protocol):
@@ -55,14 +61,46 @@ def own_fields(algorithm: type) -> Mapping[str, Field]:
 
 
 def fields_for(algorithm: type) -> dict[str, Field]:
-    return {**SHARED, **own_fields(algorithm)}
+    """An algorithm's own key of a shared name is that same setting, with a default of its own."""
+    own = own_fields(algorithm)
+    for name in (name for name in own if name in SHARED):
+        if name in RESERVED or not _fits(name, own[name].default):
+            raise ValueError(
+                f"{algorithm.__name__}.Config has a key {name}, which is the name of a setting of every run: "
+                f"{SHARED[name].help} Rename yours, or give that setting a value in the class's presets."
+            )
+    return {**SHARED, **own}
+
+
+def _fits(name: str, value: object) -> bool:
+    try:
+        checked(name, value, SHARED[name])
+    except ValueError:
+        return False
+    return True
+
+
+def is_stored(values: Collection[str]) -> bool:
+    """Tell whether these are a run's settings in full, as `Result.settings` and settings.toml hold them."""
+    return "stored_format" in values
+
+
+def refuse_constants(values: Collection[str], fields: Mapping[str, Field]) -> None:
+    for name in () if is_stored(values) else values:
+        if name in fields and fields[name].constant:
+            raise ValueError(
+                f"{name} is a constant of the preset, and no longer a setting. To change it, give it in the presets "
+                f'of a subclass of the algorithm: presets = {{"all": {{"{name}": VALUE}}}}.'
+            )
 
 
 def cleaned(values: Mapping[str, object], fields: Mapping[str, Field]) -> Settings:
     """Returns the values in their fields' types, or raises a ValueError that names the first bad one."""
     for name in values:
+        if name in REMOVED and name not in fields:
+            raise ValueError(f"the setting {name} has been removed. {REMOVED[name]}")
         if name not in fields:
-            raise ValueError(unknown("setting", name, fields))
+            raise ValueError(unknown("setting", name, (key for key, field in fields.items() if not field.constant)))
     clean = {name: checked(name, value, fields[name]) for name, value in values.items()}
     kind, colon, index = clean.get("device", "auto").partition(":")
     if not (index.isdecimal() and kind == "cuda" if colon else kind in ("auto", "cpu", "cuda")):
@@ -92,6 +130,8 @@ def resolve(
     values = {name: field.default for name, field in fields.items()}
     _check_presets(algorithm, {**other_fields, **fields})
     asked_for_learners = learners_in(algorithm, given) > 1
+    if "gamma" in given and given["gamma"] != (resumed or {}).get("gamma"):
+        given = {"horizon": 0.0} | given  # A discount that the user has chosen does not adapt.
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
@@ -101,10 +141,6 @@ def resolve(
     if preset not in LIBRARIES and facts.teams and team_settings(algorithm, everywhere | given)["pool"]:
         kind, reason = "pool", f"{reason}, against a pool"
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
-    if "gamma" in given:
-        from_preset["horizon"] = 0.0
-    if "action_std" in given:
-        from_preset["noise_limit"] = 0.0
     from_preset |= algorithm._preset_exceptions(from_preset | given)
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
@@ -176,12 +212,10 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
 def _with_checkpoint(
     algorithm: type[Configurable], given: Settings, resumed: Settings | None, initial: Settings | None
 ) -> Settings:
-    """A key that is newer than a checkpoint takes its default, which leaves the run as it was, and not a preset's."""
+    """A key that the user's `Config` has gained since the checkpoint takes its default, and not a preset's value."""
     network = [*FIXED_BY_WEIGHTS, *algorithm.fixed_by_weights]
     if resumed:
-        given = _unchanged(given, resumed, [*network, "optimizer"])
-        if given.get("gamma", resumed["gamma"]) != resumed["gamma"]:
-            given.setdefault("horizon", 0.0)
+        given = _unchanged(given, resumed, [*network, "optimizer", "soap_outputs"])
         if "workers" in given and learners_in(algorithm, resumed) > 1:
             given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
@@ -268,11 +302,10 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         "trainer": ((LAYOUT_KEYS - {"workers"} | {"save_replay"}), f"{name} runs in Hogwild mode"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
-        "image": (("channels", "pixel_floor"), "the observation has no image"),
-        "one-hot": (("scale_one_hot",), "no Discrete observation goes through the built-in network"),
+        "image": (("channels",), "the observation has no image"),
         "mlp": (("hidden", "activation"), "the policy is a network of the algorithm's own"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
-        "gaussian": (("action_std", "noise_limit"), "the policy is no Gaussian with a learnt standard deviation"),
+        "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
     }
     unused = {key: f"{name} does not use it" for key in values if key not in SHARED}
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
@@ -282,13 +315,4 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         unused |= dict.fromkeys(LAYOUT_KEYS - {"learners"}, "each of the learners steps its own envs, on one CPU core")
     if not values["pool"]:
         unused.setdefault("pool_share", "pool is 0")
-    if values["optimizer"] != "rmsprop":
-        unused["bias_correction"] = "the optimizer is not RMSProp"
-    if values["optimizer"] != "soap":
-        unused["soap_outputs"] = "the optimizer is not SOAP"
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}
-
-
-def lists_everything(values: Collection[str]) -> bool:
-    """Tells whether these are a run's settings in full, as `Result.settings` and format 1's settings.toml hold them."""
-    return {"replay_size", "frame_size", "target_device", "log_seconds"} <= set(values)

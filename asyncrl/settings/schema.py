@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from asyncrl.settings.fields import Field, fields_in, setting
+from asyncrl.settings.fields import constant, fields_in, setting
 
 Preset: TypeAlias = Literal[
     "auto", "vector", "continuous", "grid", "image", "atari", "atari-large", "paper", "cleanrl", "sb3"
 ]
-RETIRED = {"target_device": Field("auto", str)}  # It is still accepted, though a target is on the trainer's device.
+FORMAT = 3  # of a checkpoint and its settings
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class RunConfig:
     eval_episodes: int = setting(
         0, "A background process logs the greedy policy's mean over this many episodes as `eval_return`.", 0, 100_000
     )
+    stored_format: int = constant(FORMAT, "The mark of a run's settings in full, constants included.", FORMAT, FORMAT)
 
 
 @dataclass(frozen=True)
@@ -104,21 +105,19 @@ class NetworkConfig:
         "auto", "An image's channels are its `first` axis, its `last`, or the `shorter` one. `auto` goes by its shape."
     )
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
-    noise_limit: float = setting(
-        0.0,
-        "If this is above 0, `action_std` is lowered to at most this over the square root of the number of actions, "
-        "which limits the length of the first noise. Giving `action_std` yourself turns it off.",
+    action_std: float | Literal["auto"] = setting(
+        1.0,
+        "The first standard deviation of a Gaussian policy, where 1 is half the action's range. `auto` is 0.6, or "
+        "1 / √(the number of actions) if that is less.",
         0,
-    )
-    action_std: float = setting(
-        1.0, "A Gaussian policy starts with this standard deviation, where 1 is half the action's range.", 0, above=True
+        above=True,
     )
     normalize_obs: bool = setting(False, "Box observations are standardised by running statistics.")
-    obs_limit: float = setting(10.0, "Standardised observations are clipped to ± this.", 0, 1e6, above=True)
-    scale_one_hot: bool = setting(
+    obs_limit: float = constant(10.0, "Standardised observations are clipped to ± this.", 0, 1e6, above=True)
+    scale_one_hot: bool = constant(
         False, "The one-hot vector of a Discrete observation with n values is multiplied by min(√n, 10)."
     )
-    pixel_floor: float = setting(
+    pixel_floor: float = constant(
         0.1,
         "This is the variance floor of image normalisation. Each pixel is divided by "
         "sqrt(its variance + `pixel_floor` × the mean variance of all pixels).",
@@ -148,15 +147,17 @@ class OptimizerConfig:
         "rmsprop", "The optimizer is `rmsprop`, `adam` or `soap`. A SOAP update takes longer and learns more."
     )
     lr: float = setting(1e-3, "This is the learning rate. Hogwild's presets lower it as workers are added.", 0, 10)
-    lr_decay: bool = setting(False, "The learning rate falls linearly to 0 at the end of the run.")
-    lr_halving_steps: int = setting(
-        0, "If this is above 0, the learning rate is divided by 1 + the steps so far / `lr_halving_steps`.", 0
+    lr_decay: bool | int | tuple[bool, int] = setting(
+        False,
+        "The learning rate's schedule. With `true` it falls linearly to 0 at the end of the run. With a number N it is "
+        "divided by 1 + the steps so far / N. `True,N` does both.",
+        2,
     )
     eps: float = setting(
         1e-10, "RMSProp adds this epsilon inside its square root; Adam and SOAP add it outside.", 1e-30
     )
-    bias_correction: bool = setting(True, "RMSProp corrects its mean square for having started at 0, as Adam does.")
-    soap_outputs: int = setting(
+    bias_correction: bool = constant(True, "RMSProp corrects its mean square for having started at 0, as Adam does.")
+    soap_outputs: int = constant(
         512, "SOAP rotates a layer's outputs, as well as its inputs, only if it has at most this many.", 0, 512
     )
     weight_decay: float = setting(0.0, "This is decoupled weight decay, as in AdamW. It spares biases.", 0, 10)
@@ -171,7 +172,7 @@ class ReplayConfig:
     batch_size: int = setting(128, "An update learns from this many transitions.", 1, 1_000_000)
     n_step: int = setting(3, "A target sums this many rewards before it bootstraps.", 1, 1000)
     priority_alpha: float = setting(0.0, "Sampling is proportional to priority to this power, so 0 is uniform.", 0, 1)
-    priority_beta: float = setting(0.4, "The importance weights' exponent rises from this to 1 over the run.", 0, 1)
+    priority_beta: float = constant(0.4, "The importance weights' exponent rises from this to 1 over the run.", 0, 1)
     save_replay: bool = setting(False, "The replay memory is saved when the run ends, and restored when it resumes.")
 
 
@@ -179,8 +180,15 @@ GROUPS = RunConfig, TrainerConfig, EnvConfig, AtariConfig, NetworkConfig, Reward
 SHARED = {name: field for config in GROUPS for name, field in fields_in(config).items()}
 # The shape and the meaning of a checkpoint's weights depend on these, so a run that starts from it keeps them.
 FIXED_BY_WEIGHTS = [
-    *(key for key in fields_in(NetworkConfig) if key not in ("action_std", "noise_limit")),
+    *(key for key in fields_in(NetworkConfig) if key != "action_std"),
     "mask",
     "frame_size",
     "frame_stack",
 ]
+# An error names what to do in place of each of these.
+REMOVED = {
+    "target_device": "Leave it out: a target network is on the trainer's device.",
+    "zero_values": "Leave it out: the critic starts at 0 whenever action_floor is above 0.",
+    "noise_limit": "Give action_std=auto, which is at most 1 / √(the number of actions), or a number.",
+    "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
+}

@@ -240,7 +240,7 @@ def run(
         resumed = with_local_code(resumed, path) if path and resumed else None
         initial = checkpoint_in(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
-        record = wandb_record(setup.algorithm, setup.settings, path)
+        record = wandb_record(setup.settings, path)
         if folder and record:
             folder.record = cleanup.enter_context(closing(record))
 

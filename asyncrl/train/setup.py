@@ -22,7 +22,6 @@ from asyncrl.devices.device import CPU, Device, Placement
 from asyncrl.devices.distributed import local_share, own_cores
 from asyncrl.devices.peers import Peers
 from asyncrl.nets.distributions import Gaussian
-from asyncrl.nets.encoders import OneHot
 from asyncrl.nets.layers import MLP, Ensemble
 from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.metrics import Restarts
@@ -33,8 +32,9 @@ from asyncrl.settings.resolve import (
     Facts,
     cleaned,
     fields_for,
+    is_stored,
     learners_in,
-    lists_everything,
+    refuse_constants,
     resolve,
     team_settings,
     unused_settings,
@@ -162,8 +162,6 @@ class Setup:
             "replay": context.replays,
             "optimizer": context.optimizers,
             "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves),
-            "one-hot": agent.policy.network is None
-            and any(isinstance(part, OneHot) for part in context.networks.inputs),
             "mlp": agent.policy.network is None or any(isinstance(x, MLP | Ensemble) for x in agent.modules()),
             "cnn": agent.policy.encoder.cnns,
             "gaussian": any(isinstance(module, Gaussian) for module in agent.modules()),
@@ -199,7 +197,7 @@ class Setup:
             print(f"asyncrl: one trainer makes the updates ({layout_reason})", file=sys.stderr)
         if departures := agent.departures(self.settings):
             print(f"asyncrl: unlike the published algorithm, this has {', '.join(departures)}", file=sys.stderr)
-        for key in (key for source in sources if not lists_everything(source) for key in source if key in unused):
+        for key in (key for source in sources if not is_stored(source) for key in source if key in unused):
             warnings.warn(f"the setting {key} has no effect here: {unused[key]}{translation(key)}", stacklevel=2)
 
 
@@ -218,6 +216,7 @@ def resolve_setup(
     algorithm = user_code.algorithm_for(asked.pop("algo", None), resumed["settings"]["algo"] if resumed else "", edits)
     fields = BUILT_IN_FIELDS | fields_for(algorithm)
     refuse_foreign([*asked, *edits], fields)
+    refuse_constants(asked, fields)
     given = cleaned(asked, fields)
     tasks = tasks or as_tasks(given.get("env"))
     model = model or given.get("model")

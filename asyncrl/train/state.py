@@ -92,14 +92,12 @@ def _restore_objects(objects: dict[str, Stateful], saved: AgentState) -> None:
     for name, each in objects.items():
         if (packed := saved["tallies"].get(PACKED + name)) is not None:
             each.set(_unpack(packed))
-        elif (tensor := saved["policy"].get(name.removeprefix("policy."), saved["tallies"].get(name))) is not None:
-            each.set(tensor)  # Older checkpoints hold extra state as it is, if it was a tensor.
         else:
             warnings.warn(f"the checkpoint has no state for {name}, which therefore starts afresh", stacklevel=2)
 
 
 def restore_policy(policy: Policy, saved: AgentState) -> None:
-    ours, theirs = tensors_of(policy), {name: x for name, x in saved["policy"].items() if not name.endswith(EXTRA)}
+    ours, theirs = tensors_of(policy), saved["policy"]
     if strays := theirs.keys() - ours.keys():
         raise ValueError(f"the checkpoint's policy has {min(strays)}, unlike this one: has its code changed?")
     _copy_all(ours, theirs)

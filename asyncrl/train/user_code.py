@@ -20,11 +20,11 @@ from asyncrl.core.checks import unknown
 from asyncrl.sampler.factories import find_spec, is_game_id, load_object
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.resolve import cleaned, fields_for
-from asyncrl.settings.schema import RETIRED, SHARED, RunConfig
+from asyncrl.settings.schema import SHARED, RunConfig
 
 Kind: TypeAlias = Literal["env", "wrapper", "algo", "model", "player"]
 Model: TypeAlias = Callable[[Any], nn.Module]
-BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()} | RETIRED
+BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()}
 ENV_PACKAGES = ("gymnasium", "pettingzoo")
 PACKAGES = {"env": ENV_PACKAGES, "wrapper": ENV_PACKAGES, "algo": ("asyncrl",), "model": ("torch",)}
 HINTS = {"env": r"gym|pettingzoo|Env\b", "wrapper": r"gym|pettingzoo|Wrapper\b", "algo": "asyncrl", "model": "torch"}

@@ -162,9 +162,7 @@ def test_an_algorithms_mistakes_are_named(method, result, message):
         ("ppo", "replay_size", 9, "no replay memory"),
         ("ppo", "frame_size", 42, "no Atari game"),
         ("ppo", "convs", (8, 3, 1), "no image"),
-        ("ppo", "scale_one_hot", True, "no Discrete observation"),
         ("ppo", "action_std", 0.5, "the policy is no Gaussian"),
-        ("dqn", "target_device", "cpu", "dqn does not use it"),
     ],
 )
 def test_a_setting_that_does_not_apply_is_named_unless_it_comes_from_a_runs_own_list(algo, key, value, why):

@@ -79,7 +79,7 @@ def test_version_1_folders_of_other_networks_open_whole(path, tmp_path):
     resumed = asyncrl.run(resume=folder, steps=old["monitor"]["steps"] + 1)
     kept = read_settings(folder / "settings.toml").keys() & old["settings"].keys() - {"steps"}
     assert len(kept) > 35 and all(resumed.settings[key] == old["settings"][key] for key in kept)
-    assert latest(folder)["format"] == 2
+    assert latest(folder)["format"] == 3
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -90,6 +90,7 @@ def test_a_version_2_folder_opens_whole_and_takes_nothing_from_a_newer_preset(tm
     assert asyncrl.load(folder).value(obs) == pytest.approx(expected["values"], rel=1e-4)
     resumed = asyncrl.run(resume=folder, steps=old["monitor"]["steps"] + 1).settings
     kept = old["settings"] | {"steps": resumed["steps"], "pixel_floor": 0.1, "weight_decay": 0}
+    del kept["lr_halving_steps"]
     assert {key: resumed[key] for key in kept} == kept
 
 

@@ -13,6 +13,7 @@ from toys import Counter
 
 import asyncrl
 from asyncrl.algos import A3C, DQN, PPO
+from asyncrl.runs.toml import read_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting", "ignore::RuntimeWarning")
 SMALL = {"num_envs": 4, "rollout": 8, "hidden": 8, "epochs": 1, "minibatches": 1, "replay_start": 40, "batch_size": 16}
@@ -84,10 +85,39 @@ def test_action_std_is_said_to_come_with_the_weights(tmp_path):
         train("Pendulum-v1", init=tmp_path, settings={"action_std": 0.1})
 
 
-def test_a_decaying_learning_rate_starts_whole_and_is_not_0_for_the_last_rollout():
-    rows, settings = [], {"lr": 0.004, "lr_decay": True, "lr_halving_steps": 0, "log_seconds": 0}
+@pytest.mark.parametrize(
+    ("decay", "shares"),
+    [(True, [1, 3 / 4, 2 / 4, 1 / 4]), (32, [1 / 2, 1 / 3, 1 / 4, 1 / 5]), ((True, 32), [1 / 2, 1 / 4, 1 / 8, 1 / 20])],
+)
+def test_the_learning_rate_follows_its_schedule_and_is_not_0_for_the_last_rollout(decay, shares):
+    rows, settings = [], {"lr": 0.004, "lr_decay": decay, "log_seconds": 0}
     train(algo="a3c", steps=128, settings=settings, callback=rows.append)
-    assert [row["lr"] for row in rows] == pytest.approx([0.004, 0.003, 0.002, 0.001])
+    assert [row["lr"] / 0.004 for row in rows] == pytest.approx(shares)
+
+
+@pytest.mark.parametrize(
+    ("key", "step"),
+    [
+        ("target_device", "Leave it out"),
+        ("zero_values", "action_floor"),
+        ("noise_limit", "action_std=auto"),
+        ("lr_halving_steps", "lr_decay=N"),
+        ("obs_limit", "presets of a subclass"),
+        ("pessimism", "presets of a subclass"),
+    ],
+)
+def test_a_removed_key_is_refused_with_its_upgrade_step(key, step):
+    with pytest.raises(ValueError, match=f"{key} .*{step}"):
+        train(settings={key: 1})
+
+
+def test_a_runs_own_settings_give_the_same_run_with_its_constants(tmp_path):
+    clipping = type("Clipping", (PPO,), {"presets": {"all": {"obs_limit": 0.1}}})
+    first = train("CartPole-v1", algo=clipping, out=tmp_path)
+    for settings in (first.settings, read_settings(tmp_path / "settings.toml")):
+        again = asyncrl.run(algo="ppo", settings=settings)
+        assert again.settings["obs_limit"] == 0.1
+        torch.testing.assert_close(again.policy.state_dict(), first.policy.state_dict(), rtol=0, atol=0)
 
 
 def test_a_period_ends_once_however_many_hogwild_workers_there_are():

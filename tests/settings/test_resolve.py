@@ -1,5 +1,6 @@
 """Resolving a run's settings, which takes no run."""
 
+from dataclasses import make_dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -120,6 +121,13 @@ def test_sacs_preset_has_no_histogram_for_raw_returns_or_an_lstm():
     assert values(SAC, {"preset": "continuous", "normalize_returns": False})["value_bins"] == 0
     assert values(SAC, {"preset": "continuous", "lstm": 8})["value_bins"] == 0
     assert values(Raw, {"preset": "continuous"})["value_bins"] == 0
+
+
+@pytest.mark.parametrize(("key", "default"), [("pool", 2), ("learners", 3), ("wandb", False), ("mask", 0.5)])
+def test_a_key_of_the_users_that_cannot_mean_the_shared_setting_is_refused(key, default):
+    config = make_dataclass("Config", [(key, type(default), default)], frozen=True)
+    with pytest.raises(ValueError, match=f"Mine.Config has a key {key}, .* Rename yours"):
+        values(type("Mine", (PPO,), {"Config": config}))
 
 
 def test_only_a_new_run_may_change_the_optimizer():

@@ -26,8 +26,6 @@ from asyncrl.nets.native.stack import Kernel
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
-EXPLORING = {"action_floor": 0.1, "zero_values": True}
-
 
 class PPO(ActorCritic):
     """PPO learns from one rollout while the next is collected, so its data comes from slightly older weights.
@@ -45,12 +43,10 @@ class PPO(ActorCritic):
         action_floor: float = setting(
             0.0,
             "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
-            "uniform policy, so that it is still tried. The floor falls to 0 over the run.",
+            "uniform policy, so that it is still tried. The floor falls to 0 over the run. Above 0, the critic "
+            "also starts at 0, so that the policy does not chase its noise before the first reward comes.",
             0,
             1,
-        )
-        zero_values: bool = setting(
-            False, "The critic starts at 0, so that the policy does not chase its noise before the first reward comes."
         )
         target_kl: float | None = setting(
             None,
@@ -74,7 +70,7 @@ class PPO(ActorCritic):
         super().__init__(config, context)
         self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
-        if config.zero_values and isinstance(self.policy.critic, MLP):
+        if config.action_floor and isinstance(self.policy.critic, MLP):
             torch.nn.init.zeros_(cast(Tensor, self.policy.critic[-1].weight))
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
@@ -212,8 +208,7 @@ class PPO(ActorCritic):
         switches = {
             "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
             "a steered learning rate (steer_kl)": self.config.steer_kl,
-            "a floor under rare actions (action_floor)": self.config.action_floor,
-            "a critic that starts at 0 (zero_values)": self.config.zero_values,
+            "a floor under rare actions and a critic that starts at 0 (action_floor)": self.config.action_floor,
             "an adaptive discount (horizon)": settings["horizon"],
             "SOAP (optimizer)": settings["optimizer"] == "soap",
             "weight decay (weight_decay)": settings["weight_decay"],
@@ -224,7 +219,14 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
-        "vector": {**EXPLORING, "num_envs": 32, "gamma": 0.998, "horizon": 2.0, "lam": 0.95, "entropy_weight": 0.01},
+        "vector": {
+            "num_envs": 32,
+            "gamma": 0.998,
+            "horizon": 2.0,
+            "lam": 0.95,
+            "entropy_weight": 0.01,
+            "action_floor": 0.1,
+        },
         "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
         "vector/pool": {
             "optimizer": "soap",
@@ -246,8 +248,7 @@ class PPO(ActorCritic):
             "lr_decay": True,
             "rollout": 128,
             "hidden": (128, 128),
-            "action_std": 0.6,
-            "noise_limit": 1.0,  # With more noise a body of many joints falls over, and may learn to move on its back.
+            "action_std": "auto",
             "epochs": 5,
             "minibatches": 8,
             "horizon": 2.0,
@@ -264,7 +265,7 @@ class PPO(ActorCritic):
             "lr": 3e-3,
             "horizon": 2.0,
             "entropy_weight": 0.03,
-            **EXPLORING,
+            "action_floor": 0.1,
         },
         "image": {"epochs": 2},
         "atari": {"epochs": 2},

@@ -17,7 +17,7 @@ from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Encoder, Obs
 from asyncrl.nets.native.stack import Kernel, is_untouched
-from asyncrl.settings.fields import setting
+from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 
 SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
@@ -57,13 +57,13 @@ class SAC(Algorithm):
         tau: float = setting(0.005, "The target critics move this fraction of the way at each update.", 0, 1)
         temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
         target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
-        pessimism: float = setting(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
-        pessimism_gap: float = setting(
+        pessimism: float = constant(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
+        pessimism_gap: float = constant(
             0.0, "If the median gap between the two critics is below this, `pessimism` is lowered in proportion.", 0
         )
-        actor_lr_share: float = setting(1.0, "The actor and the temperature learn at this share of `lr`.", 0, 1000)
+        actor_lr_share: float = constant(1.0, "The actor and the temperature learn at this share of `lr`.", 0, 1000)
         policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
-        action_scale: float = setting(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
+        action_scale: float = constant(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
         value_bins: int = setting(
             0,
             f"Each critic gives a histogram with this many bins, which must be at least {FEWEST_BINS} and needs "
@@ -222,7 +222,7 @@ class SAC(Algorithm):
             "optimizer": "soap",
             "soap_outputs": 64,
             "lr": 2e-3,
-            "lr_halving_steps": 200_000,
+            "lr_decay": 200_000,
             "weight_decay": 0.01,
             "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
             "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.

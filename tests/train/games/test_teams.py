@@ -5,7 +5,6 @@ import math
 import os
 import signal
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -98,15 +97,9 @@ def test_a_bad_lineup_is_told_why_and_leaves_no_folder(tmp_path, env, settings, 
     assert not (tmp_path / "run").exists()
 
 
-def test_team_settings_are_named_where_they_do_nothing_and_an_algorithm_may_have_its_own():
-    class Pooling(PPO):
-        @dataclass(frozen=True)
-        class Config(PPO.Config):
-            pool: int = 2
-
+def test_team_settings_are_named_where_they_do_nothing():
     with pytest.warns(UserWarning, match="pool has no effect here: the env is no PettingZoo game"):
         train("CartPole-v1", 1, {"pool": 2})
-    assert "rating" not in train(Nim, 1, algo=Pooling).metrics
 
 
 @pytest.mark.parametrize("algo", ["ppo", f"{ROOT}/examples/mappo.py:MAPPO"])
