@@ -22,6 +22,12 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins takes the core of the other test process.
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory):
+    """A run that names files leaves a record of them, which must not go into the real home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_behind(request):
     before = named_segments()

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from asyncrl.core.spaces import Space
+from asyncrl.runs.local import located, portable
 from asyncrl.runs.metrics import Progress
 from asyncrl.runs.migrations import upgraded
-from asyncrl.runs.plain import PlainSpace, decode, encode, space_from_plain, space_to_plain
+from asyncrl.runs.plain import PlainSpace, space_from_plain, space_to_plain
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.schema import FORMAT
 
@@ -53,7 +54,6 @@ class Checkpoint(TypedDict):
     monitor: Progress
     restarts: int
     best: tuple[int, float]
-    folder: NotRequired[str]
     attributes: NotRequired[Settings]  # A callback has set these in the envs. They are encoded as plain values.
     teams: NotRequired[dict[str, Team]]  # These teams learn. `runs/teams.py` finds each one's part of `agent`.
     agents: NotRequired[tuple[str, ...]]  # These two are for an algorithm that sees a game's slots or its state.
@@ -103,8 +103,7 @@ def _damaged(path: Path, error: Exception) -> OSError:
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
-    settings = {**checkpoint["settings"], "env_kwargs": encode(checkpoint["settings"]["env_kwargs"])}
-    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": settings, "folder": os.path.abspath(path.parent)})
+    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": portable(checkpoint["settings"], path.parent)})
 
 
 def read(path: Path) -> Checkpoint:
@@ -116,8 +115,7 @@ def read(path: Path) -> Checkpoint:
             saved = upgraded(saved)
             if missing := Checkpoint.__required_keys__ - set(saved):
                 raise KeyError(*sorted(missing))
-            saved["settings"]["env_kwargs"] = decode(saved["settings"]["env_kwargs"])
-            return saved
+            return saved | {"settings": located(saved["settings"], path.parent)}
     except Exception as error:
         raise _damaged(path, error) from None
     raise OSError(f"{path} has format {version}, and this asyncrl reads up to {FORMAT}: upgrade it")

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import warnings
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.teams import selected
 from asyncrl.runs.toml import to_toml
 from asyncrl.runs.tracking import WandbRecord
-from asyncrl.settings.fields import Settings
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -47,34 +45,12 @@ def checkpoint_path(run: PathLike, which: str) -> Path:
     return path if path.is_file() else path / (BEST if best else LATEST)
 
 
-def with_local_code(saved: Checkpoint, folder: Path) -> Checkpoint:
-    """Points a checkpoint, which is now in `folder`, at the files that were moved or copied along with it."""
-
-    def located(name: str) -> str:
-        file, _, attribute = name.rpartition(":")
-        if not file.endswith(".py"):
-            return name
-        moved = Path(os.path.abspath(folder / os.path.relpath(file, saved.get("folder", folder))))
-        used = moved if moved.is_file() else Path(file)
-        other = Path(file) if used != Path(file) else Path.cwd() / used.name
-        if used.is_file() and other.is_file() and used.read_bytes() != other.read_bytes():
-            warnings.warn(f"this run uses {used}, which differs from {other}", stacklevel=2)
-        return f"{used}:{attribute}"
-
-    names = {key: saved["settings"][key] for key in ("env", "wrappers", "algo", "model") if key in saved["settings"]}
-    found: Settings = {key: located(x) if isinstance(x, str) else tuple(map(located, x)) for key, x in names.items()}
-    if isinstance(players := saved["settings"].get("players"), dict) and "teams" in saved:
-        found["players"] = {team: located(name) for team, name in players.items()}
-    return {**saved, "settings": saved["settings"] | found}
-
-
 def read_run(run: PathLike, which: str) -> Checkpoint:
     """RUN@NAME is one team or one snapshot of a run. The latest checkpoint has the newest snapshots."""
     whole, _, name = os.fspath(run).rpartition("@")
     if whole and "/" not in name and not os.path.exists(run):
         return selected(read_run(whole, "latest" if name.startswith("step-") else which), name)
-    path = checkpoint_path(run, which)
-    return with_local_code(checkpoint.read(path), path.parent)
+    return checkpoint.read(checkpoint_path(run, which))
 
 
 class RunFolder:
@@ -108,7 +84,7 @@ class RunFolder:
             (self.path / BEST).rename(self.path / f"best-{steps}.pt")
         if fresh := not holds_run(self.path):
             checkpoint.save(self.path / LATEST, state)
-        write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(state["settings"]).encode()))
+        write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(state["settings"], self.path).encode()))
         if not fresh:
             checkpoint.save(self.path / LATEST, state)
         cut_after(self.path / METRICS, steps)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.runs.local import task_digest
 from asyncrl.runs.plain import encode, space_from_plain
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.schema import FORMAT
@@ -89,7 +90,7 @@ def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     for team in saved.get("teams", {}).values():  # A team holds the values in which it differs from the run.
         own = _completed(with_present_keys(saved["settings"] | team["settings"]))
         team["settings"] = {key: value for key, value in own.items() if key not in settings or value != settings[key]}
-    return saved | {"settings": settings}
+    return {key: value for key, value in saved.items() if key != "folder"} | {"settings": settings}
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +159,19 @@ def _policy(weights: dict[str, Tensor], saved: dict[str, Any]) -> dict[str, Tens
     return state
 
 
-def from_first_replay(saved: dict[str, Tensor], stack: int) -> dict[str, Any]:
+def upgraded_replay(saved: dict[str, Any], before: Settings, now: Settings, stack: int, task: str) -> dict[str, Any]:
+    """Return one memory of a replay file in the present format. `task` describes the envs of the settings `before`.
+
+    The first format names no task. The next spells it out, paths included, where the present one has a digest.
+    """
+    if "task" not in saved:
+        if before["clip_rewards"] and not now["clip_rewards"]:
+            raise ValueError("its rewards are clipped")
+        saved = _from_first_replay(saved, stack) | {"task": task}
+    return saved | {"task": task_digest(saved["task"])} if saved["task"].startswith("(") else saved
+
+
+def _from_first_replay(saved: dict[str, Tensor], stack: int) -> dict[str, Any]:
     """The first `replay.pt` has a ring of rows for each slot. A row holds a reward, a kind and an *address*.
 
     The kinds are 0 for an observation that no step follows, 1 for a step, and 2 for one that terminates. An address is

@@ -65,6 +65,15 @@ class Lost(NamedTuple):
     kind: str
 
 
+def is_plain(value: object) -> bool:
+    """Tell whether a checkpoint can hold the value as it is, and `decode` would leave it alone."""
+    if type(value) is dict:
+        return all(type(key) is str and not key.startswith("$") and is_plain(item) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))  # type: ignore[call-overload]
+    return type(value) in (bool, int, float, str, type(None))
+
+
 def encode(value: Any) -> Any:
     """What TOML has no form for becomes a table with one key, which starts with `$`."""
     kind = type(value)

@@ -1,6 +1,7 @@
 """Learning curves from run folders."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,25 +18,20 @@ MOST_POINTS = 4000
 
 
 def curves_of(path: Path, x: str) -> Curves:
-    """Whenever a curve has too many points, neighbours are averaged, so a log of any length takes little memory."""
-    bins: dict[str, list[list[float]]] = {}  # by key: for each bin, the sum of x, the sum of y, and the count
-    widths: dict[str, int] = {}
+    """Read each metric's curve. One with too many points has its neighbours averaged."""
+    points: dict[str, array[float]] = {}
     for row in read_metrics(path):
         for key, y in row.items():
-            own = bins.setdefault(key, [])
-            if not isinstance(y, int | float) or x not in row:
-                continue
-            if not own or own[-1][2] >= widths.get(key, 1):
-                if len(own) == MOST_POINTS:
-                    own[:] = np.reshape(own, (-1, 2, 3)).sum(1).tolist()
-                    widths[key] = 2 * widths.get(key, 1)
-                own.append([0.0, 0.0, 0])
-            last = own[-1]
-            last[:] = last[0] + row[x], last[1] + y, last[2] + 1
-    if not bins:
+            points.setdefault(key, array("d")).extend((row[x], y) if isinstance(y, int | float) and x in row else ())
+    if not points:
         raise ValueError(f"{path} has no rows yet")
-    sums = {key: np.reshape(own, (-1, 3)) for key, own in bins.items()}
-    return {key: own[:, :2] / own[:, 2:] for key, own in sums.items()}
+    return {key: _thinned(np.reshape(own, (-1, 2))) for key, own in points.items()}
+
+
+def _thinned(curve: np.ndarray) -> np.ndarray:
+    return (
+        np.array([part.mean(0) for part in np.array_split(curve, MOST_POINTS)]) if len(curve) > MOST_POINTS else curve
+    )
 
 
 def experiments(paths: Sequence[Path], x: str) -> dict[str, list[Curves]]:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrl.runs.local import located, portable
 from asyncrl.runs.migrations import from_config, with_present_keys
-from asyncrl.runs.plain import decode, encode
+from asyncrl.runs.plain import decode, encode, is_plain
 from asyncrl.settings.resolve import is_stored
 
 
@@ -19,7 +20,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return {name: decode(value) for name, value in tomllib.loads(path.read_text(encoding="utf-8-sig")).items()}
+        lines = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return located(lines, path.parent) if is_stored(lines) else {name: decode(x) for name, x in lines.items()}
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text, which TOML must be: save it as UTF-8") from None
     except (OSError, ValueError, TypeError, LookupError, SyntaxError) as error:
@@ -40,10 +42,11 @@ def _untupled(value: Any) -> Any:
     return [_untupled(item) for item in value] if type(value) in (list, tuple) else value
 
 
-def to_toml(settings: Mapping[str, Any]) -> str:
+def to_toml(settings: dict[str, Any], folder: Path) -> str:
     """An env is given its arguments exactly as they were; for any other setting a list is as good as a tuple."""
-    exact = {name: value if name == "env_kwargs" else _untupled(value) for name, value in settings.items()}
-    return "".join(f"{name} = {_toml(encode(value))}\n" for name, value in exact.items() if value is not None)
+    stored = {name: value for name, value in portable(settings, folder).items() if value is not None}
+    exact = {name: encode(_untupled(x)) if is_plain(x) else x for name, x in stored.items()}
+    return "".join(f"{name} = {_toml(value)}\n" for name, value in exact.items())
 
 
 def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
 from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
-from asyncrl.runs.folder import SETTINGS, PathLike, open_run, replay_path, with_local_code
+from asyncrl.runs.folder import SETTINGS, PathLike, open_run, replay_path
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
@@ -237,7 +237,6 @@ def run(
     with Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
-        resumed = with_local_code(resumed, path) if path and resumed else None
         initial = checkpoint_in(init, "best") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
         record = wandb_record(setup.settings, path)

@@ -3,7 +3,6 @@
 import math
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,15 +14,13 @@ from asyncrl.core.shared.arrays import SharedArrays
 from asyncrl.devices import cuda
 from asyncrl.devices.distributed import local_share
 from asyncrl.learning.replay import Replay
-from asyncrl.runs import checkpoint
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report, Restarts, numbered_from
-from asyncrl.runs.migrations import from_first_replay
 from asyncrl.sampler.pool import Replaced
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.learner import Learner
-from asyncrl.train.resuming import task_of
+from asyncrl.train.resuming import restore_replays, save_replays
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import restore, snapshot
 
@@ -136,22 +133,10 @@ class Trainer:
 
     def save_replay(self, path: Path) -> None:
         with self.agent.context.device.working():
-            task = {"task": repr(task_of(self.setup.settings))}
-            checkpoint.save_tensors(path, [replay.state() | task for replay in self._replays()])
+            save_replays(path, self._replays(), self.setup.settings)
 
     def restore_replay(self, path: Path) -> None:
         assert self.setup.resumed
         context, before, now = self.agent.context, self.setup.resumed["settings"], self.setup.settings
-        try:
-            for replay, saved in zip(self._replays(), checkpoint.read_tensors(path), strict=True):
-                if "task" not in saved:
-                    if before["clip_rewards"] and not now["clip_rewards"]:
-                        raise ValueError("its rewards are clipped")
-                    saved = from_first_replay(saved, context.placement.frame_stack) | {"task": repr(task_of(before))}
-                if saved["task"] != repr(task_of(now)):
-                    warnings.warn(f"{path} is not restored, since the envs have changed", stacklevel=2)
-                    return
-                with context.device.working():
-                    replay.restore(saved)
-        except ValueError as error:
-            raise ValueError(f"{path} does not fit this run ({error}); remove it to start with no replay") from None
+        with context.device.working():
+            restore_replays(path, self._replays(), before, now, context.placement.frame_stack)

@@ -20,6 +20,7 @@ from asyncrl.runs import checkpoint
 from asyncrl.runs.metrics import read_metrics
 from asyncrl.runs.plot import draw
 from asyncrl.runs.toml import read_settings
+from asyncrl.settings.schema import REMOVED
 from asyncrl.train.agent import build
 from asyncrl.train.state import restore
 
@@ -89,8 +90,8 @@ def test_a_version_2_folder_opens_whole_and_takes_nothing_from_a_newer_preset(tm
     obs = np.array([gym.make(old["settings"]["env"]).reset(seed=seed)[0] for seed in range(3)])
     assert asyncrl.load(folder).value(obs) == pytest.approx(expected["values"], rel=1e-4)
     resumed = asyncrl.run(resume=folder, steps=old["monitor"]["steps"] + 1).settings
-    kept = old["settings"] | {"steps": resumed["steps"], "pixel_floor": 0.1, "weight_decay": 0}
-    del kept["lr_halving_steps"]
+    kept = old["settings"] | {"steps": resumed["steps"], "pixel_floor": 0.1, "weight_decay": 0, "lr_decay": 5_000_000}
+    kept = {key: value for key, value in kept.items() if key not in REMOVED}
     assert {key: resumed[key] for key in kept} == kept
 
 

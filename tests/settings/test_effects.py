@@ -1,7 +1,5 @@
 """A setting is obeyed, or refused by name."""
 
-import shutil
-import warnings
 from functools import partial
 from typing import ClassVar
 
@@ -165,29 +163,6 @@ def test_the_seed_that_several_ranks_report_repeats_their_run():
     flags = "run", "CartPole-v1", "--ranks=2", "--workers=0", "--steps=2000", "--device=cpu", "--set=epochs=1"
     first = as_json(*flags)
     assert as_json(*flags, "--seed", first["seed"])["mean_return"] == first["mean_return"]
-
-
-def test_a_copied_project_runs_its_own_files(tmp_path, monkeypatch):
-    source = "import gymnasium\nmake = lambda: gymnasium.make('CartPole-v1', max_episode_steps={})"
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a" / "pole.py").write_text(source.format(3))
-    monkeypatch.chdir(tmp_path / "a")
-    train("pole.py:make", out="runs/1")
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    shutil.copytree("runs/1", tmp_path / "alone")
-    (tmp_path / "b" / "pole.py").write_text(source.format(5))
-    with pytest.warns(UserWarning, match=r"uses .*b/pole\.py, which differs from .*a/pole\.py"):
-        assert asyncrl.evaluate(tmp_path / "b/runs/1", episodes=1)["mean_length"] == 5
-        assert asyncrl.run(resume=tmp_path / "b/runs/1", steps=1000).metrics["mean_length"] == 5
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert asyncrl.evaluate(tmp_path / "alone", episodes=1)["mean_length"] == 3
-
-    saved = torch.load(tmp_path / "alone" / "best.pt")
-    del saved["folder"]  # Older checkpoints do not say where they were written.
-    torch.save(saved, tmp_path / "old.pt")
-    monkeypatch.chdir(tmp_path / "b")
-    with pytest.warns(UserWarning, match=r"uses .*a/pole\.py, which differs from .*b/pole\.py"):
-        assert asyncrl.evaluate(tmp_path / "old.pt", episodes=1)["mean_length"] == 3
 
 
 class Noisy(PPO):
