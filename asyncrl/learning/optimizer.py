@@ -16,6 +16,7 @@ from asyncrl.settings.schema import OptimizerConfig
 ALPHA = 0.99  # RMSProp's mean square decays by this.
 BETA1 = 0.9
 BETA2 = 0.999
+ENGINE = torch.autograd.Variable._execution_engine
 
 
 class Optimizer:
@@ -146,7 +147,11 @@ class Optimizer:
         Args:
             loss: The update lowers this scalar.
         """
-        loss.backward(inputs=self.begin_step())
+        if loss.numel() != 1:
+            raise ValueError(f"the loss must be one number, and has shape {tuple(loss.shape)}")
+        if params := self.begin_step():
+            # `loss.backward(inputs=params)` ends in this call, but takes a fifth longer on a small network.
+            ENGINE.run_backward((loss,), (torch.ones_like(loss),), False, False, tuple(params), accumulate_grad=True)
         return self.end_step()
 
     def begin_step(self) -> list[Tensor]:

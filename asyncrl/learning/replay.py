@@ -1,9 +1,9 @@
 """A run's replay memory: what goes into its timeline, and the samplers that draw from it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from asyncrl.core.checks import conform, whole
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.shared._creplay import MAX_ROWS, Priorities
 from asyncrl.devices.device import Placement
+from asyncrl.learning import _ctimeline
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
@@ -22,6 +23,8 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 from asyncrl.settings.schema import ReplayConfig
 
+T = TypeVar("T")
+GATHERED_BYTES = 1 << 18  # Observations of this size in all stay in the cache until their batch's turn.
 MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
 MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
 
@@ -160,15 +163,10 @@ class Replay:
         assert batch.ends
         timeline, present, truncated = self._timeline, rollout.present, rollout.truncated
         slots = len(self._newest)
-        ids = timeline.count - 1 + present.cumsum().reshape(present.shape)
-        previous = np.empty_like(ids)
-        newest = np.where((self._newest >= timeline.oldest) & follows, self._newest, NONE)
-        ended = timeline["endings"][timeline.rows(newest)] != CONTINUES
-        for t, here in enumerate(present):
-            previous[t] = newest = np.where(rollout.first[t] & ~ended, NONE, newest)  # The env was reset in between.
-            newest = np.where(here, ids[t], newest)
-            ended = np.where(here, rollout.terminated[t] | truncated[t], ended)
-        self._newest = newest
+        endings = np.where(rollout.terminated, TERMINATES, truncated * TRUNCATES).astype(np.int8)
+        self._newest = np.where((self._newest >= timeline.oldest) & follows, self._newest, NONE)
+        ended = timeline["endings"][timeline.rows(self._newest)] != CONTINUES
+        previous = _ctimeline.link(self._newest, ended, present, rollout.first, endings, timeline.count)
         if not present.any():
             return
 
@@ -181,10 +179,9 @@ class Replay:
         obs = [torch.cat([x.flatten(0, 1), ends]) for x, ends in zip(batch.obs, batch.ends.obs, strict=True)]
         records = {"actions": batch.actions} | {f"extras/{name}": x for name, x in batch.extras.items()}
         records |= {} if states is None else {"state": states}
-        records = {name: x.flatten(0, 1)[here] for name, x in records.items()}
-        endings = np.where(rollout.terminated, TERMINATES, np.where(truncated, TRUNCATES, CONTINUES))
-        scalars = rollout.rewards[present], endings[present], previous[present]
-        self._append(Steps([x[here] for x in obs], [x[there] for x in obs], records, *scalars))
+        records = {name: x.flatten(0, 1).index_select(0, here) for name, x in records.items()}
+        before, after = ([x.index_select(0, rows) for x in obs] for rows in (here, there))
+        self._append(Steps(before, after, records, rollout.rewards[present], endings[present], previous))
 
     def add(
         self,
@@ -253,9 +250,10 @@ class Replay:
         timeline.append(steps)
         ids = np.concatenate([self._waiting, np.arange(timeline.count - count, timeline.count)])
         ids = ids[ids >= timeline.oldest]
-        ahead, valid = timeline.look_ahead(ids, config.n_step)
-        is_open = np.isin(ahead[-1], self._newest) & (timeline["endings"][timeline.rows(ahead[-1])] == CONTINUES)
-        waits = is_open & ~valid[-1]
+        last, lengths, _ = timeline.look_ahead(ids, config.n_step)
+        waits = (lengths < config.n_step) & (timeline["endings"][timeline.rows(last)] == CONTINUES)
+        newest = set(self._newest.tolist())  # An episode that a reset broke off gets no further.
+        waits[waits] = [step in newest for step in last[waits].tolist()]
         self._waiting = ids[waits]
         self._priorities.offer(timeline.rows(ids[~waits]))
         self._drop_before(timeline.count - len(self._waiting) - config.replay_size)
@@ -279,34 +277,45 @@ class Replay:
             ids = timeline.oldest + timeline.rows(rows - timeline.oldest)
             yield ids.reshape(shape), weights.reshape(shape)
 
-    def _each_batch(self, size: int, rows: list[np.ndarray], others: list[np.ndarray]) -> Iterator[list[Tensor]]:
-        """Uploads a draw at once, and yields each batch's part. The rest is dropped if `add` moves the timeline on."""
-        timeline, upload = self._timeline, self._device.upload
-        count = timeline.count
-        tensors = upload(rows + others) if timeline.resident else [*map(torch.from_numpy, rows), *upload(others)]
-        for parts in zip(*tensors, strict=True):
+    def _uploaded(self, rows: list[np.ndarray], others: list[np.ndarray]) -> list[Tensor]:
+        """Upload a whole draw at once. The `rows` stay on the host if the timeline is there."""
+        upload = self._device.upload
+        return upload(rows + others) if self._timeline.resident else [*map(torch.from_numpy, rows), *upload(others)]
+
+    def _counted(self, batches: Iterable[T], size: int) -> Iterator[tuple[int, T]]:
+        """Enumerate a draw's batches, and count them as sampled. The rest are dropped if `add` moves the timeline."""
+        count = self._timeline.count
+        for index, batch in enumerate(batches):
             self._sampled += size
-            yield list(parts)
-            if timeline.count != count:
+            yield index, batch
+            if self._timeline.count != count:
                 return
 
     def batches(self) -> Iterator[Transitions]:
         """Yields the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
-        config, timeline, gamma = self._config, self._timeline, self._rewards.gamma
+        config, timeline = self._config, self._timeline
         for ids, weights in self._draws(config.batch_size, config.batch_size):
-            ahead, valid = (x.reshape(-1, *ids.shape) for x in timeline.look_ahead(ids.ravel(), config.n_step))
-            rewards = self._rewards.clipped(timeline["rewards"][timeline.rows(ahead)]) * valid
-            returns = np.einsum("k,kij->ij", gamma ** np.arange(config.n_step), rewards)
-            discounts = gamma ** valid.sum(0) * (timeline["endings"][timeline.rows(ahead[-1])] != TERMINATES)
-            rows = [timeline.rows(ids), timeline.frame_rows(ids, False), timeline.frame_rows(ahead[-1], True)]
-            others = [returns.astype(np.float32), discounts.astype(np.float32), weights]
-            for index, parts in enumerate(self._each_batch(config.batch_size, rows, others)):
-                steps, before, after, reward, discount, weight = parts
+            last, lengths, rewards = timeline.look_ahead(ids.ravel(), config.n_step)
+            powers = self._rewards.gamma ** np.arange(config.n_step + 1)
+            returns = np.einsum("k,ki->i", powers[:-1], self._rewards.clipped(rewards))
+            discounts = powers[lengths] * (timeline["endings"][timeline.rows(last)] != TERMINATES)
+            last = last.reshape(ids.shape)
+            rows = [timeline.rows(ids), timeline.frame_rows(ids, False), timeline.frame_rows(last, True)]
+            others = [x.astype(np.float32).reshape(ids.shape) for x in (returns, discounts, weights)]
+            self._present = np.ones((1, config.batch_size), bool)
+            for index, batch in self._counted(self._gathered(self._uploaded(rows, others)), config.batch_size):
                 self._drawn = ids[index]
-                self._present = valid[:1, index]
-                obs, next_obs = timeline.observations(before), timeline.observations(after)
-                reward = self._rewards.normalizer(reward, config.n_step)
-                yield Transitions(obs, timeline.recorded("actions", steps), reward, discount, next_obs, weight)
+                yield batch
+
+    def _gathered(self, draw: list[Tensor]) -> Iterator[Transitions]:
+        """Yield a draw's batches. Small ones are gathered together, since a call of torch costs more than its copy."""
+        timeline = self._timeline
+        together = max(GATHERED_BYTES // (self._config.batch_size * timeline.observation_bytes), 1)
+        groups = [draw] if len(draw[0]) <= together else zip(*(x.split(together) for x in draw), strict=True)
+        for steps, before, after, rewards, discounts, weights in groups:
+            obs, next_obs = (map(list, zip(*timeline.observations(x), strict=True)) for x in (before, after))
+            rewards = self._rewards.normalizer(rewards, self._config.n_step)
+            yield from map(Transitions, obs, timeline.recorded("actions", steps), rewards, discounts, next_obs, weights)
 
     def sequences(self, length: int) -> Iterator[Sequences]:
         """Does as `batches` does, with each batch's `batch_size` transitions drawn as sequences.
@@ -326,7 +335,8 @@ class Replay:
             rewards = self._rewards.clipped(timeline["rewards"][rows])
             others = [rewards, discounts, first, present, weights[:, None] * present]
             frames = timeline.frame_rows(ids, ~present)
-            for index, parts in enumerate(self._each_batch(starts * length, [rows, frames], others)):
+            draw = self._uploaded([rows, frames], others)
+            for index, parts in self._counted(zip(*draw, strict=True), starts * length):
                 steps, frame_rows, reward, *flags = parts
                 self._drawn = start_ids[index]
                 self._present = present[index]

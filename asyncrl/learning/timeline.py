@@ -13,6 +13,7 @@ from torch import Tensor
 
 from asyncrl.core.shared.segment import require_memory
 from asyncrl.devices.device import Device
+from asyncrl.learning import _ctimeline
 from asyncrl.nets.encoders import Obs
 
 CONTINUES, TERMINATES, TRUNCATES = range(3)  # A step has one of these endings.
@@ -85,15 +86,20 @@ class Timeline:
         self.records = Table(length)
         self.frames = Table(math.ceil(HEADROOM * length))
         self._oldest_frame = 0  # No frame before this one is in use.
+        self._arrays: dict[str, np.ndarray] = {}  # The books' columns, as numpy sees them.
         frames, ids = torch.zeros(0, stack + 1).long(), torch.zeros(0).long()
         self._provide(self.books, {"frames": frames, "following": ids, "rewards": ids.float(), "endings": ids.char()})
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self.books.columns[name].numpy()
+        return self._arrays[name]
 
     @property
     def count(self) -> int:
         return self.books.count
+
+    @property
+    def observation_bytes(self) -> int:
+        return max(self.stack * sum(x.nbytes for x in self.frames.columns.values()) // self.frames.length, 1)
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
         return ids % self.books.length
@@ -115,6 +121,8 @@ class Timeline:
                 table.columns[name] = torch.from_numpy(np.zeros(nbytes or 8, np.uint8)[:nbytes]).view(dtype).view(shape)
             else:
                 table.columns[name] = torch.zeros(shape, dtype=dtype, device=self.place)
+            if table is self.books:
+                self._arrays[name] = table.columns[name].numpy()
 
     def _refill(self, table: Table, columns: dict[str, Tensor], oldest: int) -> None:
         table.columns = {}
@@ -136,7 +144,6 @@ class Timeline:
         stack, frames, count = self.stack, self.frames, len(steps.rewards)
         ids = self.count + np.arange(count)
         rows, linked = self.rows(ids), steps.previous != NONE
-        books = {"rewards": torch.from_numpy(steps.rewards), "endings": torch.from_numpy(steps.endings)}
         before = self.rows(steps.previous)
         endings_before = np.where(
             steps.previous < self.count, self["endings"][before], steps.endings[(steps.previous - self.count).clip(0)]
@@ -147,7 +154,10 @@ class Timeline:
         if frames.count + (more := stack * len(starts) + len(ahead)) - self._oldest_frame > frames.length:
             self._fit_frames(frames.columns, more)
 
-        self.books.append(books | {"following": torch.full((count,), NONE)})
+        self.books.count += count
+        self["rewards"][rows] = steps.rewards
+        self["endings"][rows] = steps.endings
+        self["following"][rows] = NONE
         self["following"][before[linked]] = ids[linked]
         frame_ids = self["frames"]
         frame_ids[rows[starts], :-1] = frames.count + np.arange(stack * len(starts)).reshape(-1, stack)
@@ -160,32 +170,26 @@ class Timeline:
         chosen, moving = self.device.upload([starts, ahead])
         values = {}
         for index, (x, after) in enumerate(zip(steps.obs, steps.next_obs, strict=True)):
+            x = x.index_select(0, chosen)
             if stack > 1 and index == 0:  # Only the first leaf is a stack of frames.
-                parts = x[chosen].flatten(0, 1), after[:, -1][moving]
+                parts = x.flatten(0, 1), after[:, -1].index_select(0, moving)
             else:
-                parts = x[chosen].repeat_interleave(stack, 0), after[moving]
+                parts = x if stack == 1 else x.repeat_interleave(stack, 0), after.index_select(0, moving)
             values[f"obs[{index}]"] = torch.cat(parts)
         for table, columns in ((frames, values), (self.records, steps.records)):
             self._provide(table, columns)
             table.append(columns)
 
-    def look_ahead(self, ids: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the [steps, N] ids of the steps from each of `ids` on, and where each is still in the same episode.
-
-        Where an episode has ended, or has got no further yet, its last step is repeated.
-        """
-        found, valid = np.tile(ids, (steps, 1)), np.ones((steps, len(ids)), bool)
-        for k in range(1, steps):
-            rows = self.rows(found[k - 1])
-            following = self["following"][rows]
-            valid[k] = (self["endings"][rows] == CONTINUES) & (following != NONE)
-            found[k] = np.where(valid[k], following, found[k - 1])
-        return found, valid
+    def look_ahead(self, ids: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the last step, the count and the [most, N] rewards of up to `most` steps from each of `ids` on."""
+        return _ctimeline.look_ahead(self["following"], self["endings"], self["rewards"], ids, most)
 
     def frame_rows(self, ids: np.ndarray, after: np.ndarray | bool) -> np.ndarray:
         """Returns the [..., stack] rows of the steps' observations, or where `after` is true, of their next ones."""
         frames = self["frames"].take(self.rows(ids), 0) % self.frames.length
-        return np.where(np.asarray(after)[..., None], frames[..., 1:], frames[..., :-1])
+        if isinstance(after, bool):
+            return frames[..., 1:] if after else frames[..., :-1]
+        return np.where(after[..., None], frames[..., 1:], frames[..., :-1])
 
     def observations(self, rows: Tensor) -> Obs:
         """`rows` come from `frame_rows`, and are at `place`."""
@@ -227,5 +231,4 @@ def _unwritten_bytes(table: Table) -> int:
 
 
 def _take(column: Tensor, rows: Tensor) -> Tensor:
-    found = column.index_select(0, rows.flatten())
-    return found if rows.ndim == 1 else found.unflatten(0, rows.shape)
+    return column.index_select(0, rows.flatten()).view(*rows.shape, *column.shape[1:])

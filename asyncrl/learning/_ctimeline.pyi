@@ -1,0 +1,8 @@
+from numpy import ndarray
+
+def link(
+    newest: ndarray, ended: ndarray, present: ndarray, first: ndarray, endings: ndarray, next_id: int
+) -> ndarray: ...
+def look_ahead(
+    following: ndarray, endings: ndarray, rewards: ndarray, ids: ndarray, most: int
+) -> tuple[ndarray, ndarray, ndarray]: ...
