@@ -66,6 +66,7 @@ METHODS = {
     "Replay": "batches sequences add update_priorities",
     "Target": "update",
     "PPO": "policy_loss",
+    "SAC": "target_values critic_loss policy_loss temperature_loss",
 }
 MADE_BY_THE_LIBRARY = (
     "Policy Result Rollout Run Batch Context Optimizer Replay Slots Target Transitions VectorEnv Writer"

@@ -20,35 +20,17 @@ class A3C(ActorCritic):
     def learn(self, rollout: Batch) -> Stats:
         batch, last_values = rollout.bootstrap(self.values)
         log_probs, values, entropies, outputs = self.evaluate(batch)
-        targets, advantages, stats = self.targets(batch, values, last_values, None)
+        targets, advantages, stats = self.targets(batch, values, last_values)
         return stats | self.step(batch, -log_probs * advantages, values - targets, entropies, outputs)
 
     @torch.no_grad()
-    def targets(
-        self, batch: Batch, values: Tensor, last_values: Tensor, log_ratios: Tensor | None
-    ) -> tuple[Tensor, Tensor, Stats]:
-        """Returns the value targets and the GAE(λ) advantages. With `log_ratios`, V-trace corrects both."""
-        rho = None if log_ratios is None else log_ratios.clamp(max=0).exp()
-        targets, advantages = lambda_returns(
-            batch.rewards, batch.discounts, values, last_values, self.config.lam, batch.present, rho, rho
-        )
+    def targets(self, batch: Batch, values: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Stats]:
+        """Return the value targets and the GAE(λ) advantages."""
+        lam = self.config.lam
+        targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present)
         if self.config.normalize_advantages:
             advantages = standardized(batch, advantages, self.context.placement.peers)
-        return targets, advantages if rho is None else rho * advantages, self._diagnostics(batch, values, targets)
-
-    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
-        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
-        config = self.config
-        policy_loss = batch.mean(policy_losses)
-        value_loss = batch.mean(errors.square())
-        entropy = batch.mean(entropies)
-        loss = policy_loss + config.value_weight * value_loss
-        if config.entropy_weight:
-            loss = loss - config.entropy_weight * entropy
-        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
-            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
-        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+        return targets, advantages, self._diagnostics(batch, values, targets)
 
     presets: ClassVar[Presets] = {
         "vector": {

@@ -1,4 +1,4 @@
-"""What A3C, IMPALA and PPO share: their settings, the network, and its diagnostics. Each has its own loss."""
+"""What A3C, IMPALA and PPO share: their settings, the network, the sum of the losses, and the diagnostics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,20 +19,20 @@ from asyncrl.settings.presets import Presets
 
 
 def approx_kl(batch: Batch, log_ratios: Tensor) -> Tensor:
-    """Returns Schulman's estimate of the KL divergence, which is never negative."""
+    """Return Schulman's estimate of the KL divergence, which is never negative."""
     return batch.mean(log_ratios.expm1() - log_ratios)
 
 
 class ActorCritic(Algorithm):
     @dataclass(frozen=True)
     class Config:
-        lam: float = setting(1.0, "This is the λ of GAE. A lower one trusts the critic more.", 0, 1)
-        value_weight: float = setting(0.5, "The critic's mean squared error has this weight in the loss.", 0)
-        entropy_weight: float = setting(0.0, "The entropy bonus has this weight in the loss.", 0)
+        lam: float = setting(1.0, "The λ of GAE. A lower one trusts the critic more.", 0, 1)
+        value_weight: float = setting(0.5, "Weight of the critic's mean squared error in the loss.", 0)
+        entropy_weight: float = setting(0.0, "Weight of the entropy bonus in the loss.", 0)
         normalize_advantages: bool | Literal["minibatch"] = setting(
-            False, "The advantages are standardised over each whole rollout, or with `minibatch` for each update."
+            False, "Standardise the advantages over each whole rollout, or with `minibatch` for each update."
         )
-        sum_losses: bool = constant(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
+        sum_losses: bool = constant(False, "Sum the loss over a batch instead of averaging it, as `eps=0.1` needs.")
 
     config: Config
 
@@ -46,12 +46,31 @@ class ActorCritic(Algorithm):
         return self.policy.values(self.policy.features(obs, state)[0])
 
     def evaluate(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Returns the actions' log-probabilities, the values, the entropies, and the policy's outputs."""
-        policy, shape = self.policy, batch.rewards.shape
+        """Return the actions' log-probabilities, the values and the entropies as [T, B], and the policy's outputs."""
+        policy = self.policy
         features = batch.features(policy)
         outputs = policy.outputs(features, batch.obs)
-        log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, batch.actions.flatten(0, 1))
-        return log_probs.view(shape), policy.values(features).view(shape), entropies, outputs
+        log_probs, entropies = batch.log_prob_and_entropy(policy, outputs)
+        return log_probs, policy.values(features).view_as(log_probs), entropies, outputs
+
+    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
+        """Add up the policy loss, the value loss, the entropy bonus and any penalties, and make one update."""
+        config = self.config
+        policy_loss = batch.mean(policy_losses)
+        value_loss = batch.mean(errors.square())
+        entropy = batch.mean(entropies)
+        loss = policy_loss + config.value_weight * value_loss
+        if config.entropy_weight:
+            loss = loss - config.entropy_weight * entropy
+        for penalty in self.penalties(batch, outputs):
+            loss = loss + penalty
+        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
+        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
+
+    def penalties(self, batch: Batch, outputs: Tensor) -> list[Tensor]:
+        """Return further terms of the loss. For a Box, one pulls the Gaussian's mean back inside the bounds."""
+        penalty = self.policy.distribution.penalty(outputs)
+        return [batch.mean(penalty)] if isinstance(penalty, Tensor) else []
 
     def _diagnostics(self, batch: Batch, values: Tensor, targets: Tensor) -> Stats:
         stats: Stats = {"explained_variance": 1 - variance(batch, targets - values) / variance(batch, targets)}

@@ -24,17 +24,17 @@ class Algorithm(nn.Module):
     Its modules, parameters and buffers are moved to the run's device and checkpointed, as is all that the context made.
 
     Attributes:
-        Config: The fields of this dataclass become the algorithm's own `--set` keys.
-        presets: This maps "all", or a preset's name, to values for any settings. They go on top of the base class's.
-        hogwild: If this is true, the algorithm runs in Hogwild mode, where each worker both acts and learns.
-        recurrent: If this is false, the `lstm` setting is refused.
-        needs_next_obs: If this is true, each rollout has `Batch.next_obs`.
+        Config: A dataclass whose fields become the algorithm's own `--set` keys.
+        presets: Values for any settings, under "all" or a preset's name. They go on top of the base class's.
+        hogwild: Whether the algorithm runs in Hogwild mode, where each worker both acts and learns.
+        recurrent: Whether it takes the `lstm` setting.
+        needs_next_obs: Whether each rollout has `Batch.next_obs`.
         sees: With "slots", each rollout has `Batch.slots`, and with "state" those also hold the game's state.
-        policy: This network acts, and it is the one that `evaluate`, `load` and an export get.
+        policy: The network that acts, which `evaluate`, `load` and an export get.
 
     Args:
-        config: This instance of `Config` holds the run's values.
-        context: It makes the parts that depend on where the algorithm runs.
+        config: The run's values, as an instance of `Config`.
+        context: The maker of the parts that depend on where the algorithm runs.
     """
 
     @dataclass(frozen=True)
@@ -56,17 +56,17 @@ class Algorithm(nn.Module):
 
     @classmethod
     def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns replacements for those of a preset's values that do not suit the other `chosen` settings."""
+        """Return replacements for those of a preset's values that do not suit the other `chosen` settings."""
         return {}
 
     def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        """Returns [N, K] raw actions, the LSTM's next state, and a dict of [N, ...] tensors for `Batch.extras`.
+        """Return [N, K] raw actions, the LSTM's next state, and a dict of [N, ...] tensors for `Batch.extras`.
 
         By default it samples from the policy, and records the actions' "log_probs". It runs without gradients.
 
         Args:
-            obs: The list has a tensor for each leaf of N raw observations, and then the action mask if there is one.
-            state: This is the LSTM's state, or None.
+            obs: A list with a tensor for each leaf of N raw observations, and then the action mask if there is one.
+            state: The LSTM's state, or None.
         """
         policy = self.policy
         outputs, state = policy.predict(obs, state)
@@ -74,35 +74,35 @@ class Algorithm(nn.Module):
         return actions, state, {} if log_probs is None else {"log_probs": log_probs}
 
     def learn(self, rollout: Batch) -> Stats | Iterator[Stats]:
-        """Learns from a rollout, and returns a dict of named scalars, which become metrics.
+        """Learn from a rollout, and return a dict of named scalars, which become metrics.
 
         To make several updates, yield such a dict after each of them, and the envs will step in between. A tensor is
         averaged over the updates of one row of metrics, and a Python number is logged as it last was.
 
         Args:
-            rollout: These are the newest steps. They are already in the replay memory, if there is one.
+            rollout: The newest steps. They are already in the replay memory, if there is one.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a learn(self, rollout) method")
 
     def advise(self, metrics: Mapping[str, float]) -> list[str]:
-        """Says what the algorithm's last metrics suggest, for the summary of a run that has stalled."""
+        """Say what the algorithm's last metrics suggest, for the summary of a run that has stalled."""
         return []
 
     def departures(self, settings: Mapping[str, Any]) -> list[str]:
-        """Names each way in which this run departs from the published algorithm, for the start-up lines.
+        """Name each way in which this run departs from the published algorithm, for the start-up lines.
 
         Args:
-            settings: This holds the value of every setting of the run.
+            settings: The value of every setting of the run.
         """
         return []
 
 
 def captured(method: Method) -> Method:
-    """Lets a method of an algorithm be replayed as a CUDA graph, as the `graphs` setting allows.
+    """Let a method of an algorithm be replayed as a CUDA graph, as the `graphs` setting allows.
 
     Args:
-        method: It must do the same tensor work at every call with the same shapes and other arguments. Its Python
-            code does not run on a replay, so whatever changes between calls must be a tensor.
+        method: A method that does the same tensor work at every call with the same shapes and other arguments. Its
+            Python code does not run on a replay, so whatever changes between calls must be a tensor.
     """
 
     @functools.wraps(method)

@@ -23,7 +23,7 @@ ONSET = 10  # Advantage learning sets in over this many times `epsilon_steps`, s
 
 
 def next_values(frozen: Tensor, online: Tensor | None) -> Tensor:
-    """Returns the target network's values. Double DQN lets the `online` network choose the action."""
+    """Return the target network's values. Double DQN lets the `online` network choose the action."""
     return frozen.amax(-1) if online is None else taken(frozen, online.argmax(-1, keepdim=True))
 
 
@@ -32,17 +32,17 @@ class DQN(ValueBased):
 
     @dataclass(frozen=True)
     class Config(ValueBased.Config):
-        target_steps: int = setting(2_000, "The target network is renewed every this many env steps.", 1)
-        double: bool = setting(True, "The online network chooses the action that the target network values.")
-        dueling: bool = setting(True, "The network has separate heads for the value and the advantages.")
+        target_steps: int = setting(2_000, "Env steps between two renewals of the target network.", 1)
+        double: bool = setting(True, "Double DQN: the online network chooses the action that the target values.")
+        dueling: bool = setting(True, "Use separate heads for the value and the advantages.")
         advantage_learning: float = setting(
             0.0,
-            "An action's target is lowered by this share of its gap to the best action, which widens the gaps. "
-            f"The share rises from 0 to this over {ONSET} times `epsilon_steps`.",
+            "Share of its gap to the best action by which an action's target is lowered, which widens the gaps. "
+            f"It rises from 0 over {ONSET} times `epsilon_steps`.",
             0,
             0.99,
         )
-        sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
+        sequence: int = setting(16, "Steps in each replayed sequence, with `lstm`.", 1, 10_000)
 
     config: Config
     widening: Tensor
@@ -59,7 +59,7 @@ class DQN(ValueBased):
             self.target.update()
         onset = min(self.context.steps / (ONSET * self.config.epsilon_steps), 1)
         self.widening.fill_(onset * self.config.advantage_learning)
-        yield {"epsilon": self.anneal(), "q_loss": math.nan, "q_mean": math.nan}  # These are null at first.
+        yield {"epsilon": self.anneal(), "q_loss": math.nan, "q_mean": math.nan}  # Null until an update is made.
         for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
@@ -69,14 +69,14 @@ class DQN(ValueBased):
     def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
         all_q, targets = self._of_sequences(batch) if isinstance(batch, Sequences) else self._of_transitions(batch)
         q = taken(all_q, batch.actions)
-        if self.config.advantage_learning:  # This is Baird's operator, as in Bellemare et al. 2016.
+        if self.config.advantage_learning:  # Baird's operator, as in Bellemare et al. 2016.
             targets = targets - self.widening * (all_q.amax(-1) - q).detach()
         loss = (batch.weights * functional.huber_loss(q, targets, reduction="none")).mean()
         q = q.detach()
         return self.step(loss, q.numel(), batch.mean(q)), (q - targets).abs()
 
     def _of_transitions(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """Returns the Q-values of all the actions, and the targets of those that were taken."""
+        """Return the Q-values of all the actions, and the targets of those that were taken."""
         with torch.no_grad():
             frozen = self.target.module.predict(batch.next_obs)[0]
             online = self.policy.predict(batch.next_obs)[0] if self.config.double else None

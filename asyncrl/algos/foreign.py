@@ -1,12 +1,7 @@
 """What CleanRL's and Stable-Baselines3's settings are called here. The table in docs/settings.md comes from this."""
 
-import functools
-import inspect
-from collections.abc import Callable, Collection, Iterable
-from typing import ParamSpec, TypeVar
+from collections.abc import Collection, Iterable
 
-P = ParamSpec("P")
-T = TypeVar("T")
 # Each row has CleanRL's names, Stable-Baselines3's, ours, and how to convert a value.
 NAMES = [
     ("total_timesteps", "total_timesteps", "steps", ""),
@@ -53,7 +48,7 @@ NAMES = [
 
 
 def translation(name: object) -> str:
-    """Returns the end of a message that gives our name for another library's, or "" if it is no such name."""
+    """Return the end of a message that gives our name for another library's, or "" if it is no such name."""
     for cleanrl, sb3, ours, conversion in NAMES:
         libraries = {"CleanRL": cleanrl, "Stable-Baselines3": sb3}
         if owners := [library for library, names in libraries.items() if str(name).replace("-", "_") in names.split()]:
@@ -65,17 +60,3 @@ def refuse_foreign(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known and (text := translation(name)):
             raise ValueError(f"unknown setting {name!r}{text}")
-
-
-def translating_keywords(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes the error for a keyword that the function lacks give our name for it."""
-    known = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        for name in kwargs:
-            if name not in known and (text := translation(name)):
-                raise TypeError(f"{function.__name__}() takes no {name!r}{text} Give it in settings=.")
-        return function(*args, **kwargs)
-
-    return call

@@ -30,27 +30,13 @@ class IMPALA(ActorCritic):
 
     @torch.no_grad()
     def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
-        """Returns V-trace's value targets and advantages, with both of its importance ratios clipped at 1."""
+        """Return V-trace's value targets and advantages, with both of its importance ratios clipped at 1."""
         rho = c = log_ratios.clamp(max=0).exp()
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, c)
         if self.config.normalize_advantages:
             advantages = standardized(batch, advantages, self.context.placement.peers)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
-
-    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
-        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
-        config = self.config
-        policy_loss = batch.mean(policy_losses)
-        value_loss = batch.mean(errors.square())
-        entropy = batch.mean(entropies)
-        loss = policy_loss + config.value_weight * value_loss
-        if config.entropy_weight:
-            loss = loss - config.entropy_weight * entropy
-        if isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
-            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
-        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
 
     presets: ClassVar[Presets] = {
         "vector": {"num_envs": 32, "lr": 3e-3},

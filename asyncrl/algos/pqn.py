@@ -23,9 +23,9 @@ class PQN(ValueBased):
 
     @dataclass(frozen=True)
     class Config(ValueBased.Config):
-        lam: float = setting(0.65, "This is the λ of the Q(λ) returns. At 0 they are one-step targets.", 0, 1)
-        epochs: int = setting(2, "Each rollout is learnt from this many times.", 1, 1000)
-        minibatches: int = setting(8, "Each epoch is split into this many updates.", 1, 10_000)
+        lam: float = setting(0.65, "The λ of the Q(λ) returns. At 0 they are one-step targets.", 0, 1)
+        epochs: int = setting(2, "Passes over each rollout.", 1, 1000)
+        minibatches: int = setting(8, "Updates in each epoch.", 1, 10_000)
 
     config: Config
 
@@ -43,7 +43,7 @@ class PQN(ValueBased):
     @captured
     @torch.no_grad()
     def targets(self, batch: Batch, last_values: Tensor) -> Tensor:
-        """Returns G = r + γ·(λ·G' + (1 - λ)·max Q'), which stops at an episode's end."""
+        """Return G = r + γ·(λ·G' + (1 - λ)·max Q'), which stops at an episode's end."""
         values = q_values(self.policy, batch).amax(2)
         return lambda_returns(batch.rewards, batch.discounts, values, last_values, self.config.lam, batch.present)[0]
 

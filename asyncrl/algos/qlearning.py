@@ -22,7 +22,7 @@ class NStepQ(ValueBased):
 
     @dataclass(frozen=True)
     class Config(ValueBased.Config):
-        target_steps: int = setting(2_000, "The target network is renewed every this many env steps.", 1)
+        target_steps: int = setting(2_000, "Env steps between two renewals of the target network.", 1)
 
     config: Config
     hogwild = True

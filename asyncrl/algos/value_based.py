@@ -22,7 +22,7 @@ EXPLORING = {"rollout": 5, "max_norm": 10.0, "epsilon": (0.01, 0.02)}
 
 
 def q_values(policy: Policy, batch: Batch | Sequences) -> Tensor:
-    """Returns the [T, B, actions] Q-values."""
+    """Return the [T, B, actions] Q-values."""
     return policy.outputs(batch.features(policy), batch.obs).unflatten(0, batch.rewards.shape)
 
 
@@ -34,10 +34,10 @@ class ValueBased(Algorithm):
     @dataclass(frozen=True)
     class Config:
         epsilon: tuple[float, ...] = setting(
-            (0.01,), "Exploration ends at this ε. Workers take a list's values in turn.", 0, 1
+            (0.01,), "Final ε of exploration. Hogwild's workers take a list's values in turn.", 0, 1
         )
-        epsilon_steps: int = setting(100_000, "ε falls linearly from 1 to its final value over this many steps.", 1)
-        sum_losses: bool = constant(False, "The loss is summed over a batch instead of averaged, as `eps=0.1` needs.")
+        epsilon_steps: int = setting(100_000, "Env steps over which ε falls linearly from 1 to its final value.", 1)
+        sum_losses: bool = constant(False, "Sum the loss over a batch instead of averaging it, as `eps=0.1` needs.")
 
     config: Config
     epsilon: Tensor
@@ -52,7 +52,7 @@ class ValueBased(Algorithm):
         self.anneal()
 
     def anneal(self) -> float:
-        """Lowers this learner's ε towards its own final value."""
+        """Lower this learner's ε towards its own final value."""
         config, context = self.config, self.context
         final = config.epsilon[context.index % len(config.epsilon)]
         epsilon = final + (1 - final) * max(1 - context.steps / config.epsilon_steps, 0)
@@ -65,7 +65,7 @@ class ValueBased(Algorithm):
         return cast(EpsilonGreedy, policy.distribution).choose(q, self.epsilon), state, {}
 
     def step(self, loss: Tensor, count: Tensor | int, q_mean: Tensor) -> Stats:
-        """Makes one update, from the mean loss over `count` steps."""
+        """Make one update, from the mean loss over `count` steps."""
         norm = self.optimizer.step(loss * count if self.config.sum_losses else loss)
         return {"q_loss": loss, "q_mean": q_mean, "grad_norm": norm}
 

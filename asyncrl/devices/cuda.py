@@ -1,5 +1,6 @@
 """All of the CUDA-only code: choosing a GPU, pinned memory, a stream, and graph capture."""
 
+import functools
 import gc
 import math
 import warnings
@@ -80,6 +81,12 @@ def packed(arrays: Sequence[np.ndarray], send: Callable[[Tensor], Tensor], *, pi
     return views(send(block))
 
 
+@functools.cache
+def stream_of(place: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream, so the runs of a process share one."""
+    return torch.cuda.Stream(place)
+
+
 class CudaDevice(Device):
     """One stream does both acting and learning, in the CPU's order, while the envs step."""
 
@@ -99,7 +106,7 @@ class CudaDevice(Device):
         self._selected.enter_context(torch.cuda.device(place))
         self._host_generator = torch.cuda.get_rng_state(place)
         torch.cuda.manual_seed(seed)
-        self._stream = _streams.get(place) or _streams.setdefault(place, torch.cuda.Stream(place))
+        self._stream = stream_of(place)
         self._pin(ring)
 
     def _pin(self, ring: Sequence[np.ndarray]) -> None:
@@ -172,6 +179,3 @@ class CudaDevice(Device):
             torch.cuda.cudart().cudaHostUnregister(self._pinned.start)
         torch.cuda.set_rng_state(self._host_generator, self.place)
         self._selected.close()
-
-
-_streams: dict[torch.device, torch.cuda.Stream] = {}  # cuBLAS keeps a workspace for each stream, so runs share one.

@@ -93,13 +93,15 @@ class Batch(NamedTuple):
         """
         return policy.features(self.obs, self.state, self.first, self.present)[0]
 
-    def log_prob_and_entropy(self, policy: Policy) -> tuple[Tensor, Tensor]:
-        """Returns the [T, B] log-probabilities of the batch's actions, and the [T, B] entropies.
+    def log_prob_and_entropy(self, policy: Policy, outputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the [T, B] log-probabilities of the batch's actions, and the [T, B] entropies.
 
         Args:
-            policy: Both are those of this policy's present weights, and have gradients.
+            policy: The policy whose present weights give both, with gradients.
+            outputs: Its outputs for this batch, if they are at hand. They save a second pass.
         """
-        outputs = policy.outputs(self.features(policy), self.obs)
+        if outputs is None:
+            outputs = policy.outputs(self.features(policy), self.obs)
         log_probs, entropies = policy.distribution.log_prob_and_entropy(outputs, self.actions.flatten(0, 1))
         return log_probs.view_as(self.rewards), entropies.view_as(self.rewards)
 

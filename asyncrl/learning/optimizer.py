@@ -31,7 +31,7 @@ class Optimizer:
         self.lr = torch.tensor(config.lr, device=placement.device.place)
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
         self.soap_period = soap.PERIOD
-        self.lr_share = 1.0  # This optimizer takes this share of the run's learning rate.
+        self.base_lr = config.lr  # The rate before any schedule.
         self.flatten(torch.device("cpu"))
 
     def _all_parameters(self) -> list[Tensor]:
@@ -135,7 +135,7 @@ class Optimizer:
         lr = config.lr * max(1 - (steps - newest) / total, 0) if linear else config.lr
         if halving:
             lr /= 1 + steps / halving
-        self.lr.fill_(self.lr_share * lr)
+        self.lr.fill_(lr)
         return lr
 
     def step(self, loss: Tensor) -> Tensor:

@@ -155,8 +155,8 @@ class Replay:
         return Priorities(self._timeline.books.length)
 
     def reserve(self) -> None:
-        """Makes the books now, so that a lack of memory is reported before the first step."""
-        len(self._priorities)
+        """Allocate the timeline and its priorities, so that a lack of memory is reported before the first step."""
+        _ = self._priorities
 
     def record(self, batch: Batch, rollout: Rollout, states: State, follows: bool) -> None:
         """`follows` says that the rollout's first observations are the ones that the last one ended with."""

@@ -74,7 +74,8 @@ class Eigenbases:
         self._peers = peers
         self._computed_at = 0
         self._sides = []
-        self._is_own = torch.full_like(grads, peers.rank == 0, dtype=torch.bool)  # The first has all but the matrices.
+        # Each weight has one owner among the peers. Whatever is in no matrix, such as a bias, falls to rank 0.
+        self._is_own = torch.full_like(grads, peers.rank == 0, dtype=torch.bool)
         self._others_state: list[Tensor] = []
         owner_at = owners(all_sides, peers.size)
         for index, side in enumerate(all_sides):

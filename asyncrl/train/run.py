@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.algos.foreign import translating_keywords
 from asyncrl.core.processes.signals import Signals
 from asyncrl.devices.distributed import LostRank, launch_id, peers_from_environment
 from asyncrl.nets.copies import copy_of, plain_copy
@@ -183,7 +182,6 @@ class Run:
             self._recorder.note_attribute(name, values)
 
 
-@translating_keywords
 def run(
     env: EnvLike | Sequence[EnvLike] | None = None,
     *,

@@ -1,5 +1,7 @@
 """PPO's update on the native kernel, against the loss that ppo.py writes in torch."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import BOX, PLAIN_STEP, algorithm, learn, rollout, weights
 
-from asyncrl.algos import PPO, Batch
+from asyncrl.algos import Batch
 from asyncrl.algos.ppo.fused import Surrogate
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -49,35 +51,11 @@ def test_the_update_and_its_scalars_are_torchs(observations, actions, hidden, co
     observations.seed(seed)
     batch = steps_for(plain, observations, count, masked and not isinstance(actions, spaces.Box), absent)
     index, before = torch.randperm(count)[1:], weights(plain)
-    expected, found = plain.update(batch, index), fused._native_update(batch, index)
+    with mock.patch.object(Surrogate, "update", autospec=True, side_effect=Surrogate.update) as twin:
+        expected, found = plain.update(batch, index), fused.update(batch, index)
+    assert twin.call_count == 1
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
     torch.testing.assert_close(weights(fused) - before, weights(plain) - before, atol=2e-5, rtol=1e-3)
-
-
-class Unclipped(PPO):
-    def policy_loss(self, ratios, advantages):
-        return -ratios * advantages
-
-
-CHANGES = {
-    "nothing": lambda made: None,
-    "method": lambda made: setattr(made, "policy_loss", lambda ratios, advantages: ratios * 0),
-    "subclass": lambda made: setattr(made, "__class__", Unclipped),
-    "frozen": lambda made: made.policy.critic.requires_grad_(False),
-    "gradient hook": lambda made: made.policy.actor[0].weight.register_hook(lambda grad: grad * 0),
-    "module hook": lambda made: made.policy.critic.register_forward_hook(lambda module, args, y: y + 1),
-    "distribution": lambda made: setattr(made.policy.distribution, "penalty", lambda outputs: outputs.sum(1)),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_whatever_a_user_has_changed_is_left_to_torch(change, monkeypatch):
-    made, calls = algorithm("ppo", native=True), []
-    learn(made, rollout()[0])
-    CHANGES[change](made)
-    monkeypatch.setattr(Surrogate, "update", lambda *args: calls.append(args))
-    learn(made, rollout()[0])
-    assert bool(calls) == (change == "nothing")
 
 
 def test_an_action_outside_its_space_is_named():

@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from asyncrl.algos import Transitions
-from asyncrl.algos.sac.fused import Pessimism
 from asyncrl.algos.sac.histogram import Histogram
 from asyncrl.algos.sac.sac import soft_values
 from asyncrl.nets.distributions import ILLEGAL
@@ -196,12 +195,13 @@ def test_the_target_network_is_renewed_at_each_multiple_of_target_steps(name, mo
 @pytest.mark.parametrize(("gap", "expected"), [(0, [0.2, 1.4, 2.6]), (2, [0.2, 1.4, 2.6]), (16, [0.8, 2.6, 4.4])])
 def test_sacs_pessimism_falls_once_the_critics_median_gap_is_small(gap, expected):
     q = torch.tensor([[0.0, 5.0, 2.0], [2.0, 1.0, 8.0]])  # The means are 1, 3 and 5, and the gaps 2, 4 and 6.
-    assert soft_values(q, torch.zeros(3), torch.ones(()), Pessimism(0.8, gap)).tolist() == pytest.approx(expected)
+    assert soft_values(q, torch.zeros(3), torch.ones(()), 0.8, gap).tolist() == pytest.approx(expected)
 
 
 def test_sacs_actor_takes_its_share_of_the_rate():
     made = algorithm("sac", BOX, BOX, lr=0.1, actor_lr_share=0.25)
-    assert [optimizer.schedule(0, 1) for optimizer in made.context.optimizers] == [0.1, 0.1]
+    for optimizer in made.context.optimizers:
+        optimizer.schedule(0, 1)
     assert [made.critic_optimizer.lr.item(), made.actor_optimizer.lr.item()] == pytest.approx([0.1, 0.025])
 
 
@@ -217,7 +217,6 @@ def test_sacs_histograms_learn_by_cross_entropy(native, one_thread):
     settings = {"hidden": (8,), "value_bins": 20, "normalize_returns": True, "activation": "relu", **PLAIN_STEP}
     made, batch = algorithm("sac", BOX, BOX, native=native, **settings), transitions(True)
     batch = batch._replace(discounts=torch.zeros(20))
-    assert bool(made._native_updates(batch)) == native
     (w0, w1), (b0, b1) = made.critics.heads.weights, made.critics.heads.biases
     logits = (torch.cat([batch.obs[0], batch.actions], 1) @ w0 + b0).relu() @ w1 + b1
     places = torch.linspace(-math.asinh(12), math.asinh(12), 20)

@@ -1,5 +1,7 @@
 """`dqn` and `sac` with an LSTM, SAC's native updates, and the example of hindsight replay."""
 
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from toys import Auction, Recall
 
 import asyncrl
 from asyncrl.algos import DQN, Transitions
+from asyncrl.algos.sac.fused import SoftUpdate
 
 SMALL = {"hidden": 16, "replay_start": 100, "batch_size": 64, "replay_ratio": 8, "lr": 1e-2}
 
@@ -70,10 +73,11 @@ def test_sacs_native_updates_equal_torchs(options, one_thread):
         obs, actions, next_obs = torch.randn(3, 20, 3)
         rewards, discounts, importance = torch.rand(3, 20)
         batch = Transitions([obs], actions.tanh(), rewards, discounts, [next_obs], importance)
-        assert bool(made._native_updates(batch)) == native
         return [made.update(batch) for _ in range(3)], weights(made)
 
-    found = update(True)
+    with mock.patch.object(SoftUpdate, "update", autospec=True, side_effect=SoftUpdate.update) as twin:
+        found = update(True)
+    assert twin.call_count == 3
     assert ["policy_loss" in stats for stats, _ in found[0]] == [True, False, True]
     torch.testing.assert_close(found, update(False), atol=1e-4, rtol=1e-3)
 

@@ -13,7 +13,6 @@ from toys import Counter
 import asyncrl
 from asyncrl.algos import PPO, SAC
 from asyncrl.algos.foreign import NAMES
-from asyncrl.algos.ppo.fused import Surrogate
 from asyncrl.learning.batch import Ends
 from asyncrl.sampler.layout import describe
 from asyncrl.settings.resolve import Facts, resolve
@@ -177,20 +176,8 @@ def test_every_foreign_name_is_refused_with_ours():
             assert conversion in str(error.value)
     with pytest.raises(ValueError, match="clip-coef of CleanRL is `clip`"):
         asyncrl.run(Counter, settings={"clip-coef": 1})
-    with pytest.raises(TypeError, match=r"total_timesteps of .* is `steps` here"):
-        asyncrl.run(Counter, total_timesteps=1)
     with pytest.warns(UserWarning, match=r"batch_size of .* is `minibatches` here"):
         asyncrl.run(Counter, steps=1, workers=0, settings={"batch_size": 64, "rollout": 2})
-
-
-@pytest.mark.parametrize(
-    "option", [{}, {"clip_value": 0.2}, {"conventions": "sb3"}, {"normalize_advantages": "minibatch"}], ids=str
-)
-def test_the_native_update_is_off_with_each_option_that_it_lacks(option, monkeypatch, one_thread):
-    calls = []
-    monkeypatch.setattr(Surrogate, "update", lambda *args: calls.append(args))
-    learn(algorithm("ppo", native=True, **option), rollout()[0])
-    assert bool(calls) == (not option)
 
 
 def test_a_runs_last_warning_points_at_its_caller():

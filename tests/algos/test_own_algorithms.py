@@ -219,7 +219,7 @@ def test_a_replay_memory_stores_each_atari_frame_once_and_gives_the_stacks_back(
         def learn(self, rollout):
             pairs = zip(rollout.obs[0][:, 0], [*rollout.obs[0][1:, 0], rollout.ends.obs[0][0]], strict=True)
             known.update((before.numpy().tobytes(), after.numpy().tobytes()) for before, after in pairs)
-            assert self.replay._timeline.frames.columns["obs[0]"].shape[1:] == (40, 40)
+            assert self.replay.state()["frames/obs[0]"].shape[1:] == (40, 40)
             super().learn(rollout)
 
     known, settings = set(), {"num_envs": 1, "n_step": 1, "replay_size": 90, "replay_start": 1, "batch_size": 16}

@@ -15,7 +15,7 @@ from toy_games import Nim
 from toys import Counter, Recall
 
 import asyncrl
-from asyncrl.algos import Replay
+from asyncrl.algos import DQN
 from asyncrl.devices import cuda
 from asyncrl.devices.device import Device
 from asyncrl.devices.distributed import Distributed, can_use_nccl
@@ -92,15 +92,16 @@ def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use
     assert sum(cost["uploads"] for cost in costs["update"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
 
 
-def test_priorities_are_never_read_before_they_have_arrived(use, monkeypatch):
-    def note(self, original=Replay._set_priorities):
-        original(self)
-        seen.extend(self._priorities.get(np.arange(200)))
+def test_priorities_are_never_read_before_they_have_arrived(use):
+    class Noting(DQN):
+        def learn(self, rollout):
+            yield from super().learn(rollout)
+            seen.extend(self.replay.state()["priorities"].tolist())
 
     seen = []
-    monkeypatch.setattr(Replay, "_set_priorities", note)
     use(StandIn())
-    train("dqn", priority_alpha=1)
+    settings = SMALL | CASES["dqn"][2] | {"priority_alpha": 1}
+    asyncrl.run("CartPole-v1", algo=Noting, steps=160, workers=0, seed=1, settings=settings)
     assert len(set(seen)) > 9 and max(seen) < 76
 
 
@@ -244,7 +245,7 @@ def test_a_run_on_another_gpu_never_selects_the_first(monkeypatch):
     fake = mock.MagicMock()
     fake.cudart().cudaHostRegister.return_value = 0
     monkeypatch.setattr(torch, "cuda", fake)
-    monkeypatch.setattr(cuda, "_streams", {})
+    monkeypatch.setattr(cuda, "stream_of", fake.Stream)
     place = torch.device("cuda:1")
     cuda.CudaDevice(place, [np.zeros(4)], False, False, 0, Peers()).close()
     fake.device.assert_called_once_with(place)

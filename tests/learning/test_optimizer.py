@@ -8,10 +8,19 @@ import torch
 from parts import algorithm, weights
 from torch import nn
 
-from asyncrl.devices.device import Placement
+from asyncrl.devices.device import Device, Placement
 from asyncrl.learning import soap
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.settings.schema import OptimizerConfig
+
+
+class Apart(Device):
+    """A device whose tensors are not for the native kernels, so that the optimizer steps in torch."""
+
+    is_host = False
+
+
+DEVICES = {True: Device(), False: Apart()}
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -21,8 +30,7 @@ def test_the_optimizer_equals_its_formula_and_keeps_any_layout(kind, native):
         layers = nn.Unflatten(1, (3, 1, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.Flatten()
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    made = algorithm("a3c", model=model, optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
-    made.optimizer._native = native
+    made = algorithm("a3c", model=model, device=DEVICES[native], optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
     twin, obs, squares = copy.deepcopy(made.policy), [torch.randn(9, 3)], {}
     adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-4)
     for count in range(1, 4):
@@ -69,9 +77,8 @@ class PlainSoap:
 
 
 def started(params, native=True, **settings):
-    optimizer = Optimizer(tuple(params), OptimizerConfig(**{"eps": 1e-4, "lr": 0.01} | settings), Placement())
-    optimizer._native = native
-    return optimizer
+    config = OptimizerConfig(**{"eps": 1e-4, "lr": 0.01} | settings)
+    return Optimizer(tuple(params), config, Placement(DEVICES[native]))
 
 
 @pytest.mark.parametrize("native", [False, True])

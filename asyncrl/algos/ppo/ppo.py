@@ -1,7 +1,7 @@
 """Proximal policy optimization (Schulman et al. 2017), with the decoupled objective of Hilton et al. 2021.
 
-This file has the whole update. `learning/rewards.py` prepares the rewards, and `learning/returns.py` has the
-recursion behind GAE and V-trace.
+`actor_critic.py` adds up the loss, `learning/rewards.py` prepares the rewards, and `learning/returns.py` has the
+recursion behind GAE and V-trace. On a CPU, `fused.py` makes the same update sooner.
 """
 
 import warnings
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
 from asyncrl.algos.algorithm import captured
-from asyncrl.algos.ppo.fused import Weights, plan_surrogate
+from asyncrl.algos.ppo.fused import Surrogate
 from asyncrl.algos.ppo.libraries import LIBRARY_PRESETS
+from asyncrl.algos.twins import fused
 from asyncrl.learning.batch import Batch, standardized
 from asyncrl.learning.context import Context
 from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import FLOOR_WEIGHT
 from asyncrl.nets.layers import MLP
-from asyncrl.nets.native.stack import Kernel
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets
 
@@ -36,10 +36,10 @@ class PPO(ActorCritic):
 
     @dataclass(frozen=True)
     class Config(ActorCritic.Config):
-        epochs: int = setting(4, "Each rollout is learnt from this many times.", 1, 1000)
-        minibatches: int = setting(4, "Each epoch is split into this many updates.", 1, 10_000)
-        clip: float = setting(0.2, "The probability ratio is clipped to within this much of 1.", 0, above=True)
-        steer_kl: float = setting(0.0, "If this is above 0, the learning rate falls while `approx_kl` exceeds it.", 0)
+        epochs: int = setting(4, "Passes over each rollout.", 1, 1000)
+        minibatches: int = setting(4, "Updates in each epoch.", 1, 10_000)
+        clip: float = setting(0.2, "Distance from 1 at which the probability ratio is clipped.", 0, above=True)
+        steer_kl: float = setting(0.0, "The `approx_kl` above which the learning rate is lowered. 0 turns it off.", 0)
         action_floor: float = setting(
             0.0,
             "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
@@ -50,12 +50,12 @@ class PPO(ActorCritic):
         )
         target_kl: float | None = setting(
             None,
-            "This turns on early stopping: a rollout's remaining updates are skipped once `approx_kl` exceeds "
+            "Threshold for early stopping: a rollout's remaining updates are skipped once `approx_kl` exceeds "
             "1.5 × `target_kl`. On CUDA it costs one synchronisation for each update.",
             0,
             above=True,
         )
-        clip_value: float = setting(0.0, "If this is above 0, a value's change is clipped to it in the value loss.", 0)
+        clip_value: float = setting(0.0, "Limit on a value's change in the value loss. 0 turns it off.", 0)
         conventions: Literal["asyncrl", "cleanrl", "sb3"] = setting(
             "asyncrl",
             "With `cleanrl` or `sb3`, Box actions, time limits, reward scaling and value clipping are that library's.",
@@ -77,7 +77,6 @@ class PPO(ActorCritic):
             self.policy.reward_normalizer.about_mean = True
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
         self.policy.eval()
-        self._kernel = Kernel(plan_surrogate)
         if any("Dropout" in type(module).__name__ for module in self.policy.modules()):
             warnings.warn("PPO turns the model's dropout off, since it would move the ratios from 1", stacklevel=2)
 
@@ -99,7 +98,7 @@ class PPO(ActorCritic):
         kls = []
         minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
         for index in minibatches:
-            stats |= self._native_update(batch, index) or self.update(batch, index)
+            stats |= self.update(batch, index)
             kls.append(torch.as_tensor(stats["approx_kl"]))
             yield stats
             if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
@@ -114,7 +113,7 @@ class PPO(ActorCritic):
     @captured
     @torch.no_grad()
     def prepare(self, batch: Batch, last_values: Tensor) -> tuple[dict[str, Tensor], Stats]:
-        """Computes what stays fixed through the epochs: the proximal log-probabilities, targets and advantages."""
+        """Compute what stays fixed through the epochs: the proximal log-probabilities, targets and advantages."""
         if self.context.exactly_on_policy:  # The behaviour policy is the proximal one, so only the critic runs.
             log_probs = batch.extras["log_probs"]
             values = self.policy.values(batch.features(self.policy)).view_as(log_probs)
@@ -126,7 +125,7 @@ class PPO(ActorCritic):
 
     @torch.no_grad()
     def targets(self, batch: Batch, values: Tensor, last: Tensor, log_ratios: Tensor) -> tuple[Tensor, Tensor, Stats]:
-        """Returns the value targets and the GAE(λ) advantages. V-trace's weight `rho` is 1 if the policy has no lag."""
+        """Return the value targets and the GAE(λ) advantages. V-trace's weight `rho` is 1 if the policy has no lag."""
         rho = log_ratios.clamp(max=0).exp()
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
@@ -138,6 +137,7 @@ class PPO(ActorCritic):
     def shuffle(self, batch: Batch) -> tuple[Tensor, ...]:
         return batch.shuffle(self.config.minibatches)
 
+    @fused(Surrogate)
     @captured
     def update(self, batch: Batch, index: Tensor) -> Stats:
         batch = batch.select(index)
@@ -167,42 +167,21 @@ class PPO(ActorCritic):
         return clipped if self.config.conventions == "sb3" else clipped.where(clipped.abs() > errors.abs(), errors)
 
     def policy_loss(self, ratios: Tensor, advantages: Tensor) -> Tensor:
-        """Returns each step's clipped surrogate loss. A subclass may replace it.
+        """Return each step's clipped surrogate loss. A subclass may replace it.
 
         Args:
-            ratios: Each is an action's probability now, over its probability under the proximal policy.
-            advantages: These are the GAE advantages, in the same shape.
+            ratios: Each action's probability now, over its probability under the proximal policy.
+            advantages: The GAE advantages, in the same shape.
         """
         clipped = ratios.clamp(1 - self.config.clip, 1 + self.config.clip)
         return -torch.minimum(ratios * advantages, clipped * advantages)
 
-    def step(self, batch: Batch, policy_losses: Tensor, errors: Tensor, entropies: Tensor, outputs: Tensor) -> Stats:
-        """Adds up the policy loss, the value loss and the entropy bonus, and makes one update."""
-        config = self.config
-        policy_loss = batch.mean(policy_losses)
-        value_loss = batch.mean(errors.square())
-        entropy = batch.mean(entropies)
-        loss = policy_loss + config.value_weight * value_loss
-        if config.entropy_weight:
-            loss = loss - config.entropy_weight * entropy
-        if config.conventions == "asyncrl" and isinstance(penalty := self.policy.distribution.penalty(outputs), Tensor):
-            loss = loss + batch.mean(penalty)  # It pulls the mean of a Gaussian back inside the action space.
-        if config.action_floor and isinstance(short := self.policy.distribution.shortfall(outputs, self.floor), Tensor):
-            loss = loss + FLOOR_WEIGHT * batch.mean(short)
-        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
-        return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
-
-    def _native_update(self, batch: Batch, index: Tensor) -> Stats | None:
-        """Makes the same update as `update` on the native kernel, unless any part of the loss has been replaced."""
-        config = self.config
-        is_plain = all(getattr(getattr(self, name), "__func__", None) is method for name, method in LOSS.items())
-        has_options = config.sum_losses or config.clip_value or config.normalize_advantages == "minibatch"
-        if self.policy.native and is_plain and not has_options and config.conventions == "asyncrl":
-            for surrogate in self._kernel.steps_for(self.policy):
-                if surrogate.suits(batch):
-                    weights = Weights(config.clip, config.value_weight, config.entropy_weight, float(self.floor))
-                    return surrogate.update(batch, index, weights, self.optimizer)
-        return None
+    def penalties(self, batch: Batch, outputs: Tensor) -> list[Tensor]:
+        terms = super().penalties(batch, outputs) if self.config.conventions == "asyncrl" else []
+        distribution = self.policy.distribution
+        if self.config.action_floor and isinstance(short := distribution.shortfall(outputs, self.floor), Tensor):
+            terms.append(FLOOR_WEIGHT * batch.mean(short))
+        return terms
 
     def departures(self, settings: Mapping[str, Any]) -> list[str]:
         switches = {
@@ -272,6 +251,3 @@ class PPO(ActorCritic):
         "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
         "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
     }
-
-
-LOSS = {name: getattr(PPO, name) for name in ("update", "evaluate", "policy_loss", "step")}

@@ -4,46 +4,36 @@ The losses that these must equal are the ones that the algorithm writes in torch
 """
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from asyncrl.algos.sac.critics import Critics
 from asyncrl.algos.sac.histogram import Histogram
-from asyncrl.learning.optimizer import Optimizer
-from asyncrl.learning.replay import Transitions
+from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.stats import Stats
+from asyncrl.learning.target import Target
 from asyncrl.nets.distributions import HALF_LOG_TAU, LOG_STD_RANGE, SquashedGaussian
+from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.inference import whole_chain
-from asyncrl.nets.layers import Ensemble
+from asyncrl.nets.layers import MLP, Ensemble
 from asyncrl.nets.native import _cnet, can_take
 from asyncrl.nets.native.passes import Chain, Members, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched, plan_ensemble
 from asyncrl.nets.policy import Policy
 
 
-class Pessimism(NamedTuple):
-    """An action's value lies this far from the critics' mean towards the lower one: `most`, or less if they agree."""
-
-    most: float
-    gap: float  # The pessimism falls in proportion once the median gap between the critics is below this.
-
-    def of(self, q: Tensor) -> Tensor | float:
-        if not self.gap:
-            return self.most
-        gaps = (q[0] - q[1]).detach().abs().sort().values
-        return self.most * (gaps[len(gaps) // 2] / self.gap).clamp(max=1)
-
-    def shares(self, q: np.ndarray) -> np.ndarray:
-        """Returns each critic's [2, N] part in the value of an action."""
-        gaps = q[::-1] - q
-        doubt = min(float(np.sort(abs(gaps[0]))[q.shape[1] // 2]) / self.gap, 1) if self.gap else 1
-        return 0.5 + 0.5 * self.most * doubt * np.sign(gaps)
+def shares_of(q: np.ndarray, pessimism: float, gap: float) -> np.ndarray:
+    """Return each critic's [2, N] part in the value of an action, as in `soft_values`."""
+    distances = q[::-1] - q
+    doubt = min(float(np.sort(abs(distances[0]))[q.shape[1] // 2]) / gap, 1) if gap else 1
+    return 0.5 + 0.5 * pessimism * doubt * np.sign(distances)
 
 
 class Sample:
-    """These are the actor's actions for some features, with what its backward pass needs."""
+    """The actor's actions for some features, with what its backward pass needs."""
 
     def __init__(self, actor: Chain, features: np.ndarray) -> None:
         self.activations = _cnet.forward(actor.layers, actor.arrays, features)
@@ -59,7 +49,7 @@ class Sample:
 
 
 class Values:
-    """These are the critics' [2, N] values of some actions, with what their backward pass needs."""
+    """The critics' [2, N] values of some actions, with what their backward pass needs."""
 
     def __init__(self, critics: Members, histogram: Histogram | None, inputs: np.ndarray) -> None:
         self.histogram = histogram
@@ -71,41 +61,63 @@ class Values:
             self.q = outputs[..., 0]
 
     def loss_slopes(self, targets: np.ndarray) -> np.ndarray:
-        """Returns the gradient of each value's loss with respect to the critics' outputs."""
+        """Return the gradient of each value's loss with respect to the critics' outputs."""
         if self.histogram:
             return self.probs - self.histogram.spread(torch.from_numpy(targets)).numpy()
         return 2 * (self.q - targets)[..., None]
 
     def slopes(self) -> np.ndarray | float:
-        """Returns the gradient of each value itself."""
+        """Return the gradient of each value itself."""
         return self.probs * (self.histogram.values.numpy() - self.q[..., None]) if self.histogram else 1.0
 
 
-class SoftUpdates:
-    def __init__(
-        self,
-        policy: Policy,
-        actor: Chain,
-        critics: Members,
-        targets: Members,
-        action_scale: float,
-        histogram: Histogram | None,
-    ) -> None:
-        self.action_scale = action_scale
-        self.histogram = histogram
-        self.encoder = policy.encoder
+class SoftUpdate:
+    """The twin of SAC's update."""
+
+    replaces = Transitions, Policy, Encoder, MLP, SquashedGaussian, Critics, Ensemble, Histogram, Target
+
+    def __init__(self, sac: Any, actor: Chain, critics: Members, targets: Members) -> None:
+        self.action_scale = sac.critics.action_scale
+        self.histogram = sac.critics.histogram
+        self.encoder = sac.policy.encoder
         self.actor = actor
         self.critics = critics
         self.targets = targets
         self.params = [*actor.params, *critics.params, *targets.params]
 
-    def suits(self, batch: Transitions, log_temperature: Tensor) -> bool:
-        """Tells whether nothing of the user's would be left out: a hook, a frozen weight, or a loss's own gradient."""
-        learnt = *self.actor.params, *self.critics.params, log_temperature
+    @classmethod
+    def plan(cls, sac: Any) -> list["SoftUpdate"]:
+        """Plan nothing unless no encoder learns, and the kernel can run the actor and both ensembles whole."""
+        policy, both = sac.policy, (sac.critics, sac.targets.module)
+        if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
+            return []
+        if not all(type(each) is Critics and type(each.heads) is Ensemble for each in both):
+            return []
+        encoders = policy.encoder, *(each.encoder for each in both)
+        if not all(type(each) is Encoder and not each.cnns and each.model is None for each in encoders):
+            return []
+        histogram = sac.critics.histogram
+        if both[0].action_scale != both[1].action_scale or (histogram and type(histogram) is not Histogram):
+            return []
+        if not all(is_untouched(each) for part in (policy, sac.critics, sac.targets) for each in part.modules()):
+            return []
+        actor = whole_chain(policy.actor, policy.encoder.size)
+        if not actor or actor.shape != (policy.distribution.size,) or actor.layers[-1].activation:
+            return []
+        members = [step for each in both for step in plan_ensemble(each.heads) if isinstance(step, Members)]
+        shapes = [(len(each.members), each.params[0].shape[1], each.params[-1].shape[-1]) for each in members]
+        outputs = len(histogram.values) if histogram else 1
+        fits = shapes == [(2, policy.encoder.size + policy.distribution.size // 2, outputs)] * 2
+        return [cls(sac, actor, members[0], members[1])] if fits else []
+
+    def suits(self, sac: Any, batch: Transitions | Sequences, actors_turn: bool) -> bool:
+        """Tell whether nothing of the user's would be left out: a hook, a frozen weight, or a loss's own gradient."""
+        if type(batch) is not Transitions:
+            return False
+        learnt = *self.actor.params, *self.critics.params, sac.log_temperature[0]
         numbers = batch.rewards, batch.discounts, batch.weights
         return (
             can_take(batch.rewards)
-            and torch.get_num_threads() == 1
             and all(x.requires_grad and not x._backward_hooks for x in learnt)
             and not any(x.requires_grad for x in (*batch.obs, batch.actions, *numbers))
             and all(x.dtype is torch.float32 and x.shape == batch.actions.shape[:1] for x in numbers)
@@ -117,14 +129,19 @@ class SoftUpdates:
         return Values(critics, self.histogram, np.concatenate([features, self.action_scale * actions], 1))
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
-    def critics_step(
-        self, batch: Transitions, log_temperature: Tensor, pessimism: Pessimism, optimizer: Optimizer
-    ) -> tuple[Stats, Tensor, Tensor]:
-        """Returns the scalars, each transition's larger error, and the features of its observation."""
+    def update(self, sac: Any, batch: Transitions, actors_turn: bool) -> tuple[Stats, Tensor]:
+        stats, errors, features = self._update_critics(sac, batch)
+        sac.targets.update(sac.config.tau)
+        return stats | self._update_actor(sac, features) if actors_turn else stats, errors
+
+    def _update_critics(self, sac: Any, batch: Transitions) -> tuple[Stats, Tensor, Tensor]:
+        """Return the scalars, each transition's larger error, and the features of its observation."""
+        config, optimizer, temperature = sac.config, sac.critic_optimizer, sac.log_temperature[0].exp().item()
         next_features = rows_of(self.encoder(batch.next_obs))
         ahead = Sample(self.actor, next_features)
         next_q = self._values(self.targets, next_features, ahead.actions).q
-        ahead_values = (pessimism.shares(next_q) * next_q).sum(0) - log_temperature.exp().item() * ahead.log_probs
+        shares = shares_of(next_q, config.pessimism, config.pessimism_gap)
+        ahead_values = (shares * next_q).sum(0) - temperature * ahead.log_probs
         targets = batch.rewards.numpy() + batch.discounts.numpy() * ahead_values
         features = self.encoder(batch.obs)
         values = self._values(self.critics, features.numpy(), batch.actions.numpy())
@@ -138,14 +155,12 @@ class SoftUpdates:
         stats = _scalars(q_loss=(errors**2 @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
         return stats, torch.from_numpy(abs(errors).max(0)), features
 
-    @np.errstate(all="ignore")
-    def actor_step(
-        self, features: Tensor, log_temperature: Tensor, pessimism: Pessimism, entropy_goal: float, optimizer: Optimizer
-    ) -> Stats:
+    def _update_actor(self, sac: Any, features: Tensor) -> Stats:
+        config, optimizer, log_temperature = sac.config, sac.actor_optimizer, sac.log_temperature[0]
         sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
         count, width = sample.actions.shape
         values = self._values(self.critics, features.numpy(), sample.actions)
-        shares = pessimism.shares(values.q)
+        shares = shares_of(values.q, config.pessimism, config.pessimism_gap)
         value = (shares * values.q).sum(0).mean()
         to_inputs = self.critics.add_gradients(values.activations, shares[..., None] * values.slopes(), True)
         slope = self.action_scale * to_inputs[:, -width:]
@@ -157,32 +172,10 @@ class SoftUpdates:
         grads = [in_memory_order(x.grad).numpy() for x in self.actor.params if x.grad is not None]
         to_outputs = np.concatenate([to_mean, to_log_std], 1)
         _cnet.backward(self.actor.layers, self.actor.arrays, False, grads, sample.activations, to_outputs)
-        assert log_temperature.grad is not None
-        log_temperature.grad.fill_(entropy - entropy_goal)
+        log_temperature.grad.fill_(entropy - config.target_entropy * width)
         optimizer.end_step()
         return _scalars(policy_loss=-temperature * entropy - value, entropy=entropy, temperature=temperature)
 
 
 def _scalars(**values: float) -> Stats:
     return {name: torch.scalar_tensor(float(value)) for name, value in values.items()}
-
-
-def plan_soft_updates(
-    policy: Policy, critics: nn.Module, targets: nn.Module, action_scale: float, histogram: Histogram | None
-) -> list[SoftUpdates]:
-    """Plans nothing unless the encoder learns nothing, and the kernel can run the actor and both ensembles whole."""
-    encoder, ensembles = policy.encoder, (critics, targets)
-    if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
-        return []
-    if encoder.cnns or encoder.model is not None or not all(map(is_untouched, policy.modules())):
-        return []
-    if not all(type(each) is Ensemble and is_untouched(each) for each in ensembles):
-        return []
-    actor = whole_chain(policy.actor, encoder.size)
-    if not actor or actor.shape != (policy.distribution.size,) or actor.layers[-1].activation:
-        return []
-    members = [step for each in ensembles for step in plan_ensemble(each) if isinstance(step, Members)]
-    shapes = [(len(each.members), each.params[0].shape[1], each.params[-1].shape[-1]) for each in members]
-    outputs = len(histogram.values) if histogram else 1
-    fits = shapes == [(2, encoder.size + policy.distribution.size // 2, outputs)] * 2
-    return [SoftUpdates(policy, actor, members[0], members[1], action_scale, histogram)] if fits else []

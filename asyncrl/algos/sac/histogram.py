@@ -32,7 +32,7 @@ class Histogram(nn.Module):
         return (logits.softmax(-1) * self.values).sum(-1)
 
     def spread(self, targets: Tensor) -> Tensor:
-        """Returns the [N, bins] probabilities whose means are the [N] targets."""
+        """Return the [N, bins] probabilities whose means are the [N] targets."""
         distances = (self.places - targets.clamp(-LIMIT, LIMIT).asinh()[:, None]) / self.blur
         return (-0.5 * distances.square()).clamp(min=FAINTEST).softmax(-1)
 

@@ -1,4 +1,4 @@
-"""Soft actor-critic with a learnt temperature (Haarnoja et al. 2018)."""
+"""Soft actor-critic with a learnt temperature (Haarnoja et al. 2018). On a CPU, `fused.py` speeds it up."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.algos.algorithm import Algorithm, captured
-from asyncrl.algos.sac.fused import Pessimism, SoftUpdates, plan_soft_updates
-from asyncrl.algos.sac.histogram import LIMIT, Histogram
+from asyncrl.algos.sac.critics import Critics
+from asyncrl.algos.sac.fused import SoftUpdate
+from asyncrl.algos.sac.histogram import LIMIT
+from asyncrl.algos.twins import fused
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
 from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.stats import Stats
-from asyncrl.nets.encoders import Encoder, Obs
-from asyncrl.nets.native.stack import Kernel, is_untouched
+from asyncrl.nets.encoders import Obs
 from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 
@@ -24,29 +25,17 @@ SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last 
 FEWEST_BINS = 16  # With fewer, ordinary targets would be blurred past the ends of the histogram.
 
 
-def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Pessimism) -> Tensor:
-    """Returns the two critics' [2, N] values of sampled actions as one, from their mean to the lower, plus a bonus."""
-    return q.mean(0).lerp(torch.minimum(q[0], q[1]), pessimism.of(q)) - temperature * log_probs
+def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: float, gap: float) -> Tensor:
+    """Return the two critics' [2, N] values of sampled actions as one, plus the entropy bonus.
 
-
-class Critics(nn.Module):
-    """The two Q-networks run as one batched product. If the policy has an LSTM, they take its `features`."""
-
-    def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0, bins: int = 0) -> None:
-        super().__init__()
-        if not features:
-            self.encoder = context.encoder()
-        self.action_scale = action_scale
-        self.histogram = Histogram(bins) if bins else None
-        inputs = (features or self.encoder.size) + context.action_size
-        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01 if bins else 1.0)
-
-    def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.heads(torch.cat([features, self.action_scale * actions], 1)).float()
-
-    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        outputs = self.outputs(features, actions)
-        return self.histogram.mean(outputs) if self.histogram else outputs.squeeze(-1)
+    The value lies `pessimism` of the way from the critics' mean to the lower one, or less in proportion once the median
+    distance between them is below `gap`.
+    """
+    share: Tensor | float = pessimism
+    if gap:
+        distances = (q[0] - q[1]).detach().abs().sort().values
+        share = pessimism * (distances[len(distances) // 2] / gap).clamp(max=1)
+    return q.mean(0).lerp(torch.minimum(q[0], q[1]), share) - temperature * log_probs
 
 
 class SAC(Algorithm):
@@ -54,24 +43,24 @@ class SAC(Algorithm):
 
     @dataclass(frozen=True)
     class Config:
-        tau: float = setting(0.005, "The target critics move this fraction of the way at each update.", 0, 1)
-        temperature: float = setting(0.2, "The entropy bonus starts with this weight, known as alpha.", 0, above=True)
-        target_entropy: float = setting(-1.0, "The temperature steers the entropy of each action dimension to this.")
+        tau: float = setting(0.005, "Fraction of the way that the target critics move at each update.", 0, 1)
+        temperature: float = setting(0.2, "Initial weight of the entropy bonus, known as alpha.", 0, above=True)
+        target_entropy: float = setting(-1.0, "Entropy of each action dimension that the temperature steers to.")
         pessimism: float = constant(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
         pessimism_gap: float = constant(
             0.0, "If the median gap between the two critics is below this, `pessimism` is lowered in proportion.", 0
         )
-        actor_lr_share: float = constant(1.0, "The actor and the temperature learn at this share of `lr`.", 0, 1000)
-        policy_delay: int = setting(1, "The critics are updated this many times for each update of the actor.", 1)
-        action_scale: float = constant(1.0, "The critics see each action multiplied by this.", 0, 1000, above=True)
+        actor_lr_share: float = constant(1.0, "Share of `lr` at which the actor and the temperature learn.", 0, 1000)
+        policy_delay: int = setting(1, "Updates of the critics for each update of the actor.", 1)
+        action_scale: float = constant(1.0, "Factor on the actions that the critics see.", 0, 1000, above=True)
         value_bins: int = setting(
             0,
-            f"Each critic gives a histogram with this many bins, which must be at least {FEWEST_BINS} and needs "
-            "`normalize_returns`. At 0 it gives one number, which is learnt by its squared error.",
+            f"Bins of each critic's histogram of values: at least {FEWEST_BINS}, which needs "
+            "`normalize_returns`. At 0 a critic gives one number, which is learnt by its squared error.",
             0,
             1000,
         )
-        sequence: int = setting(16, "With `lstm`, transitions are replayed in sequences of this many steps.", 1, 10_000)
+        sequence: int = setting(16, "Steps in each replayed sequence, with `lstm`.", 1, 10_000)
 
     config: Config
     fixed_by_weights = ("action_scale", "value_bins")
@@ -93,19 +82,14 @@ class SAC(Algorithm):
         # The actor and the critics share one memory, which only the critics' loss trains.
         shared = (policy.encoder, policy.lstm) if policy.lstm else ()
         self.critic_optimizer = context.optimizer(self.critics, *shared)
-        self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature)
+        actor_lr = config.actor_lr_share * self.critic_optimizer.base_lr
+        self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature, lr=actor_lr)
         self.critic_optimizer.soap_period = self.actor_optimizer.soap_period = SOAP_PERIOD
-        self.actor_optimizer.lr_share = config.actor_lr_share
         self.replay = context.replay()
-        self._kernel = Kernel(plan_kernel)
         self._critic_updates = 0
 
-    @property
-    def _pessimism(self) -> Pessimism:
-        return Pessimism(self.config.pessimism, self.config.pessimism_gap)
-
     def learn(self, rollout: Batch) -> Iterator[Stats]:
-        yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # These are null at first.
+        yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # Null until an update is made.
         for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
@@ -119,25 +103,60 @@ class SAC(Algorithm):
         assert log_probs is not None
         return actions, log_probs
 
+    @torch.no_grad()
+    def target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
+        """Return the [N] soft values that the critics' targets bootstrap from. A subclass may replace it.
+
+        Args:
+            features: The [N, features] of the next observations, for the target critics in `self.targets`.
+            actions: The [N, K] raw actions that the policy has sampled there.
+            log_probs: Their [N] log-probabilities.
+        """
+        q, temperature = self.targets(features, actions), self.log_temperature[0].exp()
+        return soft_values(q, log_probs, temperature, self.config.pessimism, self.config.pessimism_gap)
+
+    def critic_loss(self, features: Tensor, actions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return both critics' [2, N] losses, and their [2, N] values. A subclass may replace it.
+
+        Args:
+            features: The [N, features] of the observations, for `self.critics`.
+            actions: The [N, K] raw actions that were taken.
+            targets: The [N] discounted rewards plus the discounted `target_values`.
+        """
+        if self.config.value_bins and (histogram := self.critics.histogram):
+            logits = self.critics.outputs(features, actions)
+            return histogram.loss(logits, targets), histogram.mean(logits)
+        q = self.critics(features, actions)
+        return (q - targets).square(), q
+
+    def policy_loss(self, q: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
+        """Return the actor's [N] losses. A subclass may replace it.
+
+        Args:
+            q: Both critics' [2, N] values of newly sampled actions, with gradients through those actions.
+            log_probs: The actions' [N] log-probabilities.
+            temperature: The present weight of the entropy bonus.
+        """
+        return -soft_values(q, log_probs, temperature, self.config.pessimism, self.config.pessimism_gap)
+
+    def temperature_loss(self, entropy: Tensor) -> Tensor:
+        """Return the loss that steers the entropy towards `target_entropy`. A subclass may replace it.
+
+        Args:
+            entropy: The policy's mean entropy on the batch, summed over the action's dimensions.
+        """
+        return self.log_temperature[0] * (entropy - self.config.target_entropy * self.context.action_size)
+
     def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
-        config, log_temperature = self.config, self.log_temperature[0]
-        actors_turn = self._critic_updates % config.policy_delay == 0
+        """Return the scalars of one update, and the size of each transition's larger error."""
+        actors_turn = self._critic_updates % self.config.policy_delay == 0
         self._critic_updates += 1
-        if isinstance(batch, Transitions) and (native := self._native_updates(batch)):
-            stats, errors, features = native.critics_step(
-                batch, log_temperature, self._pessimism, self.critic_optimizer
-            )
-            self.targets.update(config.tau)
-            if actors_turn:
-                goal = config.target_entropy * self.context.action_size
-                stats |= native.actor_step(features, log_temperature, self._pessimism, goal, self.actor_optimizer)
-            return stats, errors
+        return self._update(batch, actors_turn)
+
+    @fused(SoftUpdate)
+    def _update(self, batch: Transitions | Sequences, actors_turn: bool) -> tuple[Stats, Tensor]:
         stats, errors, features = self._update_critics(batch)
         return stats | self._update_actor(batch, features) if actors_turn else stats, errors
-
-    @torch.no_grad()
-    def _target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
-        return soft_values(self.targets(features, actions), log_probs, self.log_temperature[0].exp(), self._pessimism)
 
     @captured
     def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
@@ -145,20 +164,15 @@ class SAC(Algorithm):
             features = batch.features(self.policy)
             with torch.no_grad():
                 targets = batch.targets(
-                    self._target_values(features, *self._sample_from(self.policy.outputs(features, batch.obs)))
+                    self.target_values(features, *self._sample_from(self.policy.outputs(features, batch.obs)))
                 )
         else:
             features = self.critics.encoder(batch.obs)
             with torch.no_grad():
-                ahead = self._target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
+                ahead = self.target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
                 targets = torch.addcmul(batch.rewards, batch.discounts, ahead)
         actions, targets, weights = batch.actions.flatten(0, -2), targets.flatten(), batch.weights.flatten()
-        if self.config.value_bins and (histogram := self.critics.histogram):
-            logits = self.critics.outputs(features, actions)
-            q, losses = histogram.mean(logits), histogram.loss(logits, targets)
-        else:
-            q = self.critics(features, actions)
-            losses = (q - targets).square()
+        losses, q = self.critic_loss(features, actions, targets)
         norm = self.critic_optimizer.step((weights * losses).mean())
         self.targets.update(self.config.tau)
         q = q.detach()
@@ -168,25 +182,15 @@ class SAC(Algorithm):
 
     @captured
     def _update_actor(self, batch: Transitions | Sequences, features: Tensor) -> Stats:
-        log_temperature = self.log_temperature[0]
-        temperature = log_temperature.detach().exp()
+        temperature = self.log_temperature[0].detach().exp()
         is_recurrent = isinstance(batch, Sequences)
         actions, log_probs = (
             self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
         )
-        policy_loss = -batch.mean(soft_values(self.critics(features, actions), log_probs, temperature, self._pessimism))
+        policy_loss = batch.mean(self.policy_loss(self.critics(features, actions), log_probs, temperature))
         entropy = -batch.mean(log_probs.detach())
-        excess = entropy - self.config.target_entropy * self.context.action_size
-        self.actor_optimizer.step(policy_loss + log_temperature * excess)
+        self.actor_optimizer.step(policy_loss + self.temperature_loss(entropy))
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
-
-    def _native_updates(self, batch: Transitions) -> SoftUpdates | None:
-        """The kernel makes the same two updates sooner, unless a subclass or the user has changed a part of them."""
-        if self.policy.native and getattr(self.sample, "__func__", None) is SAMPLE:
-            for updates in self._kernel.steps_for(self):
-                if updates.suits(batch, self.log_temperature[0]):
-                    return updates
-        return None
 
     def advise(self, metrics: Mapping[str, float]) -> list[str]:
         if self.config.value_bins and abs(metrics.get("q_mean", 0)) > 0.7 * LIMIT:
@@ -241,17 +245,3 @@ class SAC(Algorithm):
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {"replay_size": 100_000, "replay_ratio": 64.0},
     }
-
-
-SAMPLE = SAC.sample
-
-
-def plan_kernel(sac: SAC) -> list[SoftUpdates]:
-    critics, targets = sac.critics, sac.targets.module
-    if type(critics) is not Critics or type(targets) is not Critics:
-        return []
-    plain = all(map(is_untouched, [*critics.modules(), *sac.targets.modules()]))
-    same_features = type(critics.encoder) is Encoder and not list(critics.encoder.parameters())
-    if not (plain and same_features and critics.action_scale == targets.action_scale):
-        return []
-    return plan_soft_updates(sac.policy, critics.heads, targets.heads, critics.action_scale, critics.histogram)
