@@ -16,9 +16,9 @@ BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 PLAIN_STEP = {"optimizer": "rmsprop", "eps": 1e12, "lr": 1e6, "max_norm": 1e9}
 
 
-def algorithm(name, observations=BOX, actions=TWO, *, model=None, device=CPU, distributed=None, seed=0, **settings):
+def algorithm(name, observations=BOX, actions=TWO, *, model=None, on=CPU, distributed=None, seed=0, **settings):
     torch.manual_seed(seed)
-    pair, placement = (describe(observations), describe(actions)), Placement(device, peers=distributed or Peers())
+    pair, placement = (describe(observations), describe(actions)), Placement(on, peers=distributed or Peers())
     made = build(BUILT_IN.get(name, name), {"native": False} | settings, pair, model, placement)
     with torch.no_grad():  # away from the start, where every action is alike and a target equals its source
         for param in made.parameters():

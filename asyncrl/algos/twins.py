@@ -8,29 +8,27 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
-from asyncrl.algos.algorithm import Algorithm, Method
+from asyncrl.algos.algorithm import Algorithm
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.nets.native.stack import Kernel
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Twin(Protocol):
     """An update on the native kernel. `suits` and `update` take the algorithm and the replaced method's arguments."""
 
-    replaces: ClassVar[tuple[type, ...]]  # It also does the work of these classes' methods.
-
     @classmethod
     def plan(cls, algorithm: Any) -> Sequence["Twin"]:
         """Return one twin, or none if the kernel cannot run these networks. It is asked again when they change."""
 
-    @property
-    def suits(self) -> Callable[..., bool]: ...
+    def suits(self, *args: Any, **kwargs: Any) -> bool: ...
 
-    @property
-    def update(self) -> Callable[..., Any]: ...
+    def update(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Methods:
@@ -59,8 +57,10 @@ class Methods:
 class Fused:
     """Puts the choice between a method and its twin in the method's place, once the class is complete."""
 
-    def __init__(self, twin: type[Twin], method: Callable[..., Any]) -> None:
+    def __init__(self, twin: type[Twin], parts: Sequence[type], method: Callable[..., Any]) -> None:
         self.twin = twin
+        self.parts = [Methods(kind) for kind in parts]
+        self.optimizer = Methods(Optimizer)
         self.method = method
 
     def __set_name__(self, owner: type[Algorithm], name: str) -> None:
@@ -73,18 +73,20 @@ class Fused:
             return self.method(algorithm, *args)
 
         setattr(owner, name, update)
-        self._algorithm = Methods(owner)
-        self._optimizer = Methods(Optimizer)
-        self._parts = [Methods(kind) for kind in self.twin.replaces]
+        self.algorithm = Methods(owner)
 
     def _is_untouched(self, algorithm: Algorithm) -> bool:
         return (
-            self._algorithm.are_kept_by(algorithm)
-            and all(map(self._optimizer.are_kept_by, algorithm.context.optimizers))
-            and all(map(Methods.are_unpatched, self._parts))
+            self.algorithm.are_kept_by(algorithm)
+            and all(map(self.optimizer.are_kept_by, algorithm.context.optimizers))
+            and all(map(Methods.are_unpatched, self.parts))
         )
 
 
-def fused(twin: type[Twin]) -> Callable[[Method], Method]:
-    """Let `twin` run in place of an algorithm's method, wherever the result is the same."""
-    return lambda method: cast(Method, Fused(twin, method))
+def fused(twin: type[Twin], parts: Sequence[type]) -> Callable[[Method], Method]:
+    """Let `twin` run in place of an algorithm's method. It also does the work of the methods of the `parts`."""
+
+    def decorate(method: Method) -> Method:
+        return cast(Method, Fused(twin, parts, method))
+
+    return decorate

@@ -18,10 +18,10 @@ def warn_if_fruitless(first: AgentState, last: AgentState, metrics: Metrics, rep
     counts = [name for name in first["optimizer"] if name.endswith("/updates")]
     if counts and all(first["optimizer"][name] == last["optimizer"][name] for name in counts):
         cause = f", since replay_start is {replay_start:,} steps" if replay_start else ""
-        warnings.warn(f"this run made no update{cause}", RuntimeWarning, stacklevel=4)
+        warnings.warn(f"this run made no update{cause}", RuntimeWarning, stacklevel=3)
     if not metrics.episodes:
         text = "no episode ended, so there is no return to report. Run for more steps, or give the env a time limit."
-        warnings.warn(text, RuntimeWarning, stacklevel=4)
+        warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 class Advisor:

@@ -22,6 +22,7 @@ def train(env, algo, steps, settings, **options):
     return asyncrl.run(env, algo=algo, steps=steps, workers=0, seed=1, settings=SMALL | settings, **options)
 
 
+@pytest.mark.learns
 def test_dqn_with_an_lstm_recalls_a_cue_and_resumes_with_its_memory(tmp_path):
     settings = {"lstm": 8, "sequence": 8, "epsilon_steps": 1000, "target_steps": 100, "save_replay": True, "rollout": 4}
     train(Recall, "dqn", 1500, settings, out=tmp_path)
@@ -29,6 +30,7 @@ def test_dqn_with_an_lstm_recalls_a_cue_and_resumes_with_its_memory(tmp_path):
     assert asyncrl.evaluate(tmp_path, env=Recall, checkpoint="latest", episodes=20)["mean_return"] == 1
 
 
+@pytest.mark.learns
 def test_sac_with_an_lstm_recalls_a_cue():
     def make():
         return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
@@ -113,6 +115,7 @@ def test_sac_advises_on_values_that_crowd_an_end_of_its_histogram(bins, q_mean, 
     assert ("value_bins=0" in "".join(made.advise({"q_mean": q_mean}))) == advised
 
 
+@pytest.mark.learns
 def test_hindsight_learns_to_flip_bits():
     path, settings = (
         ROOT / "examples" / "her.py",

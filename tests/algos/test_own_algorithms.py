@@ -60,6 +60,7 @@ def watch(env, algo=Watcher, steps=600, workers=0, **settings):
     return Watcher.seen
 
 
+@pytest.mark.learns
 def test_td3_learns_pendulum_resumes_and_evaluates(tmp_path):
     small = {"hidden": (64, 64), "replay_ratio": 64, "tau": 0.02, "lr": 2e-3}
     asyncrl.run("Pendulum-v1", algo=TD3, steps=9000, workers=0, seed=1, settings=small, out=tmp_path)
@@ -72,6 +73,7 @@ def test_td3_learns_pendulum_resumes_and_evaluates(tmp_path):
     assert asyncrl.evaluate(tmp_path, episodes=8)["mean_return"] > -300
 
 
+@pytest.mark.learns
 def test_a_subclass_changes_the_loss_and_has_settings_of_its_own(tmp_path):
     class Unclipped(PPO):
         @dataclass(frozen=True)
@@ -250,6 +252,7 @@ def test_a_move_in_a_turn_based_game_is_replayed_with_its_outcome():
     assert batches
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "lstm"), [("ppo", 0), ("ppo", 8), ("a3c", 0), ("dqn", 0), ("pqn", 0)])
 def test_self_play_finds_the_winning_moves(tmp_path, algo, lstm):
     settings = {"lstm": lstm, "lr": 3e-3, "num_envs": 16, "rollout": 8}
@@ -260,6 +263,7 @@ def test_self_play_finds_the_winning_moves(tmp_path, algo, lstm):
     assert asyncrl.evaluate(tmp_path, env=Nim, episodes=2, workers=0)["returns"] == [1, -1]
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 @pytest.mark.parametrize("algo", ["ppo", "a3c"])
 def test_a_batched_env_trains_and_evaluates(tmp_path, algo, mode):

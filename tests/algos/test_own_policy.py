@@ -19,6 +19,7 @@ SHORT = {"steps": 256, "workers": 0, "seed": 1}
 SMALL = {"num_envs": 2, "rollout": 32}
 
 
+@pytest.mark.learns
 def test_quantile_dqn_trains_resumes_and_evaluates_to_what_it_trained_to(tmp_path):
     settings = {"epsilon_steps": 1000, "replay_start": 100, "lr": 3e-3}
     asyncrl.run(Quiz, algo=QUANTILES, steps=1500, workers=0, seed=1, settings=settings, out=tmp_path)

@@ -29,16 +29,19 @@ def train(env, algo, steps=200_000, target=None, workers=0, model=None, **settin
     return result
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("algo", ALL)
 def test_cartpole(algo):
     train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 150)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "workers"), [("a3c", 2), ("a3c", 16), ("ppo", 2), ("impala", 3), ("nstep-q", 2)])
 def test_cartpole_on_several_processes(algo, workers):
     train("CartPole-v1", algo, 3_000_000, 300 if algo in POLICY_GRADIENT else 150, workers)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("algo", ["a3c", "ppo", "dqn"])
 def test_catch(algo):
     train("asyncrl/Catch-v0", algo, 300_000, 0.9)
@@ -50,11 +53,13 @@ def learnt_values(env, algo, obs, **settings):
 
 
 # test_losses.py checks each algorithm's bootstrap exactly. These runs check each path from an env to that.
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "reuse"), [("impala", False), ("nstep-q", True)])
 def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
     assert learnt_values(partial(Endless, reuse), algo, [-0.5, 0.5]) == pytest.approx([10, 10], abs=0.3)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "lstm"), [("ppo", 0), ("dqn", 0), ("sarsa", 0), ("a3c", 8)])
 def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
@@ -62,6 +67,7 @@ def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     assert lstm or values[1] == pytest.approx(10, abs=0.2)
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("algo", ["a3c", "dqn"])
 def test_a_termination_does_not_bootstrap(algo):
     assert learnt_values(partial(Endless, terminates=True), algo, [0, 0.8]) == pytest.approx([4.095, 1], abs=0.2)
@@ -71,6 +77,7 @@ SPACES = [*((cue, "discrete") for cue in CUES), *(("box", answer) for answer in 
 
 
 # The three algorithms share one network, so they take the spaces in turn.
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "cue", "answer"), [(POLICY_GRADIENT[n % 3], *pair) for n, pair in enumerate(SPACES)])
 def test_every_kind_of_observation_and_action(algo, cue, answer):
     lr = 1e-3 if cue in ("channels-last", "dict") else 5e-3
@@ -80,12 +87,14 @@ def test_every_kind_of_observation_and_action(algo, cue, answer):
         assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("cue", ["box", "channels-last", "dict"])
 def test_sac_on_each_kind_of_observation(cue):
     small = {"hidden": 32, "convs": (4, 3, 3), "image_features": 16, "batch_size": 32, "replay_ratio": 16}
     train(partial(Quiz, cue, "box"), "sac", 20_000, 0.7, replay_start=100, lr=5e-3, temperature=0.05, **small)
 
 
+@pytest.mark.learns
 def test_sac_bootstraps_a_truncation_from_the_true_last_observation():
     class Dial(Doorway):
         action_space = gym.spaces.Box(-1, 1, (1,))
@@ -96,6 +105,7 @@ def test_sac_bootstraps_a_truncation_from_the_true_last_observation():
     assert metrics["q_mean"] == pytest.approx((9 + 4 * 10) / 5, abs=0.5)  # from the reset observation it would be 8
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("low", "high", "best"), [(0, 1e6, 8e5), (2e6, 5e6, 2.5e6), (20, np.inf, 55), (-9, 9, 4)])
 def test_actions_far_from_zero_with_one_bound_or_of_whole_numbers(low, high, best):
     class Dial(Quiz):
@@ -112,6 +122,7 @@ def test_actions_far_from_zero_with_one_bound_or_of_whole_numbers(low, high, bes
     assert policy.act(CUES["box"][1](0))[0][0] == pytest.approx(best, rel=0.1)
 
 
+@pytest.mark.learns
 def test_a_dict_of_discrete_and_continuous_actions():
     class Both(Quiz):
         def __init__(self):
@@ -127,6 +138,7 @@ def test_a_dict_of_discrete_and_continuous_actions():
     assert all(env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7 for seed in range(6))
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "pqn"])
 def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
     remembering = train(Recall, algo, target=0.9, lstm=16, workers=1, epsilon_steps=10_000)
@@ -140,6 +152,7 @@ def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
         assert reward == 1
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(
     ("algo", "mask"),
     [
@@ -182,6 +195,7 @@ class Encoder(nn.Module):
         return self.norm(self.table(obs["more"]["cue"]))
 
 
+@pytest.mark.learns
 @pytest.mark.parametrize(("algo", "lstm"), [("a3c", 0), ("ppo", 4), ("dqn", 0)])
 def test_the_users_own_encoder_with_buffers_and_frozen_weights(algo, lstm):
     policy = train(
@@ -267,6 +281,7 @@ def test_the_papers_preset_has_its_network_and_its_first_update():
     assert shape == (5, 1) and change.abs().max() > 1e-5 and last.any()
 
 
+@pytest.mark.learns
 def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):
     class Fresh(Quiz):
         def step(self, action):

@@ -270,6 +270,7 @@ def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeyp
     assert sum(event.startswith("cuda") for event in events) == ours.count("cuda")
 
 
+@pytest.mark.learns
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("env", "algo", "target", "settings"),

@@ -71,6 +71,7 @@ def test_uneven_ranks_keep_identical_weights_and_stop_together(algo, tmp_path):
     assert [row["steps"] for row in read_metrics(tmp_path / "metrics.jsonl")] == list(range(64, 641, 64))
 
 
+@pytest.mark.learns
 def test_two_launchers_as_two_nodes_learn_cartpole():
     launcher = "--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     job = (

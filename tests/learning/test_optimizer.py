@@ -30,7 +30,7 @@ def test_the_optimizer_equals_its_formula_and_keeps_any_layout(kind, native):
         layers = nn.Unflatten(1, (3, 1, 1)), nn.Conv2d(3, 4, 3, padding=1), nn.Flatten()
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    made = algorithm("a3c", model=model, device=DEVICES[native], optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
+    made = algorithm("a3c", model=model, on=DEVICES[native], optimizer=kind, lr=0.01, eps=1e-4, max_norm=0.3)
     twin, obs, squares = copy.deepcopy(made.policy), [torch.randn(9, 3)], {}
     adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-4)
     for count in range(1, 4):

@@ -27,7 +27,7 @@ STATS = "policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"
 class Surrogate:
     """The twin of `PPO.update`."""
 
-    replaces = Batch, Policy, MLP, Categorical, Gaussian
+    parts = Batch, Policy, MLP, Categorical, Gaussian
 
     def __init__(self, policy: Policy, actor: Chain, critic: Chain, distribution: Categorical | Gaussian) -> None:
         self.encoder = policy.encoder

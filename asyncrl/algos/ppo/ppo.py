@@ -137,7 +137,7 @@ class PPO(ActorCritic):
     def shuffle(self, batch: Batch) -> tuple[Tensor, ...]:
         return batch.shuffle(self.config.minibatches)
 
-    @fused(Surrogate)
+    @fused(Surrogate, Surrogate.parts)
     @captured
     def update(self, batch: Batch, index: Tensor) -> Stats:
         batch = batch.select(index)

@@ -74,7 +74,7 @@ class Values:
 class SoftUpdate:
     """The twin of SAC's update."""
 
-    replaces = Transitions, Policy, Encoder, MLP, SquashedGaussian, Critics, Ensemble, Histogram, Target
+    parts = Transitions, Policy, Encoder, MLP, SquashedGaussian, Critics, Ensemble, Histogram, Target
 
     def __init__(self, sac: Any, actor: Chain, critics: Members, targets: Members) -> None:
         self.action_scale = sac.critics.action_scale

@@ -153,7 +153,7 @@ class SAC(Algorithm):
         self._critic_updates += 1
         return self._update(batch, actors_turn)
 
-    @fused(SoftUpdate)
+    @fused(SoftUpdate, SoftUpdate.parts)
     def _update(self, batch: Transitions | Sequences, actors_turn: bool) -> tuple[Stats, Tensor]:
         stats, errors, features = self._update_critics(batch)
         return stats | self._update_actor(batch, features) if actors_turn else stats, errors
