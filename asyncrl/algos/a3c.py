@@ -29,7 +29,7 @@ class A3C(ActorCritic):
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present)
         if self.config.normalize_advantages:
-            advantages = standardized(batch, advantages, self.context.placement.peers)
+            advantages = standardized(batch, advantages)
         return targets, advantages, self._diagnostics(batch, values, targets)
 
     presets: ClassVar[Presets] = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.algos.algorithm import Algorithm
-from asyncrl.learning.batch import Batch, variance
+from asyncrl.learning.batch import Batch, total_size, variance
 from asyncrl.learning.context import Context
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import Gaussian
@@ -64,7 +64,7 @@ class ActorCritic(Algorithm):
             loss = loss - config.entropy_weight * entropy
         for penalty in self.penalties(batch, outputs):
             loss = loss + penalty
-        norm = self.optimizer.step(loss * batch.size if config.sum_losses else loss)
+        norm = self.optimizer.step(loss * total_size(batch) if config.sum_losses else loss)
         return {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "grad_norm": norm}
 
     def penalties(self, batch: Batch, outputs: Tensor) -> list[Tensor]:

@@ -35,7 +35,7 @@ class IMPALA(ActorCritic):
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, c)
         if self.config.normalize_advantages:
-            advantages = standardized(batch, advantages, self.context.placement.peers)
+            advantages = standardized(batch, advantages)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
     presets: ClassVar[Presets] = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asyncrl.algos.algorithm import captured
 from asyncrl.algos.value_based import ValueBased, q_values, taken
-from asyncrl.learning.batch import Batch
+from asyncrl.learning.batch import Batch, total_size
 from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
@@ -56,7 +56,7 @@ class PQN(ValueBased):
         batch = batch.select(index)
         q = taken(q_values(self.policy, batch), batch.actions)
         loss = batch.mean((q - batch.extras["targets"]).square())
-        return self.step(loss, batch.size, batch.mean(q.detach()))
+        return self.step(loss, total_size(batch), batch.mean(q.detach()))
 
     presets: ClassVar[Presets] = {
         "all": {"layer_norm": True, "optimizer": "adam", "epsilon": (0.01,), "num_envs": 32, "rollout": 32},

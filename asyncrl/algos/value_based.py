@@ -54,7 +54,8 @@ class ValueBased(Algorithm):
     def anneal(self) -> float:
         """Lower this learner's ε towards its own final value."""
         config, context = self.config, self.context
-        final = config.epsilon[context.index % len(config.epsilon)]
+        worker = context.index if context.placement.peers.size == 1 else 0  # Learners and ranks all explore alike.
+        final = config.epsilon[worker % len(config.epsilon)]
         epsilon = final + (1 - final) * max(1 - context.steps / config.epsilon_steps, 0)
         self.epsilon.fill_(epsilon)
         return epsilon

@@ -25,6 +25,7 @@ class Rollout:
         present: These [T, B] flags mark the steps that complete a transition. Leave the others out of a loss.
         infos: Each of the `info_keys` has a [T, B, ...] array, and under "_key" the mask of where it was found.
         next_obs: If they were asked for, each step's successor is here, an episode's last observation included.
+        slots: The [B] numbers of the envs, or of a game's agents, that filled the columns.
     """
 
     obs: Any
@@ -41,3 +42,4 @@ class Rollout:
     present: np.ndarray = field(default_factory=lambda: np.array(True))
     infos: dict[str, np.ndarray] = field(default_factory=dict)
     next_obs: Any = None
+    slots: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))

@@ -20,7 +20,6 @@ from asyncrl.devices.peers import Peers
 T = TypeVar("T")
 PORTABLE = 1  # cudaHostRegisterPortable
 ALIGNMENT = 64
-LEAST_GPU_WEIGHTS = 100_000  # Below this, a launch and a wait for each inference cost more than the CPU's arithmetic.
 
 
 def gpu_in_sight() -> bool:
@@ -30,22 +29,8 @@ def gpu_in_sight() -> bool:
     return Workers(lambda rank: torch.cuda.is_available(), start="fork").join()[0]
 
 
-def choose_device(name: str, weights: int, index: int) -> tuple[torch.device, str]:
-    """Returns the device and the reason for it. `index` is the GPU to take if `name` gives none.
-
-    This may start CUDA, so it comes after the workers' template has forked.
-    """
-    cpu = torch.device("cpu")
-    if name != "auto":
-        return cpu if name == "cpu" else cuda_place(name, index), "as asked"
-    if weights < LEAST_GPU_WEIGHTS:
-        return cpu, f"a network of {weights:,} weights is quicker there"
-    if not torch.cuda.is_available():
-        return cpu, "torch sees no GPU"
-    return cuda_place(name, index), f"the network has {weights:,} weights"
-
-
 def cuda_place(name: str, index: int = 0) -> torch.device:
+    """`index` is the GPU to take if `name` gives none. This starts CUDA, so it comes after the workers have forked."""
     if not torch.cuda.is_available():
         why = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
         raise ValueError(f"device {name} was asked for, and torch {torch.__version__} {why}. Use --device cpu.")
@@ -62,8 +47,6 @@ def open_device(
     """Returns None for the CPU, which needs no opening. Observations will be uploaded from the arrays of `ring`."""
     if place.type == "cuda":
         return CudaDevice(place, ring, bf16, graphs, seed, peers)
-    if bf16:
-        warnings.warn("bf16 applies to CUDA only, so this run trains in float32", stacklevel=2)
     return None
 
 

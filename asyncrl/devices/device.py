@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.devices.peers import Peers
+from asyncrl.devices.share import Share
 
 T = TypeVar("T")
 NOTHING = nullcontext()
@@ -67,11 +69,19 @@ class Placement:
     index: int = 0  # This is the learner's number.
     steps: int = 0  # The run had taken this many steps when the learner started.
     seed: int = 0
-    rollout: int = 1  # Its rollouts are [rollout, slots].
-    slots: int = 1
+    rollout: int = 1
+    columns: tuple[int, ...] = ()  # Each of the peers has this many columns in a rollout, or by default one.
     frame_stack: int = 1  # Above 1, an observation's first axis is known to be a stack of this many frames.
     agents: tuple[str, ...] = ()  # These are a game's possible agents, if the algorithm sees slots or plays in a team.
     state_shape: tuple[int, ...] = ()  # A game's `state()` has this shape, if the algorithm sees it.
+
+    @cached_property
+    def share(self) -> Share:
+        return Share(self.peers, self.columns or (1,) * self.peers.size)
+
+    @property
+    def slots(self) -> int:
+        return self.share.columns[self.peers.rank]
 
 
 def relocate(tensor: Tensor, memory: Tensor) -> Tensor:

@@ -42,10 +42,6 @@ class Peers:
     def close(self, *, graceful: bool) -> None:
         """Disconnects. This comes before any wait for the device, where a collective may be queued that never ends."""
 
-    def average(self, tensor: Tensor) -> Tensor:
-        """Averages over the learners, in place."""
-        return tensor if self.size == 1 else self.sum(tensor).div_(self.size)
-
     def total(self, number: int) -> int:
         return number if self.size == 1 else int(self.sum(torch.tensor(number)))
 

@@ -1,6 +1,8 @@
 """Learners on one machine, whose tensors meet in shared memory."""
 
+import pickle
 import time
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,9 +12,14 @@ from asyncrl.core.shared._csync import Words
 from asyncrl.core.shared.arrays import SharedArrays
 from asyncrl.devices.peers import Peers
 
+T = TypeVar("T")
 ALL_ROWS_BYTES = 8 << 20  # A tensor that is larger than a learner's row of this goes through in pieces.
 ROW_BYTES = 1 << 20
 SMALL_BYTES = 64 << 10  # Up to this much in all, every learner adds up every row, which saves one meeting.
+
+
+class Diverged(Exception):
+    """The learners have done different things, as code that decides by one learner's own numbers may make them."""
 
 
 def meeting_place(learners: int) -> SharedArrays:
@@ -55,13 +62,10 @@ class SharedPeers(Peers):
         self._turn = 1 - self._turn
         rows, sizes = self._rows[self._turn].view(piece.dtype)[:, : len(piece)], self._sizes[self._turn]
         rows[self.rank] = piece
-        sizes[self.rank] = piece.nbytes
+        sizes[self.rank] = mark = piece.nbytes << 8 | piece.dtype.num
         self.meet()
-        if set(sizes.tolist()) != {piece.nbytes}:
-            raise ValueError(
-                "the learners have not made the same updates. Decide with context.average, and never with a number "
-                "that is one learner's own."
-            )
+        if set(sizes.tolist()) != {mark}:
+            raise Diverged("the learners have not made the same updates")
         return rows
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -82,6 +86,12 @@ class SharedPeers(Peers):
 
     def total(self, number: int) -> int:
         return int(self._exchange(np.array([number], np.int64)).sum())
+
+    def gather(self, value: T) -> list[T]:
+        data = np.frombuffer(pickle.dumps(value), np.uint8)
+        longest = self._exchange(np.array([len(data)], np.uint64)).max()
+        rows = self.gather_tensor(torch.from_numpy(np.pad(data, (0, int(longest) - len(data)))))
+        return [pickle.loads(row.numpy().data) for row in rows]
 
     def gather_tensor(self, tensor: Tensor) -> list[Tensor]:
         pieces = [self._exchange(piece).copy() for piece in self._pieces(tensor.numpy().reshape(-1))]

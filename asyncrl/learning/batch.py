@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from asyncrl.devices.peers import Peers
+from asyncrl.devices.share import Portion, Share
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 
@@ -50,6 +50,9 @@ class Batch(NamedTuple):
         next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
         slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
         end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
+        slot_ids: The [B] numbers of the slots that filled the columns, among this process's slots of this policy. Keep
+            whatever lasts from one rollout to the next by these, and not by the column.
+        portion: The batch's weight among those of several learners or ranks, which `mean` applies.
     """
 
     obs: Obs
@@ -64,6 +67,8 @@ class Batch(NamedTuple):
     next_obs: Obs | None = None
     slots: Slots | None = None
     end_slots: Slots | None = None
+    slot_ids: Tensor | None = None
+    portion: Portion | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
         """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
@@ -106,26 +111,33 @@ class Batch(NamedTuple):
         return log_probs.view_as(self.rewards), entropies.view_as(self.rewards)
 
     def mean(self, x: Tensor) -> Tensor:
-        """Returns the mean over the steps that are present.
+        """Return the mean over the steps that are present, in which all the learners' steps weigh the same.
 
         Args:
-            x: This tensor has one number for each step.
+            x: One number for each step. If it has a gradient, the result is this learner's term of that mean, and the
+                optimizer combines the terms. If it has none, every learner must make the call.
         """
-        if self.present is None:
-            return x.mean()
-        return torch.where(self.present.view(x.shape), x, 0).sum() / self.size
+        mean = _own_mean(self, x)
+        if self.portion is None:
+            return mean
+        mean = mean * self.portion.weight
+        return mean if x.requires_grad or not self.portion.share.divides else self.portion.share.average(mean)
 
     @property
     def size(self) -> Tensor | int:
-        """This is the number of steps that are present, or 1 if there are none."""
+        """The number of steps that are present, or 1 if there are none."""
         return self.rewards.numel() if self.present is None else self.present.sum().clamp(min=1)
 
     def shuffle(self, minibatches: int) -> tuple[Tensor, ...]:
-        """Returns indices for `select` that cover the batch once, in a random order.
+        """Return indices for `select` that cover the batch once, in a random order.
 
         Args:
-            minibatches: The batch is split into this many parts, or into fewer if it is too small.
+            minibatches: The number of parts, or fewer if the batch is too small. Several learners each get their
+                portion of every part.
         """
+        if self.portion and (share := self.portion.share).divides:
+            length = len(self.rewards)
+            return share.deal_steps(length, minibatches) if self.state is None else share.deal_columns(minibatches)
         count = self.rewards.numel() if self.state is None else len(self.state)
         # Sorting is the slower way on a CPU, but a CUDA graph can hold it.
         order = (
@@ -139,11 +151,13 @@ class Batch(NamedTuple):
         Args:
             index: This is one of the tensors that `shuffle` returned.
         """
+        if is_empty := not len(index):  # A learner that has no portion of a minibatch goes through it with no weight.
+            index = index.new_zeros(1)
 
         def take(x: Tensor) -> Tensor:
             return x.flatten(0, 1).index_select(0, index)[None] if self.state is None else x.index_select(1, index)
 
-        return Batch(
+        batch = Batch(
             obs=[take(x) for x in self.obs],
             next_obs=self.next_obs and [take(x) for x in self.next_obs],
             actions=take(self.actions),
@@ -155,17 +169,39 @@ class Batch(NamedTuple):
             extras={name: take(x) for name, x in self.extras.items()},
             ends=None,
             slots=tree_map_only(Tensor, take, self.slots) if self.slots else None,
+            slot_ids=None if self.state is None or self.slot_ids is None else self.slot_ids[index],
         )
+        if is_empty:
+            batch = batch._replace(present=torch.zeros_like(batch.first))
+        return with_portion(batch, self.portion.share) if self.portion else batch
+
+
+def with_portion(batch: Batch, share: Share) -> Batch:
+    return batch._replace(
+        portion=share.portion(batch.rewards.numel() if batch.present is None else batch.present.sum())
+    )
+
+
+def total_size(batch: Batch) -> Tensor | int:
+    """Return the number of steps that are present in all the peers' portions."""
+    return batch.size if batch.portion is None else batch.portion.total
+
+
+def _own_mean(batch: Batch, x: Tensor) -> Tensor:
+    return x.mean() if batch.present is None else torch.where(batch.present.view(x.shape), x, 0).sum() / batch.size
 
 
 def variance(batch: Batch, x: Tensor) -> Tensor:
-    return x.var(correction=0) if batch.present is None else batch.mean((x - batch.mean(x)).square())
+    """Return the variance over this learner's own steps."""
+    return x.var(correction=0) if batch.present is None else _own_mean(batch, (x - _own_mean(batch, x)).square())
 
 
-def standardized(batch: Batch, x: Tensor, peers: Peers) -> Tensor:
-    """The mean and the variance are those of all the learners' steps, so that their number changes nothing."""
-    mean, var = batch.mean(x), variance(batch, x)
-    if peers.size > 1:
-        means, variances = torch.stack(peers.gather_tensor(torch.stack([mean, var]))).T
-        mean, var = means.mean(), variances.mean() + means.var(correction=0)
+def standardized(batch: Batch, x: Tensor) -> Tensor:
+    """The mean and the variance are those of all the peers' steps, so that their number changes nothing."""
+    mean, var = _own_mean(batch, x), variance(batch, x)
+    if portion := batch.portion:
+        weight = torch.ones_like(mean) * portion.weight * portion.share.fraction
+        weights, means, variances = torch.stack(portion.share.peers.gather_tensor(torch.stack([weight, mean, var]))).T
+        mean = (weights * means).sum()
+        var = (weights * (variances + (means - mean).square())).sum()
     return (x - mean) / (var.sqrt() + 1e-8)

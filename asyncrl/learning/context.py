@@ -132,7 +132,7 @@ class Context:
         Args:
             tensor: This is the value in this one.
         """
-        return self.placement.peers.average(tensor.detach().clone())
+        return self.placement.share.average(tensor.detach().clone())
 
     def advance(self, steps: int, newest: int, exactly_on_policy: bool) -> None:
         """The run has now taken `steps` steps. The `newest` are this learner's, and Hogwild's others have the rest."""

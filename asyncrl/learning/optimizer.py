@@ -25,7 +25,7 @@ class Optimizer:
     def __init__(self, sources: tuple[nn.Module | Tensor, ...], config: OptimizerConfig, placement: Placement) -> None:
         self._sources = sources
         self._config = config
-        self._peers = placement.peers
+        self._share = placement.share
         self._native = placement.device.is_host
         self._beta2 = soap.BETA2 if config.optimizer == "soap" else BETA2
         self.lr = torch.tensor(config.lr, device=placement.device.place)
@@ -63,7 +63,7 @@ class Optimizer:
             self.state["mean"] = torch.zeros_like(self.weights)
         self._soap = None
         if config.optimizer == "soap":
-            sharers = self._peers if self._peers.shares_memory else Peers()
+            sharers = self._share.peers if self._share.divides else Peers()
             sides = list(soap.sides(self._params, config.soap_outputs))
             self._soap = soap.Eigenbases(sides, self._grads, self.state["mean"], self.state["square"], sharers)
             self.state |= self._soap.state
@@ -120,7 +120,7 @@ class Optimizer:
     def refresh(self, updates: int) -> None:
         """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
         if self._soap and self._soap.recompute(updates, self.soap_period):
-            self._peers.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
+            self._share.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
 
     def gather_state(self) -> None:
         """Makes `state` whole, where the learners have divided the step between them. Each of them must call it."""
@@ -161,7 +161,7 @@ class Optimizer:
         return [param for param in self._params if param.requires_grad]
 
     def end_step(self) -> Tensor:
-        self._peers.average(self._grads)
+        self._share.average(self._grads)
         # Momentum and weight decay would still move a parameter that has been frozen.
         pairs = zip(self._params, self._spans, strict=True)
         frozen = [(span, self.master[span].clone()) for param, span in pairs if not param.requires_grad]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from asyncrl.core.checks import conform, whole
 from asyncrl.core.rollout import Rollout
@@ -38,7 +39,7 @@ class Transitions(NamedTuple):
         rewards: Each of these [N] is the discounted sum of up to `n_step` rewards.
         discounts: Each of these [N] is gamma to the power of those steps, or 0 after a termination.
         next_obs: These observations come that many steps later. At a truncation it is the true last observation.
-        weights: These [N] importance weights are all 1, unless the replay is prioritised.
+        weights: These [N] importance weights are 1, or near it on several learners, unless the replay is prioritised.
     """
 
     obs: Obs
@@ -128,13 +129,16 @@ class Replay:
         self._rewards = rewards
         self._placement = placement
         self._device = placement.device
+        self._share = share = placement.share
+        self._size = math.ceil(config.replay_size * share.fraction * share.copies)  # Learners divide the memory.
         self._rng = np.random.default_rng(placement.seed)
         self._newest = np.full(placement.slots, NONE)  # Each slot's next step will follow this one.
         self._waiting = np.zeros(
             0, np.int64
         )  # These steps are not drawn yet, since their n-step returns are not whole.
-        self._warm_up = float(max(config.replay_start, (config.n_step + 1) * placement.slots))
+        self._warm_up = float(max(config.replay_start, (config.n_step + 1) * sum(share.columns) / share.copies))
         self._steps = 0.0  # Each rank has collected this many.
+        self._restored = 0
         self._sampled = 0
         self._beta = config.priority_beta
         self._drawn = np.zeros(0, np.int64)  # The last batch began at these steps,
@@ -145,7 +149,7 @@ class Replay:
     def _timeline(self) -> Timeline:
         """It is made when it is first needed, so an agent that is evaluated takes no room for it."""
         config, placement = self._config, self._placement
-        length = config.replay_size + (config.n_step - 1 + placement.rollout) * placement.slots
+        length = self._size + (config.n_step - 1 + placement.rollout) * placement.slots
         if length > MAX_ROWS:
             raise ValueError(f"the replay memory can hold {MAX_ROWS:,} transitions at most. Lower replay_size.")
         return Timeline(length, placement.frame_stack, self._device)
@@ -154,9 +158,15 @@ class Replay:
     def _priorities(self) -> Priorities:
         return Priorities(self._timeline.books.length)
 
-    def reserve(self) -> None:
-        """Allocate the timeline and its priorities, so that a lack of memory is reported before the first step."""
+    def begin(self) -> None:
+        """Take the memory now, so that a lack of it is reported before the first step. Every peer must call it."""
         _ = self._priorities
+        self._warm_up = max(self._warm_up - self._share.peers.total(self._restored) / self._share.copies, 0)
+
+    def most_bytes(self, steps: int) -> int:
+        """Return a bound on the bytes of observations that the memory holds after `steps` steps."""
+        leaves = self._networks.observation_space.leaves
+        return min(steps, self._size) * sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
     def record(self, batch: Batch, rollout: Rollout, states: State, follows: bool) -> None:
         """`follows` says that the rollout's first observations are the ones that the last one ended with."""
@@ -222,6 +232,14 @@ class Replay:
             raise ValueError("discrete actions must be indices from 0, and below the number of choices")
         if stack > 1 and (before[0][:, 1:] != after[0][:, :-1])[~terminated].any():
             raise ValueError("next_obs must have the frames of obs, without the oldest and with one more")
+        if self._share.divides and not self._steps:  # Every learner's constructor adds them all, so each keeps a part.
+            share = self._share
+            start = count * share.first_column // sum(share.columns)
+            own = slice(start, count * (share.first_column + self._placement.slots) // sum(share.columns))
+            before, after, rewards, terminated, records = tree_map(
+                lambda x: x[own], (before, after, rewards, terminated, records)
+            )
+            count = len(rewards)
         if not count:
             return
 
@@ -256,15 +274,15 @@ class Replay:
         waits[waits] = [step in newest for step in last[waits].tolist()]
         self._waiting = ids[waits]
         self._priorities.offer(timeline.rows(ids[~waits]))
-        self._drop_before(timeline.count - len(self._waiting) - config.replay_size)
+        self._drop_before(timeline.count - len(self._waiting) - self._size)
 
     def _drop_before(self, oldest: int) -> None:
         timeline = self._timeline
         self._priorities.withdraw(timeline.rows(np.arange(timeline.oldest, oldest)))
         timeline.oldest = max(timeline.oldest, oldest)
 
-    def count(self, steps: float, progress: float) -> None:
-        self._steps += steps
+    def count(self, steps: int, progress: float) -> None:
+        self._steps += steps / self._share.copies
         self._beta = self._config.priority_beta + (1 - self._config.priority_beta) * progress
 
     def _draws(self, starts: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -272,8 +290,11 @@ class Replay:
         config, timeline = self._config, self._timeline
         self._set_priorities()
         while (owed := int(((self._steps - self._warm_up) * config.replay_ratio - self._sampled) / size)) > 0:
-            shape = min(owed, max(MOST_DRAWN // size, 1)), starts
+            shape = min(owed, max(MOST_DRAWN // size, 1)), self._share.part_of(starts)
             rows, weights = self._priorities.draw(self._rng.random(math.prod(shape)), self._beta)
+            if self._share.divides:  # One memory would draw from this part in proportion to its priorities.
+                own = self._priorities.total()
+                weights *= own / (self._share.fraction * self._share.peers.sum(torch.tensor(own)).item())
             ids = timeline.oldest + timeline.rows(rows - timeline.oldest)
             yield ids.reshape(shape), weights.reshape(shape)
 
@@ -399,13 +420,13 @@ class Replay:
         """The memory may have been saved with any other replay settings, and any other number of envs."""
         timeline, alpha = self._timeline, self._config.priority_alpha
         self._drop_before(timeline.count)  # The saved memory has what the algorithm's constructor added, if it lasted.
-        timeline.restore(state, self._config.replay_size)
+        timeline.restore(state, self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
         known = (saved > 0) & (state["priority_alpha"].item() == alpha)
         self._priorities.set(rows[known], saved[known])
         self._priorities.offer(rows[~known])
-        self._warm_up = max(self._warm_up - len(rows), 0)
+        self._restored = len(rows)
 
     def close(self) -> None:
         for name in ("_timeline", "_priorities"):

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
@@ -32,12 +32,24 @@ class Report(NamedTuple):
     seconds: dict[str, float]  # The learner has spent this long on each phase.
     gauges: dict[str, float]  # These are logged as they last were.
     peaks: dict[str, int]  # These are logged as the highest of any learner.
-    sums: dict[str, tuple[float, int]]  # These totals and counts are averaged over a row.
+    sums: dict[str, tuple[float, float]]  # These totals and counts are averaged over a row.
     rivals: bool = False  # Several teams learn, and they have not always had the same return.
     rating: float | None = None  # A run with a pool has this Elo rating.
 
 
-NO_NEWS = Report(0, 0, math.inf, 0.0, False, [], {}, {}, {}, {})  # It lets the time limit hold while no env answers.
+def merged(reports: Sequence[Report]) -> Report:
+    """Join the reports of several peers. Their episodes are interleaved, so the last 100 are not all from one."""
+    first = reports[0]
+    if len(reports) == 1:
+        return first
+    timed = [((n + 1) / len(each.episodes), x) for each in reports for n, x in enumerate(each.episodes)]
+    episodes = [episode for _, episode in sorted(timed, key=lambda pair: pair[0])]
+    seconds = {phase: sum(each.seconds[phase] for each in reports) for phase in first.seconds}
+    sums = {}
+    for name in first.sums:
+        totals, counts = zip(*(each.sums[name] for each in reports if name in each.sums), strict=True)
+        sums[name] = sum(totals), sum(counts)
+    return first._replace(episodes=episodes, seconds=seconds, sums=sums, rewarded=any(x.rewarded for x in reports))
 
 
 def numbered_from(first_slot: int, episodes: list[Episode]) -> list[Episode]:
@@ -126,7 +138,7 @@ class Metrics:
         self.began = math.inf
         self.ended = -math.inf
         self._earlier = state["seconds"]
-        self._sums: dict[str, tuple[float, int]] = {}  # since the last row
+        self._sums: dict[str, tuple[float, float]] = {}  # since the last row
         self._means: dict[str, float | None] = {}
         self._phases: dict[int, dict[str, float]] = {}  # by learner
 
@@ -169,8 +181,7 @@ class Metrics:
         for name, (total, count) in report.sums.items():
             before = self._sums.get(name, (0.0, 0))
             self._sums[name] = before[0] + total, before[1] + count
-        if report.seconds:
-            self._phases[report.learner] = report.seconds
+        self._phases[report.learner] = report.seconds
 
     def set_gauges(self, gauges: Mapping[str, float | None]) -> None:
         self.gauges |= gauges

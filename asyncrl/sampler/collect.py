@@ -30,6 +30,16 @@ class EnvGroup(NamedTuple):
     rows: np.ndarray  # Each env's observations start at this row of the ring.
     obs: Leaves  # These are views of all of those rows.
     columns: Columns  # Their slots have these columns of a rollout.
+    slots: np.ndarray
+
+
+class Turn(NamedTuple):
+    """Some slots whose actions are to be chosen. The workers overwrite `obs` once they have those."""
+
+    obs: Leaves
+    slots: np.ndarray
+    first: np.ndarray  # These begin an episode.
+    acting: np.ndarray | None  # The actions of these will be used. It is None if no slot can be absent.
 
 
 class GameResult(NamedTuple):
@@ -73,9 +83,11 @@ class Collector:
         for envs in (np.flatnonzero(parity == 0), np.flatnonzero(parity == 1)):
             if len(envs):
                 span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
-                columns = pool.dispatcher.slots_of(envs) if by_env and pool.workers else span
-                self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns))
-        self.games: list[GameResult] = []  # These have ended in the present rollout, as far as `read_games` has come.
+                slots = pool.dispatcher.slots_of(envs)
+                columns = slots if by_env and pool.workers else span
+                self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns, slots))
+        self.slots = np.arange(pool.size) if by_env else pool.dispatcher.slots_of(order)  # by column
+        self._games: list[GameResult] = []
         self._read = 0
         self._idle: list[tuple[int, dict[str, float]]] = []  # These episodes go in at these places.
         self._writer: RolloutWriter | None = None
@@ -104,17 +116,23 @@ class Collector:
         if self.next_obs:
             self._next_obs = [np.empty((self.length, self.pool.size, *x.shape[1:]), x.dtype) for x in self.pool.obs]
         self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
-        self.games = []
         self._read = 0
         self._idle = []
 
-    def read_games(self) -> None:
-        """Extends `games`. An agent that never moved gets an episode of length 0, and the game's first its total."""
+    def read_games(self) -> list[GameResult]:
+        """Return the games that have ended since the last call."""
+        if self._writer and self.pool.traits.names:
+            self._note_games()
+        games, self._games = self._games, []
+        return games
+
+    def _note_games(self) -> None:
+        """An agent that never moved gets an episode of length 0, and the game's first episode gets its total."""
         writer, agents = self._writer, self.pool.traits.agents
         assert writer
         for _, env, first_episode, (_, report) in writer.payloads[self._read :]:
             for _, idle, returns in (each for each in (report[1] if report else ()) if each[0] == RESULT):
-                self.games.append(GameResult(env, returns))
+                self._games.append(GameResult(env, returns))
                 writer.episodes[first_episode]["game_return"] = float(np.nansum(returns))
                 for slot in np.ravel(idle).tolist():
                     episode = {"return": returns[slot], "length": 0, "env": env * agents + slot}
@@ -132,6 +150,13 @@ class Collector:
                 kept[t - 1, group.columns] = group.obs[index]
         return writer.first[t, group.columns], writer.acting[t, group.columns] if pool.can_be_absent else None
 
+    def step(self, t: int, move: Callable[[Turn], Leaves]) -> None:
+        """Send each group the actions that `move` gives for step t."""
+        if t == 0:
+            self.begin()
+        for group in self.groups:
+            self.submit(group, move(Turn(group.obs, group.slots, *self.observe(t, group))))
+
     def submit(self, group: EnvGroup, actions: Leaves) -> None:
         """The workers overwrite `group.obs` from now on."""
         self.pool.dispatcher.submit(group.envs, group.rows, Op.ROLLOUT_STEP, [*actions])
@@ -144,7 +169,8 @@ class Collector:
             for last, view in zip(last_obs, group.obs, strict=True):
                 last[group.columns] = view
         if self.pool.traits.names:
-            self.read_games()
+            self._games.clear()
+            self._note_games()
         writer, self._writer = self._writer, None
         assert writer
         rollout = Rollout(
@@ -160,6 +186,7 @@ class Collector:
             extras=extras,
             episodes=writer.episodes,
             present=writer.present,
+            slots=self.slots.copy(),
         )
         if self.next_obs:
             rollout.next_obs = self._next_obs

@@ -14,7 +14,6 @@ from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_valu
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
-LAYOUT_KEYS = {"learners", "workers", "threads", "bf16", "graphs", "on_policy"}
 TEAM_KEYS = ("teams", "players", "pool", "pool_share")
 RESERVED = (
     "learners",
@@ -53,7 +52,7 @@ class Resolved(NamedTuple):
     values: Settings
     preset_reason: str
     warnings: list[str]
-    may_choose_learners: bool  # Nothing has fixed the layout yet, so the run may take the faster one.
+    chosen: frozenset[str]  # The user, a preset or the resumed run has given these.
 
 
 def own_fields(algorithm: type) -> Mapping[str, Field]:
@@ -129,7 +128,6 @@ def resolve(
     fields = fields_for(algorithm)
     values = {name: field.default for name, field in fields.items()}
     _check_presets(algorithm, {**other_fields, **fields})
-    asked_for_learners = learners_in(algorithm, given) > 1
     if "gamma" in given and given["gamma"] != (resumed or {}).get("gamma"):
         given = {"horizon": 0.0} | given  # A discount that the user has chosen does not adapt.
     given = _with_checkpoint(algorithm, given, resumed, initial)
@@ -138,7 +136,7 @@ def resolve(
     kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
     if preset not in LIBRARIES and (everywhere | given).get("batched"):
         kind, reason = "batched", f"{reason}, from a batched env"
-    if preset not in LIBRARIES and facts.teams and team_settings(algorithm, everywhere | given)["pool"]:
+    if preset not in LIBRARIES and facts.teams and (everywhere | given).get("pool"):
         kind, reason = "pool", f"{reason}, against a pool"
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})
     from_preset |= algorithm._preset_exceptions(from_preset | given)
@@ -160,40 +158,13 @@ def resolve(
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
     _refuse_conflicts(algorithm, values, facts)
+    if algorithm.hogwild and facts.teams:  # Its updates assume a CPU, and weights hardly older than their rollout.
+        values |= {"on_policy": True, "device": "cpu"}
     warnings = _guesses(values, facts) + _token_warnings(values, given, facts)
     saved_std = (resumed or initial or {}).get("action_std")
     if saved_std and given.get("action_std", saved_std) != saved_std:
         warnings.append("action_std has no effect: the checkpoint's weights include the standard deviation")
-    obstacle = _why_one_learner(algorithm, values, facts)
-    if obstacle and asked_for_learners and not algorithm.hogwild:  # In Hogwild mode it is among the unused settings.
-        warnings.append(f"the setting learners has no effect here: {obstacle}")
-    if learners_in(algorithm, values) > 1:
-        values["learners"] = 1 if obstacle else min(values["learners"], values["num_envs"])
-    may_choose = not obstacle and LAYOUT_KEYS.isdisjoint(chosen)
-    return Resolved(values, "the run's own" if resumed else reason, warnings, may_choose)
-
-
-def learners_in(algorithm: type, values: Settings) -> int:
-    """An algorithm whose own `Config` has a key of this name means something else by it."""
-    return 1 if "learners" in own_fields(algorithm) else values.get("learners", 1)
-
-
-def team_settings(algorithm: type, values: Settings) -> Settings:
-    """As with `learners`, an algorithm's own key of one of these names means something else."""
-    own = own_fields(algorithm)
-    return {key: values[key] if key in values and key not in own else SHARED[key].default for key in TEAM_KEYS}
-
-
-def _why_one_learner(algorithm: type[Configurable], values: Settings, facts: Facts) -> str:
-    reasons = {
-        "each of Hogwild's workers learns": algorithm.hogwild,
-        "workers=0 keeps the whole run in one process": values["workers"] == 0,
-        "a run on a GPU has one trainer": values["device"].startswith("cuda"),
-        "each of several ranks has one trainer": facts.ranks > 1,
-        "save_replay needs the whole replay memory in one trainer": values["save_replay"],
-        "a run with teams, fixed players or a pool has one trainer": facts.teams,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+    return Resolved(values, "the run's own" if resumed else reason, warnings, frozenset(chosen))
 
 
 def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
@@ -216,7 +187,7 @@ def _with_checkpoint(
     network = [*FIXED_BY_WEIGHTS, *algorithm.fixed_by_weights]
     if resumed:
         given = _unchanged(given, resumed, [*network, "optimizer", "soap_outputs"])
-        if "workers" in given and learners_in(algorithm, resumed) > 1:
+        if "workers" in given:
             given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
     if initial:
@@ -250,7 +221,7 @@ def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts
 
 
 def _default_workers(algorithm: type[Configurable], num_envs: int, facts: Facts) -> int:
-    if algorithm.hogwild:
+    if algorithm.hogwild and not facts.teams:
         return facts.cores
     # A trainer is busy enough to need a core of its own, unless the envs are as slow as an emulator.
     free_cores = facts.cores if facts.atari else max(facts.cores - 1, 1)
@@ -299,7 +270,9 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     needs: dict[str, tuple[Collection[str], str]] = {
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),
         "game": (TEAM_KEYS, "the env is no PettingZoo game"),
-        "trainer": ((LAYOUT_KEYS - {"workers"} | {"save_replay"}), f"{name} runs in Hogwild mode"),
+        "trainer": (("learners", "threads", "on_policy"), f"{name} runs in Hogwild mode"),
+        "no learners": (("workers", "threads"), "each of the learners steps its own envs, on one CPU core"),
+        "gpu": (("bf16", "graphs"), "the run is on the CPU"),
         "replay": (fields_in(ReplayConfig), f"{name} has no replay memory"),
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels",), "the observation has no image"),
@@ -311,8 +284,6 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
     if "replay" in parts and values["horizon"]:
         unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
-    if learners_in(algorithm, values) > 1:
-        unused |= dict.fromkeys(LAYOUT_KEYS - {"learners"}, "each of the learners steps its own envs, on one CPU core")
     if not values["pool"]:
         unused.setdefault("pool_share", "pool is 0")
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

@@ -1,106 +1,101 @@
 """Acting: from the ring to `Algorithm.act` and back, keeping on the device what the learner will need."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import Space
-from asyncrl.devices.device import Device
+from asyncrl.devices.device import CPU, Device
 from asyncrl.learning.batch import Batch, Ends
 from asyncrl.nets.encoders import Obs
-from asyncrl.nets.policy import Policy, State
-from asyncrl.sampler.collect import Collector, Leaves
+from asyncrl.nets.policy import State
+from asyncrl.runs.metrics import Report
+from asyncrl.sampler.collect import Collector, Leaves, Turn
+from asyncrl.train.agent import watched_act
 
-Act = Callable[..., tuple[Tensor, State, dict[str, Tensor]]]
-
-
-class Move(NamedTuple):
-    """`act` gave these for one group of slots. Each tensor is [N, ...]."""
-
-    actions: Tensor
-    extras: dict[str, Tensor]
-    state: State
-    next_state: State
+# The [N, ...] tensors of one call of `act`: "actions", each of the extras as "/NAME", and "state" and "next_state".
+Move: TypeAlias = dict[str, Tensor]
 
 
 class Actor:
-    """Collects rollouts: call `step` for each t from 0, and then `finish`. Each `act` costs one upload and one wait."""
+    """Acts for one agent. Each call of `act` costs one upload and one wait."""
 
-    def __init__(
-        self, act: Act, policy: Policy, collector: Collector, device: Device, action_space: Space | None = None
-    ) -> None:
+    def __init__(self, agent: Algorithm, collector: Collector, action_space: Space | None = None) -> None:
         self.collector = collector
-        self.device = device
-        self.seconds = 0.0
-        self._act = act
-        self._decoder = policy.decoder
-        self._state_size = policy.state_size
+        self.device = agent.context.device
+        self.states: State = None  # The recurrent state before each step of the last rollout, [T, B, ...].
+        self._next_states: State = None
+        self._act = watched_act(agent)
+        self._decoder = agent.policy.decoder
+        self._state_size = agent.policy.state_size
         self._leaves = (action_space or collector.pool.action_space).leaves
         self._has_turns = collector.pool.traits.holds  # A move's outcome may come some steps later.
         # The indices of a discrete space that starts at 0 are the env's actions as they are.
         self._needs_decoding = len(self._leaves) > 1 or self._leaves[0].kind == "Box" or self._leaves[0].low.any()
         self._obs: list[Obs] = []
         self._moves: list[Move] = []
-        self._last_moves: list[Move | None] = [None] * len(collector.groups)
-
-    def step(self, t: int) -> None:
-        """Chooses the actions of step t, and sends them to the envs. It does not wait for the envs to take them."""
-        collector = self.collector
-        if t == 0:
-            collector.begin()
-            self.forget()
-        with self.device.working(), torch.set_grad_enabled(False):
-            for index, group in enumerate(collector.groups):
-                first, acting = collector.observe(t, group)
-                collector.submit(group, self._infer(index, group.obs, first, acting))
+        self._is_new = np.ones(agent.context.placement.slots, bool)
+        self._last: Move = {}  # Each slot's last move, by the slot's number.
 
     def forget(self) -> None:
         self._obs.clear()
         self._moves.clear()
 
-    def _infer(self, group: int, views: Leaves, first: np.ndarray, acting: np.ndarray | None) -> Leaves:
-        start, device = time.perf_counter(), self.device
+    def move(self, turn: Turn) -> Leaves:
+        device = self.device
         if not (self._state_size or self._has_turns):
-            obs = device.upload(views)
+            obs = device.upload(turn.obs)
             move, actions = device.call(self._move, obs, None)
         else:
-            *obs, starts, moving = device.upload([*views, first, np.ones_like(first) if acting is None else acting])
-            move, actions = device.call(self._move_or_wait, obs, starts, moving, self._last_moves[group])
-            self._last_moves[group] = move
+            acting = [] if turn.acting is None else [turn.acting | self._is_new[turn.slots]]
+            self._is_new[turn.slots] = False
+            tensors = device.upload([*turn.obs, turn.slots, turn.first, *acting])
+            obs = tensors[: len(turn.obs)]
+            move, actions = device.call(self._move_or_wait, obs, *tensors[len(obs) :])
         self._obs.append(obs)
         self._moves.append(move)
         # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
         pairs = zip(device.download(actions), self._leaves, strict=True)
-        leaves = [x.numpy().astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for x, leaf in pairs]
-        self.seconds += time.perf_counter() - start
-        return leaves
+        return [x.numpy().astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for x, leaf in pairs]
+
+    def _choose(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+        return self._act(obs, state)
 
     def _move(self, obs: Obs, state: State) -> tuple[Move, list[Tensor]]:
-        result = self._act(obs, state)
+        result = self._choose(obs, state)
         if not self._moves:
             self._check(result, len(obs[0]))
         actions, next_state, extras = result
-        move = Move(actions, dict(extras), state, None if state is None else next_state)
+        move = {"actions": actions} | {f"/{name}": x for name, x in extras.items()}
+        if state is not None and next_state is not None:
+            move |= {"state": state, "next_state": next_state}
         return move, self._decoder.forward(actions) if self._needs_decoding else [actions]
 
-    def _move_or_wait(self, obs: Obs, first: Tensor, acting: Tensor, last: Move | None) -> tuple[Move, list[Tensor]]:
+    def _move_or_wait(
+        self, obs: Obs, slots: Tensor, first: Tensor, acting: Tensor | None = None
+    ) -> tuple[Move, list[Tensor]]:
         """A slot that is not acting waits for its last move's outcome, and so repeats that move."""
-
-        def newest(new: Tensor | None, old: Tensor) -> Tensor | None:
-            return new if new is None else torch.where(acting.view(-1, *[1] * (new.ndim - 1)), new, old)
-
-        state = None
+        last, state = self._last, None
         if self._state_size:
-            state = last.next_state if last else None
-            state = first.new_zeros(len(first), self._state_size).float() if state is None else state * ~first[:, None]
+            blank = not last
+            state = first.new_zeros(len(first), self._state_size).float() if blank else last["next_state"][slots]
+            state = state * ~first[:, None]
         move, actions = self._move(obs, state)
-        return move if last is None else tree_map(newest, move, last), actions
+        for name in ["next_state"] if acting is None else move:
+            x = move[name]
+            if name not in last:
+                last[name] = x.new_zeros(len(self._is_new), *x.shape[1:])
+            if acting is not None:
+                x = move[name] = torch.where(acting.view(-1, *[1] * (x.ndim - 1)), x, last[name][slots])
+            last[name].index_copy_(0, slots, x)
+        return move, actions
 
     def _check(self, result: object, rows: int) -> None:
         name = getattr(self._act, "__qualname__", "act")
@@ -116,46 +111,68 @@ class Actor:
             if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
                 raise ValueError(f"{name}'s extras[{key!r}] must be a tensor with a row for each of {rows} envs")
 
-    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """Within a step, the groups came in the order of their columns."""
-        return torch.cat(list(parts)).unflatten(0, (self.collector.length, -1))
-
-    def finish(self) -> Rollout:
-        """Returns the rollout. Its observations, actions and extras are the tensors that are on the device already."""
-        return self.collector.finish(*self.recorded())
-
     @torch.no_grad()
-    def recorded(self) -> tuple[Obs, Tensor, dict[str, Tensor]]:
-        moves = self._moves
+    def part_of(self, rollout: Rollout) -> Rollout:
+        """Add to the envs' results the observations, actions and extras, which are on the device already."""
+        shape = rollout.rewards.shape  # Within a step, the turns came in the order of their columns.
         with self.device.working():
-            obs = [self._joined(leaf) for leaf in zip(*self._obs, strict=True)]
-            actions = self._joined([move.actions for move in moves])
-            extras = {name: self._joined([move.extras[name] for move in moves]) for name in moves[0].extras}
-        self._obs.clear()
-        return obs, actions, extras
-
-    def states(self) -> State:
-        """Returns the LSTM's [T, B, ...] state before each step of the rollout that has just finished."""
-        return (
-            self._joined([move.state for move in self._moves if move.state is not None]) if self._state_size else None
-        )
+            obs = [torch.cat(leaf).unflatten(0, shape) for leaf in zip(*self._obs, strict=True)]
+            moves = {name: torch.cat([x[name] for x in self._moves]).unflatten(0, shape) for name in self._moves[0]}
+        self.forget()
+        self.states, self._next_states = moves.get("state"), moves.get("next_state")
+        extras = {name[1:]: x for name, x in moves.items() if name.startswith("/")}
+        return replace(rollout, obs=obs, actions=moves["actions"], extras=extras)
 
     @torch.no_grad()
     def on_device(self, rollout: Rollout) -> Batch:
-        """Uploads the rest of the rollout that has just finished, and adds the LSTM's states."""
+        """Upload the rest of what `part_of` has just returned, and add the recurrent states."""
         ends = [np.concatenate(pair) for pair in zip(rollout.last_obs, rollout.final_obs, strict=True)]
         arrays = rollout.rewards, rollout.discounts, rollout.first, rollout.present, np.flatnonzero(rollout.truncated)
         with self.device.working():
-            rewards, discounts, first, present, truncated, *end_obs = self.device.upload([*arrays, *ends])
+            rewards, discounts, first, present, truncated, slots, *end_obs = self.device.upload(
+                [*arrays, rollout.slots, *ends]
+            )
             next_obs = rollout.next_obs and self.device.upload(rollout.next_obs)
             state = end_state = None
-            if self._state_size:
-                _, _, before, after = zip(*self._moves, strict=True)
-                states, next_states = self._joined(before), self._joined(after)
-                state = states[0]
-                last = torch.where(present[-1, :, None], next_states[-1], states[-1])
-                end_state = torch.cat([last, next_states.flatten(0, 1)[truncated]])
+            if self.states is not None and self._next_states is not None:
+                state = self.states[0]
+                last = torch.where(present[-1, :, None], self._next_states[-1], self.states[-1])
+                end_state = torch.cat([last, self._next_states.flatten(0, 1)[truncated]])
         flags = first, present if self.collector.pool.can_be_absent else None
         end = Ends(end_obs, end_state, truncated)
         batch = Batch(rollout.obs, rollout.actions, rewards, discounts, *flags, state, rollout.extras, end)
-        return batch._replace(next_obs=next_obs)
+        return batch._replace(next_obs=next_obs, slot_ids=slots)
+
+
+class Table:
+    """Collects rollouts: call `step` for each t from 0, and then `finish`. Here the only actor has every slot."""
+
+    def __init__(self, collector: Collector, actors: Mapping[str, Actor], device: Device = CPU) -> None:
+        self.collector = collector
+        self.actors = actors
+        self.device = device
+        self.seconds = 0.0  # Choosing actions has taken this long.
+
+    def step(self, t: int) -> None:
+        """Choose the actions of step t, and send them to the envs. It does not wait for the envs to take them."""
+        with self.device.working(), torch.set_grad_enabled(False):
+            self.collector.step(t, self._timed_move)
+
+    def _timed_move(self, turn: Turn) -> Leaves:
+        start = time.perf_counter()
+        actions = self._move(turn)
+        self.seconds += time.perf_counter() - start
+        return actions
+
+    def _move(self, turn: Turn) -> Leaves:
+        return self.actors[""].move(turn)
+
+    def finish(self) -> Rollout:
+        """Return the envs' results for every slot, with no observations and no actions."""
+        return self.collector.finish([], None, {})
+
+    def after_rollout(self, steps: int) -> None:
+        """A game with teams updates its ratings and snapshots here."""
+
+    def scored(self, report: Report) -> Report:
+        return report

@@ -3,7 +3,7 @@
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 
@@ -23,9 +23,10 @@ from asyncrl.nets.policy import Policy, State
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import NetworkConfig, OptimizerConfig, ReplayConfig, RewardConfig, RunConfig
-from asyncrl.train.actor import Act
 from asyncrl.train.state import stateful_objects
 from asyncrl.train.user_code import Model
+
+Act = Callable[..., tuple[Tensor, State, dict[str, Tensor]]]
 
 
 @contextmanager

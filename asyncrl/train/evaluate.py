@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
@@ -19,30 +18,25 @@ from asyncrl.core.host import cpu_count
 from asyncrl.core.processes.child import Worker
 from asyncrl.core.processes.group import Group
 from asyncrl.core.shared.store import Store
-from asyncrl.devices.device import CPU
-from asyncrl.nets.encoders import Obs
-from asyncrl.nets.policy import Policy, State
+from asyncrl.nets.policy import Policy
 from asyncrl.runs.checkpoint import AgentState, spaces_in
 from asyncrl.runs.folder import PathLike, read_run
-from asyncrl.runs.metrics import Episode, Row, episode_scores
+from asyncrl.runs.metrics import Row
 from asyncrl.runs.teams import one_policy, selected, split
 from asyncrl.sampler.backends.slots import Traits
-from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike
-from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import Settings, pick
-from asyncrl.settings.resolve import learners_in, team_settings
-from asyncrl.settings.schema import RunConfig
+from asyncrl.settings.schema import EnvConfig, RunConfig
 from asyncrl.torch import publish, pull, state_arrays
-from asyncrl.train.actor import Actor
 from asyncrl.train.agent import host_state_restored
 from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, space_difference
 from asyncrl.train.games.lineup import Lineup, lineup_for
-from asyncrl.train.games.matches import OnStep, Referee
+from asyncrl.train.games.matches import Referee
 from asyncrl.train.games.players import PlayerLike, remembered_players, saved_agent
 from asyncrl.train.resuming import remembered
 from asyncrl.train.saving import checkpoint_in
 from asyncrl.train.setup import Setup
+from asyncrl.train.state import restore_policy
 from asyncrl.train.user_code import Model
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
@@ -126,7 +120,7 @@ def evaluate(
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
-    most = _envs_to_a_process(config, agent.hogwild, learners_in(type(agent), saved["settings"]))
+    most = _envs_to_a_process(saved["settings"], agent.hogwild and "teams" not in saved)
     count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
     if workers is None:
         workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
@@ -154,9 +148,9 @@ def evaluate(
         def policy_of(name: str) -> Policy:
             return saved_agent(one_policy(saved, name), model, algo).policy if "teams" in saved else agent.policy
 
-        if not is_game:
-            return _play(agent.policy, pool, episodes, seed, deterministic, on_step)
-        lineup = _lineup(pool.traits, team_settings(type(agent), saved["settings"]), players or {}, against is not None)
+        lineup = _lineup(
+            pool.traits, pick(EnvConfig, saved["settings"] if is_game else {}), players or {}, against is not None
+        )
         referee = Referee(pool, lineup, policy_of, deterministic, on_step)
         return referee.scores(episodes, seed) if against is None else referee.match(against, episodes, seed)
 
@@ -172,64 +166,29 @@ def _video_writer(path: Path, fps: float) -> Any:
     return imageio.get_writer(path, **timing)
 
 
-def _envs_to_a_process(run: RunConfig, hogwild: bool, learners: int) -> int:
+def _envs_to_a_process(settings: Settings, hogwild: bool) -> int:
     """A process gets as many envs as it had in training, since a simulator may allow no more."""
+    run, learners = pick(RunConfig, settings), settings.get("learners", 1)
     return run.num_envs if hogwild else math.ceil(run.num_envs / (learners if learners > 1 else max(run.workers, 1)))
 
 
-def _play(
-    policy: Policy,
-    pool: Pool,
-    episodes: int,
-    seed: int,
-    deterministic: bool,
-    on_step: OnStep = lambda episodes, steps, first: None,
-) -> Row:
-    """Each env plays a fixed quota, since taking the first episodes to end would favour short ones."""
-
-    def act(obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        outputs, state = policy.predict(obs, state)
-        return policy.distribution.mode(outputs) if deterministic else policy.distribution.sample(outputs)[0], state, {}
-
-    quotas = [len(range(env, episodes, pool.size)) for env in range(pool.size)]
-    played: list[list[Episode]] = [[] for _ in quotas]
-    playing = {env for env, quota in enumerate(quotas) if quota}
-    torch.default_generator.manual_seed(seed)
-    actor = Actor(act, policy, Collector(pool, 1, 1.0), CPU)
-    actor.collector.resume(seed)
-    steps = 0
-    while playing:
-        on_step(sum(map(len, played)), steps, not played[0])
-        steps += pool.size
-        actor.step(0)
-        for episode in actor.finish().episodes:
-            if (env := int(episode["env"])) in playing:
-                played[env].append(episode)
-        playing = {env for env in playing if len(played[env]) < quotas[env]}
-    return episode_scores([episode for done in played for episode in done])
-
-
-def _lineup(traits: Traits, stored: Settings, players: Mapping[str, PlayerLike], is_match: bool) -> Lineup:
+def _lineup(traits: Traits, stored: EnvConfig, players: Mapping[str, PlayerLike], is_match: bool) -> Lineup:
     """In a match, the run takes the sides that its fixed players had too, if it can."""
-    if is_match and (lineup := lineup_for(traits, stored["teams"], players)).sides():
+    if is_match and (lineup := lineup_for(traits, stored.teams, players)).sides():
         return lineup
-    return lineup_for(traits, stored["teams"], remembered_players(stored["players"], dict(players)))
+    return lineup_for(traits, stored.teams, remembered_players(dict(stored.players), dict(players)))
 
 
-def _keep_evaluating(setup: Setup, policies: Any, store: Store, worker: Worker) -> None:
+def _keep_evaluating(setup: Setup, count: int, policies: Any, store: Store, worker: Worker) -> None:
     os.nice(10)
     run = setup.run
-    count = min(run.eval_episodes, MOST_ENVS, _envs_to_a_process(run, setup.algorithm.hogwild, setup.learners))
     version = 0
     with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
         while True:
             version = pull(store, policies, newer_than=version)
-            if pool.traits.names:
-                lineup = setup.lineup or lineup_for(pool.traits, (), {})
-                own = dict(zip(map(lineup.first_of, lineup.learning), policies, strict=True))
-                scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
-            else:
-                scores = _play(policies[0], pool, run.eval_episodes, run.seed, deterministic=True)
+            lineup = setup.lineup or lineup_for(pool.traits, (), {})
+            own = dict(zip(map(lineup.first_of, lineup.learning), policies, strict=True))
+            scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
             worker.send({"eval_return": scores["mean_return"]})
             time.sleep(run.log_seconds)
 
@@ -237,16 +196,17 @@ def _keep_evaluating(setup: Setup, policies: Any, store: Store, worker: Worker) 
 class BackgroundEvaluator:
     """A process of low priority scores the newest weights. The run never waits for it."""
 
-    def __init__(self, setup: Setup, policies: dict[str, Policy]) -> None:
+    def __init__(self, setup: Setup, settings: Settings, policies: dict[str, Policy]) -> None:
+        count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings, setup.is_hogwild))
         self.policies = policies
         self.modules = nn.ModuleList(policies.values())
         self.store = Store(state_arrays(self.modules))
-        self.group = Group(partial(_keep_evaluating, setup, self.modules, self.store), 1, seed=setup.run.seed)
+        self.group = Group(partial(_keep_evaluating, setup, count, self.modules, self.store), 1, seed=setup.run.seed)
 
     def exchange(self, state: AgentState) -> dict[str, float | None]:
         """Publishes the weights, and returns the newest score, if one has come."""
         for team, own in split(state, self.policies).items():
-            self.policies[team].load_state_dict(own["policy"])
+            restore_policy(self.policies[team], own)
         publish(self.store, self.modules)
         self.group.poll()
         return self.group.inbox[0].popleft() if self.group.inbox[0] else {}

@@ -10,53 +10,44 @@ import torch
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.shared._coptim import increment
-from asyncrl.core.shared.arrays import SharedArrays
-from asyncrl.learning.batch import Batch
+from asyncrl.learning.batch import Batch, with_portion
 from asyncrl.learning.stats import Stats, StatsBuffer
 from asyncrl.nets.native._cwatch import Watch
-from asyncrl.runs.metrics import Episode, Report
-from asyncrl.sampler.collect import Collector
-from asyncrl.sampler.pool import Pool
+from asyncrl.runs.metrics import Report
 from asyncrl.train.actor import Actor
-from asyncrl.train.agent import watched_act
+from asyncrl.train.layout import Layout
 from asyncrl.train.setup import Setup
 
 FAILURES = "asyncrl/failures"  # The count of gradients that were not finite comes back from a device under this name.
 
 
 class Learner:
-    """Learns from the rollouts that its `actor` collects from `pool`.
+    """Learns from the rollouts of one team's `actor`. Hogwild's workers share the count of `updates`."""
 
-    `counters` holds the run's "steps" and "updates", which Hogwild's learners share. `has_lag` is false if the weights
-    never change between the start of a rollout and the start of its updates.
-    """
-
-    def __init__(
-        self, setup: Setup, agent: Algorithm, pool: Pool, counters: SharedArrays, has_lag: bool = True
-    ) -> None:
+    def __init__(self, setup: Setup, layout: Layout, agent: Algorithm, actor: Actor, updates: np.ndarray) -> None:
         self.algorithm = agent
+        self.actor = actor
         self.context = agent.context
         self.name = setup.run.algo
-        collector = Collector(pool, setup.run.rollout, self.context.rewards.gamma, next_obs=agent.needs_next_obs)
-        collector.resume(self.context.placement.seed)
-        self.actor = Actor(watched_act(agent), agent.policy, collector, self.context.device)
-        # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that
-        # acted. The user's code could change that policy in other ways, and a move in a game may be from long before.
-        self._can_be_exact = not (has_lag or setup.own_code or self.context.replays or pool.traits.holds)
-        self.counters = counters
         self.device = self.context.device
-        self.peers = self.context.placement.peers
+        self.share = self.context.placement.share
         self.stats = StatsBuffer(self.device)
         self.seconds = 0.0
+        # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that
+        # acted. A move in a game may be from long before, and the user's code could change that policy in other ways.
+        has_lag = layout.overlaps or layout.shares == "weights"
+        self._can_wait = not (has_lag or self.context.replays or actor.collector.pool.traits.holds)
+        self._own_code = setup.own_code
         for replay in self.context.replays:
-            replay.reserve()
-        self._env_seconds_before = pool.waited
+            replay.begin()
+        self._all_updates = updates
         self._updates: Iterator[Stats] = iter(())
-        self._version = int(counters["updates"])  # The weights have had this many updates.
+        self._version = int(updates)  # The weights have had this many updates.
         self._acting_versions: list[int] = []  # Each step of the rollout under way was acted on with this version.
         self._made = 0  # This process has made this many updates,
         self._done = 0  # and this many from the present rollout.
         self._expected = 0  # It made this many from the rollout before.
+        self._unseen_steps = 0  # The run has taken this many steps since the last rollout that it learnt from.
         self._peaks: dict[str, int] = {}
         self._follows = False
         self._rewarded = False
@@ -64,40 +55,45 @@ class Learner:
         self._watch = Watch([agent], ())
         # Having freed one block this large, glibc keeps a batch's memory instead of faulting it in at every update.
         np.empty(31 << 20, np.uint8)
-        self._began = time.monotonic()
-
-    def start_clock(self) -> None:
-        self._began = time.monotonic()
 
     def note_gap(self) -> None:
         """Some envs have been reset, so the next rollout does not go on from the last one."""
         self._follows = False
         self._acting_versions.clear()
+        self.actor.forget()
 
-    def start(self, rollout: Rollout) -> None:
-        """Counts a finished rollout and makes it the one to learn from. The last one's updates must be over."""
+    def start(self, rollout: Rollout, count: int, steps: int, newest: int) -> None:
+        """Make a rollout the one to learn from. The last one's updates must be over.
+
+        The team has `count` steps in it, over all the peers. The run has now taken `steps`, of which `newest` are new.
+        """
         began, context = time.perf_counter(), self.context
-        steps = self.peers.total(int(np.count_nonzero(rollout.present)))
-        exact = self._can_be_exact and self._made > 0  # The first rollout must set the normalisers before any update.
-        context.advance(increment(self.counters["steps"], steps), steps, exact)
+        acting_versions, self._acting_versions = self._acting_versions, []
+        self._unseen_steps += newest
+        if not count:  # Even a gradient of 0 would let momentum move the weights.
+            return
+        newest, self._unseen_steps = self._unseen_steps, 0
+        waits = self._can_wait and self._made > 0  # The first rollout must set the normalisers before any update.
+        context.advance(steps, newest, waits and not self._own_code)
         self._rewarded = self._rewarded or bool(rollout.rewards.any())
         batch = self.actor.on_device(rollout)
         with self.device.working(), torch.no_grad():
-            if not exact:
+            if self.share.peers.size > 1:
+                batch = with_portion(batch, self.share)
+            if not waits:
                 self._update_normalizers(batch)
             batch = context.rewards.prepare(batch, rollout)
             for replay in context.replays:
-                replay.record(batch, rollout, self.actor.states(), self._follows)
-                replay.count(steps / self.peers.size, min(context.steps / context.total_steps, 1))
+                replay.record(batch, rollout, self.actor.states, self._follows)
+                replay.count(count, min(steps / context.total_steps, 1))
             for optimizer in context.optimizers:
                 optimizer.refresh(self._made)
-            rates = [optimizer.schedule(context.steps, context.total_steps, steps) for optimizer in context.optimizers]
+            rates = [optimizer.schedule(steps, context.total_steps, newest) for optimizer in context.optimizers]
         if context.rewards.config.horizon:
             self.stats.add({"gamma": context.rewards.adapted_gamma})
         if rates:
             self.stats.add({"lr": rates[0]})
-        self._updates = self._learn(batch, self._acting_versions or [self._version])
-        self._acting_versions = []
+        self._updates = self._learn(batch, acting_versions, waits)
         self._follows = True
         self._expected = self._done
         self._done = 0
@@ -106,13 +102,13 @@ class Learner:
     @torch.no_grad()
     def _update_normalizers(self, batch: Batch) -> None:
         if self.context.networks.config.normalize_obs:
-            self.device.call(self.context.networks.update_normalizers, self.peers, batch.obs, batch.present)
+            self.device.call(self.context.networks.update_normalizers, self.share.peers, batch.obs, batch.present)
 
-    def _learn(self, batch: Batch, acting_versions: list[int]) -> Iterator[Stats]:
+    def _learn(self, batch: Batch, acting_versions: list[int], normalizers_wait: bool) -> Iterator[Stats]:
         result = self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
         self._check_policy()
-        if self.context.exactly_on_policy:
+        if normalizers_wait:
             self._update_normalizers(batch)
         if self.context.replays:
             self.stats.add({"replay_ratio": self.context.replays[0].ratio()})
@@ -148,7 +144,7 @@ class Learner:
                     self.stats.add(stats or {})
                     self._made += 1
                     self._done += 1
-                    self._version = increment(self.counters["updates"])
+                    self._version = increment(self._all_updates)
                     if self._done >= due:
                         break
         except FloatingPointError:
@@ -161,7 +157,7 @@ class Learner:
             "applied. Lower lr, scale the rewards, or look for the cause in the model."
         )
 
-    def report(self, episodes: list[Episode], *, wait: bool = False) -> Report:
+    def add_to(self, report: Report, prefix: str, wait: bool) -> Report:
         """Without `wait`, the scalars that a device has not sent back yet go into the next report."""
         with self.device.working():
             if not self.device.is_host:
@@ -169,15 +165,11 @@ class Learner:
             sums = self.stats.take(wait)
         if sums.pop(FAILURES, (0, 0))[0]:
             raise self._not_finite()
-        seconds = {
-            "env": self.actor.collector.pool.waited - self._env_seconds_before,
-            "inference": self.actor.seconds,
-            "learning": max(self.seconds - self.peers.waited, 0),
-            "waiting": self.peers.waited,
-        }
-        gauges = dict(self.stats.gauges)
-        progress = self.context.index, self.context.steps, self._began, time.monotonic(), self._rewarded
-        return Report(*progress, episodes, seconds, gauges, dict(self._peaks), sums)
+        weight = self.share.fraction
+        report.sums.update({prefix + name: (weight * total, weight * count) for name, (total, count) in sums.items()})
+        report.gauges.update({prefix + name: value for name, value in self.stats.gauges.items()})
+        report.peaks.update({prefix + name: value for name, value in self._peaks.items()})
+        return report._replace(rewarded=report.rewarded or self._rewarded)
 
     def close(self) -> None:
         self._updates = iter(())

@@ -7,8 +7,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,13 +14,14 @@ import torch
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.processes.signals import Signals
-from asyncrl.devices.distributed import LostRank, launch_id, peers_from_environment
+from asyncrl.devices import cuda
+from asyncrl.devices.distributed import LostRank, launch_id, own_cores, peers_from_environment
 from asyncrl.nets.copies import copy_of, plain_copy
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
-from asyncrl.runs.checkpoint import AgentState, Checkpoint, Header
-from asyncrl.runs.folder import SETTINGS, PathLike, open_run, replay_path
+from asyncrl.runs.checkpoint import Checkpoint
+from asyncrl.runs.folder import SETTINGS, PathLike, open_run
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
@@ -31,22 +30,24 @@ from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
 from asyncrl.train.agent import host_state_restored
+from asyncrl.train.announcing import announce
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.games.players import PlayerLike
-from asyncrl.train.hogwild import Hogwild
-from asyncrl.train.lockstep import Lockstep, with_faster_layout
+from asyncrl.train.layout import LEAST_GPU_WEIGHTS, Layout, Machine, choose_layout
+from asyncrl.train.league import League, Place
+from asyncrl.train.replay_files import ReplayFiles
 from asyncrl.train.saving import checkpoint_in, remember_origin
-from asyncrl.train.setup import Setup, resolve_setup
-from asyncrl.train.state import restore_policy, snapshot
-from asyncrl.train.teams import League, TeamTrainer
+from asyncrl.train.setup import resolve_setup
+from asyncrl.train.state import restore_policy
+from asyncrl.train.supervisor import Supervisor
 from asyncrl.train.trainer import TimeUp, Trainer
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model, name_of
 
 
 @dataclass(frozen=True)
 class Result:
-    """`run` returns this.
+    """What a run has learnt, and how it went.
 
     Attributes:
         steps: The agent took this many actions, counting those before a resume.
@@ -80,53 +81,24 @@ class Result:
     policies: Mapping[str, Policy] = field(default_factory=dict, repr=False)
 
 
-def _copy_for_user(policy: Policy, origin: Mapping[str, Any]) -> Policy:
-    policy = plain_copy(policy)
-    remember_origin(policy, origin)
-    return policy
-
-
 class Run:
     """A callback that takes two arguments gets this as its second, to reach the policy, the envs and the settings.
 
     The envs are closed by the time of the last row. From then on `call` returns nothing, and `set_attr` does nothing.
     """
 
-    def __init__(self, agent: Algorithm, league: League | None, header: Header) -> None:
-        self._last_state = league.state() if league else snapshot(agent)
-        saved = cast(Checkpoint, header.entries() | {"agent": self._last_state})
-        teams = league.agents.items() if league else ()
-        self._policies = {team: _copy_for_user(each.policy, selected(saved, team)) for team, each in teams}
-        self._policy = next(iter(self._policies.values())) if league else _copy_for_user(agent.policy, saved)
-        self._league = league
-        self._settings = header.settings
-        self._mode: Trainer | Lockstep | Hogwild | None = None
-        self._recorder: Recorder | None = None
-
-    @contextmanager
-    def _attached(
-        self, mode: Trainer | Lockstep | Hogwild, recorder: Recorder, processes: ExitStack, signals: Signals
-    ) -> Iterator[None]:
-        """However the block ends, the workers are ended, and only then are the last weights taken."""
-        self._mode = mode
+    def __init__(self, training: Trainer | Supervisor, recorder: Recorder) -> None:
+        self._training = training
         self._recorder = recorder
-        try:
-            with processes:
-                try:
-                    yield
-                finally:
-                    signals.hold()
-        finally:
-            self._mode = None
-            self._last_state = mode.state()
-
-    def _state(self) -> AgentState:
-        return self._mode.state() if self._mode else self._last_state
+        self._policies = {team: plain_copy(agent.policy) for team, agent in training.league.agents.items()}
+        saved = cast(Checkpoint, recorder.header.entries() | {"agent": training.state()})
+        for team, policy in self._policies.items():
+            remember_origin(policy, selected(saved, team) if team else saved)
 
     @property
     def settings(self) -> dict[str, Any]:
         """This is a copy of the value of every setting."""
-        return {name: each.default for name, each in BUILT_IN_FIELDS.items()} | self._settings
+        return {name: each.default for name, each in BUILT_IN_FIELDS.items()} | self._recorder.header.settings
 
     def log(self, name: str, value: float) -> None:
         """Adds a metric to the row that the callback has been given, in the run folder and its trackers too.
@@ -137,21 +109,21 @@ class Run:
         """
         if not isinstance(name, str):
             raise TypeError(f"log takes a metric's name and then its value, got {name!r:.80}")
-        if self._recorder:
-            self._recorder.add_to_row(name, float(value))
+        self._recorder.add_to_row(name, float(value))
 
     @property
     def policy(self) -> Policy:
         """This is a new copy of the policy with the newest weights, on the CPU."""
-        policy = copy_of(self._policy)
-        restore_policy(policy, self._state())
-        return policy
+        return next(iter(self._newest().values()))
 
     @property
     def policies(self) -> dict[str, Policy]:
         """In a run with teams, this has such a copy for each team that learns, by name."""
+        return {team: policy for team, policy in self._newest().items() if team}
+
+    def _newest(self) -> dict[str, Policy]:
         policies = {team: copy_of(policy) for team, policy in self._policies.items()}
-        for team, state in split(self._state(), policies).items() if policies else ():
+        for team, state in split(self._training.state(), policies).items():
             restore_policy(policies[team], state)
         return policies
 
@@ -163,9 +135,9 @@ class Run:
             args: The method gets these positional arguments.
             kwargs: The method gets these keyword arguments.
         """
-        if not (self._mode and self._recorder):
+        if not (envs := self._training.envs):
             return ()
-        results = self._mode.envs.call(name, *args, **kwargs)
+        results = envs.call(name, *args, **kwargs)
         if (args or kwargs) and all(result is None for result in results):
             self._recorder.note_setter(name, (args, kwargs))
         return results
@@ -177,8 +149,8 @@ class Run:
             name: This is the name of the attribute.
             values: A list or a tuple gives each env its own value. Anything else is given to all of them.
         """
-        if self._mode and self._recorder:
-            self._mode.envs.set_attr(name, values)
+        if envs := self._training.envs:
+            envs.set_attr(name, values)
             self._recorder.note_attribute(name, values)
 
 
@@ -241,29 +213,25 @@ def run(
         if folder and record:
             folder.record = cleanup.enter_context(closing(record))
 
-        agent = setup.build_agent(peers)
-        setup, layout_reason = with_faster_layout(setup, agent)
-        setup.check_own_state(agent)
-        league = League(setup, agent) if setup.lineup else None
-        unused = league.unused_settings() if league else setup.unused_settings(agent)
+        bounds = tuple(rank * setup.run.num_envs for rank in range(peers.size + 1))
+        place = Place(peers, peers.rank, bounds, setup.steps, setup.env_seed(bounds[peers.rank], setup.steps))
+        league = League(setup, place)
+        layout = _layout_for(league)
         if peers.rank == 0:
-            setup.announce(agent, layout_reason, unused, [*given.maps, edits])
+            announce(league, layout, [*given.maps, edits])
 
-        # A replay memory ignores `horizon`, but rollouts do not. A resume with one learner needs `workers` again.
-        dropped = unused.keys() - {"horizon", "workers"}
-        used = {name: value for name, value in setup.settings.items() if name not in dropped}
-        header = Header(used, setup.probe.spaces, setup.model is not None, agent.policy.head, launch)
-        header = league.described(header) if league else header
-        handle = Run(agent, league, header)
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
-        recorder = Recorder(header, handle._state, setup.resumed, restarts, folder)
-        replay_file = replay_path(path, peers.rank) if path and used.get("save_replay") else None
+        replays = ReplayFiles(setup, path if league.replays and setup.settings["save_replay"] else None)
+        training = (Supervisor if layout.processes else Trainer)(league, layout, restarts, replays)
+        recorder = Recorder(league.header(layout, launch), training.state, setup.resumed, restarts, folder)
+        handle = Run(training, recorder)
         reason = "target_return" if recorder.metrics.reached_target else "steps"
         if not recorder.metrics.reached_target and setup.steps < setup.run.steps:
-            first_state = handle._state()
-            reason = _train(setup, agent, recorder, handle, _with_run(callback, handle), replay_file, signals, cleanup)
+            first_state = training.state()
+            reason = _train(training, recorder, handle, _with_run(callback, handle), signals, cleanup)
             if peers.rank == 0:
-                warn_if_fruitless(first_state, handle._state(), recorder.metrics, used.get("replay_start"))
+                replay_start = setup.settings["replay_start"] if league.replays else None
+                warn_if_fruitless(first_state, training.state(), recorder.metrics, replay_start)
 
         row = recorder.row()
         return Result(
@@ -277,58 +245,57 @@ def run(
             time_shares=recorder.metrics.time_shares(),
             settings=handle.settings,
             policy=handle.policy,
-            advice=recorder.advisor.advice(row, agent.advise) + setup.probe.advice,
+            advice=recorder.advisor.advice(row, league.first.advise) + setup.probe.advice,
             stop_reason=reason,
             policies=handle.policies,
         )
 
 
+def _layout_for(league: League) -> Layout:
+    setup, work = league.setup, league.workload()
+    could_pay = setup.settings["device"] == "auto" and work.weights >= LEAST_GPU_WEIGHTS and not work.hogwild
+    machine = Machine(own_cores(), league.place.peers.size, could_pay and cuda.gpu_in_sight())
+    return choose_layout(setup.settings, setup.chosen, work, machine)
+
+
 def _train(
-    setup: Setup,
-    agent: Algorithm,
+    training: Trainer | Supervisor,
     recorder: Recorder,
     handle: Run,
     callback: Callable[[Row], object],
-    replay_file: Path | None,
     signals: Signals,
     cleanup: ExitStack,
 ) -> str:
-    """Returns why the run stopped. It leaves a last row and a last checkpoint however it ends."""
-    peers = agent.context.placement.peers
-    with ExitStack() as processes:
-        evaluator = None
-        if setup.run.eval_episodes and peers.rank == 0:
-            evaluator = processes.enter_context(
-                closing(BackgroundEvaluator(setup, handle.policies or {"": handle.policy}))
-            )
-        layout = Hogwild if agent.hogwild else Lockstep if setup.learners > 1 else Trainer
-        start = partial(TeamTrainer, handle._league) if handle._league else layout
-        mode = start(setup, agent, recorder.restarts, processes, cleanup)
-        if isinstance(mode, Trainer) and replay_file and setup.steps and replay_file.exists():
-            mode.restore_replay(replay_file)
-        failed = True
-        reason = "steps"
-        try:
-            with handle._attached(mode, recorder, processes, signals):
-                for report in mode.train():
-                    row = recorder.record(report)
-                    stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
-                    if row and evaluator:
-                        recorder.metrics.set_gauges(evaluator.exchange(mode.state()))
-                    if peers.total(int(bool(stop))):
-                        reason = next(filter(None, peers.gather(stop)))
-                        break
-            failed = False
-        except (TimeUp, LostRank) as error:
-            # A rank whose envs stand still leaves when the time is up, which is no failure for the others either.
-            if isinstance(error, LostRank) and not recorder.time_is_up():
-                raise
-            failed = False
-            reason = "time_limit"
-        finally:
-            last_row = recorder.finish(failed)
-            if isinstance(mode, Trainer) and replay_file and recorder.metrics.steps > setup.steps:
-                mode.save_replay(replay_file)
+    """Return why the run stopped. It leaves a last row and a last checkpoint however it ends."""
+    setup, peers = training.league.setup, training.league.place.peers
+    failed = True
+    reason = "steps"
+    try:
+        with ExitStack() as processes:
+            evaluator = None
+            if setup.run.eval_episodes and peers.rank == 0:
+                evaluator = BackgroundEvaluator(setup, recorder.header.settings, handle.policies or {"": handle.policy})
+                processes.callback(evaluator.close)
+            processes.push(lambda kind, *_: training.stop(graceful=kind is None))
+            processes.callback(signals.hold)
+            training.start(cleanup)
+            for report in training.train():
+                row = recorder.record(report)
+                stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
+                if row and evaluator:
+                    recorder.metrics.set_gauges(evaluator.exchange(training.state()))
+                if peers.total(int(bool(stop))):
+                    reason = next(filter(None, peers.gather(stop)))
+                    break
+        failed = False
+    except (TimeUp, LostRank) as error:
+        # A rank whose envs stand still leaves when the time is up, which is no failure for the others either.
+        if isinstance(error, LostRank) and not recorder.time_is_up():
+            raise
+        failed = False
+        reason = "time_limit"
+    finally:
+        last_row = recorder.finish(failed)
     if last_row:
         callback(last_row)
     return reason

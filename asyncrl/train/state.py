@@ -73,18 +73,22 @@ def _live_tensors(agent: Algorithm) -> AgentState:
     return {"policy": tensors_of(agent.policy), "optimizer": moments, "tallies": others}
 
 
+def packed_objects(root: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    return {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(root, prefix).items()}
+
+
 def snapshot(agent: Algorithm) -> AgentState:
     live, device = _live_tensors(agent), agent.context.device
     with device.working():
         copies = iter(device.download([x for part in live.values() for x in part.values()]))
-        packed = {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(agent).items()}
+        packed = packed_objects(agent)
     state = {key: {name: next(copies).clone() for name in part} for key, part in live.items()}
     return state | {"tallies": state["tallies"] | packed}
 
 
 def policy_state(policy: Policy) -> AgentState:
     weights = {name: x.to("cpu", copy=True) for name, x in tensors_of(policy).items()}
-    packed = {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(policy, "policy").items()}
+    packed = packed_objects(policy, "policy")
     return {"policy": weights, "optimizer": {}, "tallies": packed}
 
 

@@ -1,28 +1,24 @@
-"""Trainer mode: workers step the envs, and this process does all the inference and the learning."""
+"""The layout in which the caller's own process learns: alone, or as one of several ranks."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 import torch
 
-from asyncrl.algos.algorithm import Algorithm
-from asyncrl.core.shared.arrays import SharedArrays
+from asyncrl.core.processes.child import seed_globals
 from asyncrl.devices import cuda
 from asyncrl.devices.distributed import local_share
-from asyncrl.learning.replay import Replay
 from asyncrl.runs.checkpoint import AgentState
-from asyncrl.runs.metrics import Report, Restarts, numbered_from
-from asyncrl.sampler.pool import Replaced
+from asyncrl.runs.metrics import Report, Restarts
+from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
-from asyncrl.train.learner import Learner
-from asyncrl.train.resuming import restore_replays, save_replays
-from asyncrl.train.setup import Setup
-from asyncrl.train.state import restore, snapshot
+from asyncrl.train.layout import Layout
+from asyncrl.train.league import League
+from asyncrl.train.loop import Loop
+from asyncrl.train.replay_files import ReplayFiles
 
 
 class TimeUp(Exception):
@@ -30,11 +26,12 @@ class TimeUp(Exception):
 
 
 class Deadline:
-    def __init__(self) -> None:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds or math.inf
         self._time = math.inf
 
-    def start(self, seconds: float | None) -> None:
-        self._time = time.monotonic() + (seconds or math.inf)
+    def start(self) -> None:
+        self._time = min(self._time, time.monotonic() + self._seconds)
 
     def check(self) -> None:
         if time.monotonic() > self._time:
@@ -42,101 +39,73 @@ class Deadline:
 
 
 class Trainer:
-    """Learns from one rollout while it collects the next, and spreads the updates evenly over the env steps.
+    """`league` is on the CPU. `envs` is None, and `state` stands still, except between `start` and `stop`."""
 
-    The schedule does not depend on timing. So the lag is under two rollouts' updates, a replay ratio holds whichever
-    side is slower, and all ranks reach each all-reduce together. One thread does both jobs, since two would fight for
-    the GIL.
+    def __init__(self, league: League, layout: Layout, restarts: Restarts, replays: ReplayFiles) -> None:
+        self.league = league
+        self.layout = layout
+        self.restarts = restarts
+        self.replays = replays
+        self.envs: Pool | None = None
+        self._last_state = league.state()
+        self._loop: Loop | None = None
 
-    `processes` ends the workers. `cleanup` frees the device later, once the last checkpoint has been taken from it.
-    """
-
-    def __init__(
-        self, setup: Setup, agent: Algorithm, restarts: Restarts, processes: ExitStack, cleanup: ExitStack
-    ) -> None:
-        self.setup = setup
-        self.run = run = setup.run
-        self.config = pick(TrainerConfig, setup.settings)
-        self.peers = peers = agent.context.placement.peers
-        deadline = Deadline()
-        self.envs = pool = setup.envs.open(
+    def start(self, cleanup: ExitStack) -> None:
+        """`cleanup` comes after the last checkpoint. It writes the replay memory, and then frees the device."""
+        setup, place = self.league.setup, self.league.place
+        run, peers, config = setup.run, place.peers, pick(TrainerConfig, setup.settings)
+        deadline = Deadline(run.time_limit)
+        self.envs = setup.envs.open(
             run.num_envs,
-            run.workers,
-            first=peers.rank * run.num_envs,
-            seed=setup.env_seed(peers.rank * run.num_envs, setup.steps),
+            self.layout.workers,
+            first=place.envs.start,
+            seed=place.seed,
             pin=run.pin,
             stall_limit=run.stall_limit,
-            on_worker_error=restarts.on_worker_error,
+            on_worker_error=self.restarts.on_worker_error,
             on_wait=deadline.check,
         )
-        processes.push(lambda kind, *_: pool.close(graceful=kind is None))
+        for name, value in setup.attributes.items():
+            self.envs.set_attr(name, value)
+        if peers.rank == 0:
+            self.replays.divide(place.bounds)
 
         # Only now that the workers' template has forked may CUDA and gloo start.
-        self.agent = agent = self._on_best_device(setup, agent, cleanup)
-        device = agent.context.device
-        processes.push(lambda kind, *_: peers.close(graceful=kind is None))
-        processes.callback(device.drop_graphs)
-        peers.join(device.place, 2 * run.stall_limit)
+        name = self.layout.device
+        where = torch.device("cpu") if name == "cpu" else cuda.cuda_place(name, local_share().rank)
+        graphs = not setup.own_code if config.graphs == "auto" else config.graphs
+        options = {"ring": self.envs.obs, "bf16": config.bf16, "graphs": graphs, "seed": place.seed, "peers": peers}
+        if device := cuda.open_device(where, **options):  # type: ignore[arg-type]
+            cleanup.callback(device.close)
+            self.league = League(setup, place, device, again=True)
+        peers.join(self.league.device.place, 2 * run.stall_limit)
         if peers.size > 1:
-            restore(agent, peers.gather({} if peers.rank else snapshot(agent))[0])
+            self.league.restore(peers.gather({} if peers.rank else self.league.state())[0])
+            seed_globals(place.seed)
 
-        for name, value in setup.attributes.items():
-            pool.set_attr(name, value)
-        counters = cleanup.enter_context(SharedArrays({"steps": setup.steps, "updates": 0}))
-        self.learner = Learner(setup, agent, pool, counters, has_lag=not self.config.on_policy)
-        cleanup.callback(self.learner.close)
-        torch.set_num_threads(self.config.threads)
-        deadline.start(run.time_limit)
+        self.replays.restore(self.league)
+        self._loop = cleanup.enter_context(closing(Loop(self.league, self.layout, self.envs)))
+        cleanup.callback(self._save_replay, self._loop)
+        torch.set_num_threads(config.threads if self.layout.shares != "weights" else 1)
+        deadline.start()
 
-    def _on_best_device(self, setup: Setup, agent: Algorithm, cleanup: ExitStack) -> Algorithm:
-        """`agent` is on the CPU, and shows how large the network is. For a GPU, the agent is built again there."""
-        weights = sum(param.numel() for param in agent.parameters())
-        place, reason = cuda.choose_device(self.config.device, weights, local_share().rank)
-        if self.peers.rank == 0:
-            print(f"asyncrl: training on {place} ({reason})", file=sys.stderr)
-        graphs = not setup.own_code if self.config.graphs == "auto" else self.config.graphs
-        seed, bf16 = agent.context.placement.seed, self.config.bf16
-        device = cuda.open_device(place, ring=self.envs.obs, bf16=bf16, graphs=graphs, seed=seed, peers=self.peers)
-        if device is None:
-            return agent
-        cleanup.callback(device.close)
-        return setup.build_agent(self.peers, device=device, again=True)
+    def _save_replay(self, loop: Loop) -> None:
+        if loop.steps > loop.place.steps:
+            self.replays.save(self.league)
 
     def train(self) -> Iterator[Report]:
-        actor, learner, context = self.learner.actor, self.learner, self.agent.context
-        while context.steps < self.run.steps:
-            if self.envs.needs_reset:
-                actor.collector.resume()
-                learner.note_gap()
-            try:
-                for t in range(self.run.rollout):
-                    actor.step(t)
-                    learner.update_during(t)
-                rollout = actor.finish()
-            except Replaced:  # A worker failed, so the rollout under way is dropped.
-                continue
-            # The first rollout shows how many updates there are to spread, and gives the first row its diagnostics.
-            is_first = context.steps == context.placement.steps
-            learner.start(rollout)
-            at_an_end = is_first or context.steps >= self.run.steps
-            if at_an_end or self.config.on_policy:
-                learner.update()
-            own = numbered_from(self.peers.rank * self.envs.size, rollout.episodes)
-            episodes = [episode for part in self.peers.gather(own) for episode in part]
-            yield learner.report(episodes, wait=at_an_end)
+        assert self._loop
+        return self._loop.train()
 
     def state(self) -> AgentState:
-        return snapshot(self.agent)
+        return self.league.state() if self.envs else self._last_state
 
-    def _replays(self) -> list[Replay]:
-        return self.agent.context.replays
-
-    def save_replay(self, path: Path) -> None:
-        with self.agent.context.device.working():
-            save_replays(path, self._replays(), self.setup.settings)
-
-    def restore_replay(self, path: Path) -> None:
-        assert self.setup.resumed
-        context, before, now = self.agent.context, self.setup.resumed["settings"], self.setup.settings
-        with context.device.working():
-            restore_replays(path, self._replays(), before, now, context.placement.frame_stack)
+    def stop(self, graceful: bool) -> None:
+        """End the workers and leave the peers, and only then take the last weights, which may wait for the device."""
+        if envs := self.envs:
+            with ExitStack() as parts:
+                parts.callback(envs.close, graceful=graceful)
+                parts.callback(self.league.place.peers.close, graceful=graceful)
+                parts.callback(self.league.device.drop_graphs)
+            self._last_state = self.league.state()
+            self.envs = None

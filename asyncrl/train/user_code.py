@@ -54,10 +54,6 @@ def algorithm_name(algorithm: type[Algorithm]) -> str:
     return built_in or name_of(algorithm) or f":{algorithm.__qualname__}"
 
 
-def is_built_in(algorithm: type[Algorithm]) -> bool:
-    return algorithm in BUILT_IN.values()
-
-
 def load(name: str) -> Any:
     thing = load_object(name)
     module = sys.modules.get(getattr(thing, "__module__", ""))

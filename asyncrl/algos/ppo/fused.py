@@ -79,14 +79,19 @@ class Surrogate:
         if batch.present is not None:
             steps = steps[batch.present.numpy().ravel()[steps]]
         sums = np.zeros(len(STATS))
+        # On several learners, a step weighs as it would in the whole minibatch.
+        count: float = len(steps)
+        if batch.portion:
+            share = batch.portion.share
+            count = share.peers.total(len(steps)) * share.fraction
         if len(steps):
             obs = [torch.from_numpy(x.flatten(0, 1).numpy().take(steps, 0)) for x in batch.obs]
             features = self.encoder(obs)
             illegal = obs[-1].numpy().reshape(len(steps), -1) == 0 if len(obs) > self.obs_leaves else None
-            grad = self._backward(batch, steps, features, illegal, ppo, sums)
+            grad = self._backward(batch, steps, features, illegal, ppo, count, sums)
             if features.requires_grad:
                 features.backward(torch.from_numpy(grad), inputs=params)
-        means = torch.from_numpy((sums / max(len(steps), 1)).astype(np.float32)).unbind()
+        means = torch.from_numpy((sums / (count or 1)).astype(np.float32)).unbind()
         return {**dict(zip(STATS, means, strict=True)), "grad_norm": optimizer.end_step()}
 
     def _backward(
@@ -96,6 +101,7 @@ class Surrogate:
         features: Tensor,
         illegal: np.ndarray | None,
         ppo: Any,
+        count: float,
         sums: np.ndarray,
     ) -> np.ndarray:
         """Add the heads' gradients to their parameters', and return that of the features, if they need one."""
@@ -104,7 +110,7 @@ class Surrogate:
             rows_of(batch.extras[name]).ravel() for name in ("prox_log_probs", "advantages", "targets")
         )
         actions = rows_of(batch.actions).reshape(len(targets), -1)
-        loss = _closs.Loss(old_log_probs, advantages, config.clip, config.entropy_weight, 1 / len(steps), sums)
+        loss = _closs.Loss(old_log_probs, advantages, config.clip, config.entropy_weight, 1 / count, sums)
         grads = self._gradient_arrays()
         rows, to_input = rows_of(features), features.requires_grad
         feature_grads = []
@@ -120,7 +126,7 @@ class Surrogate:
             else:
                 loss.categorical(steps[chunk], outputs, actions, self.distribution.counts, grad)
                 if floor:
-                    scale = FLOOR_WEIGHT / len(steps)
+                    scale = FLOOR_WEIGHT / count
                     _closs.add_shortfall(outputs, self.distribution.counts, floor, ILLEGAL / 2, scale, grad)
             if illegal is not None:
                 grad[illegal[chunk]] = 0
@@ -129,7 +135,7 @@ class Surrogate:
             values = _cnet.forward(self.critic.layers, self.critic.arrays, rows[chunk])
             errors = values[-1][:, 0] - targets[steps[chunk]]
             sums[-1] += errors @ errors
-            grad = errors[:, None] * (2 * config.value_weight / len(steps))
+            grad = errors[:, None] * (2 * config.value_weight / count)
             critic_grads = grads[len(self.actor.params) :]
             from_critic = _cnet.backward(self.critic.layers, self.critic.arrays, to_input, critic_grads, values, grad)
             feature_grads.append(from_actor + from_critic)

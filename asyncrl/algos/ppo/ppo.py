@@ -17,7 +17,7 @@ from asyncrl.algos.algorithm import captured
 from asyncrl.algos.ppo.fused import Surrogate
 from asyncrl.algos.ppo.libraries import LIBRARY_PRESETS
 from asyncrl.algos.twins import fused
-from asyncrl.learning.batch import Batch, standardized
+from asyncrl.learning.batch import Batch, standardized, total_size
 from asyncrl.learning.context import Context
 from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
@@ -130,7 +130,7 @@ class PPO(ActorCritic):
         lam = self.config.lam
         targets, advantages = lambda_returns(batch.rewards, batch.discounts, values, last, lam, batch.present, rho, rho)
         if self.config.normalize_advantages is True:  # It comes before `rho`, or the baseline would vary by action.
-            advantages = standardized(batch, advantages, self.context.placement.peers)
+            advantages = standardized(batch, advantages)
         return targets, rho * advantages, self._diagnostics(batch, values, targets)
 
     @captured
@@ -151,11 +151,11 @@ class PPO(ActorCritic):
         return stats
 
     def _advantages(self, batch: Batch) -> Tensor:
-        advantages, peers = batch.extras["advantages"], self.context.placement.peers
+        advantages = batch.extras["advantages"]
         if self.config.normalize_advantages != "minibatch":
             return advantages
         # The libraries that do this divide by the sample's standard deviation, which has n - 1.
-        return standardized(batch, advantages, peers) * (1 - 1 / (batch.size * peers.size)) ** 0.5
+        return standardized(batch, advantages) * (1 - 1 / total_size(batch)) ** 0.5
 
     def _value_errors(self, batch: Batch, values: Tensor) -> Tensor:
         """With `clip_value`, the larger of the plain and the clipped error counts. In SB3 the clipped one does."""
@@ -185,7 +185,7 @@ class PPO(ActorCritic):
 
     def departures(self, settings: Mapping[str, Any]) -> list[str]:
         switches = {
-            "lag with V-trace (on_policy=false)": not settings["on_policy"] and settings["learners"] == 1,
+            "lag with V-trace (on_policy=false)": not settings["on_policy"],
             "a steered learning rate (steer_kl)": self.config.steer_kl,
             "a floor under rare actions and a critic that starts at 0 (action_floor)": self.config.action_floor,
             "an adaptive discount (horizon)": settings["horizon"],

@@ -195,10 +195,10 @@ class Group:
         text = os.pread(self.stacks[rank].fileno(), 4096, 0).decode(errors="replace")
         return text and "\n\n" + text.partition("\nExtension modules")[0].strip()
 
-    def close(self, *, graceful: bool = False) -> None:
+    def close(self, *, graceful: bool = False, more_seconds: float = 0) -> None:
         """Sends SIGTERM, then SIGKILL after a grace period, and returns once no descendant is left."""
         if graceful:
-            self.grace[0] = GRACEFUL_SECONDS
+            self.grace[0] = GRACEFUL_SECONDS + more_seconds
         self.stop()
         for channel in self.channels.values():
             channel.close()

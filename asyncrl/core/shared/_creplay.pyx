@@ -107,6 +107,9 @@ cdef class Priorities:
         for row, priority in zip(rows.tolist(), priorities.tolist()):
             self.put(row, <int64_t>max(1.0, min(LARGEST, UNIT * <double>priority)))
 
+    def total(self):
+        return self.levels[self.depth][0] / UNIT
+
     def get(self, rows):
         return self.arrays[0][rows] / UNIT
 

@@ -64,6 +64,11 @@ class Lineup:
         """Returns such flags for a team's agents: where it plays them itself, or where its `past` does."""
         return np.isin(np.arange(len(self.names)), self.teams[team]) & (self.past_seats(games) == past)
 
+    def fewest_games(self, games: int) -> int:
+        """Return the length of the shortest run of games in which, wherever it starts, every team that learns plays."""
+        played = [np.flatnonzero(self.seats_of(team, games).any(1)) for team in self.learning]
+        return max(int(np.diff(own, prepend=-1, append=games).max()) for own in played)
+
     def sides(self) -> Teams:
         """Divides the agents that learn in two: by team, by the groups in their names, or one each. It may fail: {}."""
         agents = sorted(agent for team in self.learning.values() for agent in team)

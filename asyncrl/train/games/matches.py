@@ -1,4 +1,4 @@
-"""Scoring whole games: each team's return, or a match between two players that take each side in turn."""
+"""Scoring whole episodes and games: each team's return, or a match in which two players take each side in turn."""
 
 import math
 import statistics
@@ -15,8 +15,8 @@ from asyncrl.runs.metrics import Episode, Row, episode_means, episode_scores
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
 from asyncrl.train.games.lineup import Lineup, side_return
-from asyncrl.train.games.players import PlayerLike, player_for
-from asyncrl.train.games.routing import Seats, Table
+from asyncrl.train.games.players import PlayerLike, loaded, player_for
+from asyncrl.train.games.routing import Router, Seats
 
 # It gets the episodes and the steps so far, and whether the first episode is under way.
 OnStep = Callable[[int, int, bool], object]
@@ -61,7 +61,9 @@ class Referee:
 
         row = episode_scores(episodes_of(counted))
         means = {name: episode_means(episodes_of(own))["mean_return"] for name, own in lineup.reported().items()}
-        return row | {"games": len(games)} | {f"{name}/mean_return": mean for name, mean in means.items()}
+        if self.pool.traits.names:
+            row["games"] = len(games)
+        return row | {f"{name}/mean_return": mean for name, mean in means.items()}
 
     def match(self, opponent: PlayerLike, games: int, seed: int) -> Row:
         """The side with the higher mean return wins a game. Every figure is that of the run, and not the opponent's."""
@@ -95,19 +97,19 @@ class Referee:
         row |= {"win_rate": _points(margins), "interval": wilson_interval(_points(margins), len(margins))}
         return row | {"games": len(margins), "cut": cut} | by_side
 
-    def _table(self, others: dict[int, PlayerLike], seed: int) -> Table:
+    def _table(self, others: dict[int, PlayerLike], seed: int) -> Router:
         lineup, collector, players = self.lineup, Collector(self.pool, 1, 1.0), []
         for team, members in lineup.teams.items():
             for agents in ([x for x in members if x in others], [x for x in members if x not in others]):
                 if agents:
                     name, role = lineup.names[agents[0]], lineup.role_of(team)
                     given = others.get(agents[0], lineup.players.get(team))
-                    player = self.policy_of(name) if given is None else given
-                    seats = Seats(collector, np.isin(np.arange(self.pool.size) % len(lineup.names), agents), role)
-                    players.append((seats, player_for(player, team, name, role, seed + agents[0], self.deterministic)))
+                    player = loaded(self.policy_of(name) if given is None else given, team, name, role)
+                    seats = Seats(np.isin(np.arange(self.pool.size) % len(lineup.names), agents), role)
+                    players.append((seats, player_for(player, team, role, seed + agents[0], self.deterministic)))
         collector.resume(seed)
         torch.default_generator.manual_seed(seed)
-        return Table(collector, [], players, lambda result: None)
+        return Router(collector, {}, players)
 
     def _play(self, games: int, seed: int, others: dict[int, PlayerLike], episodes_in_one: int) -> list[Game]:
         """Each env plays a fixed quota, since taking the first games to end would favour short ones."""
@@ -123,10 +125,13 @@ class Referee:
             self.on_step(self._games * episodes_in_one, self._steps, not (played[0] or self._games >= games))
             self._steps += pool.size
             table.step(0)
-            for episode in table.finish().episodes:
+            ended = table.collector.finish([], None, {}).episodes
+            for episode in ended:
                 if (env := int(episode["env"]) // agents) in ages:
                     episodes[env].append(episode)
-            results = dict(table.collector.games)
+            results = dict(table.collector.read_games())
+            if not pool.traits.names:  # Each episode is a game of one agent.
+                results = {int(episode["env"]): [episode["return"]] for episode in ended}
             for env in list(ages):
                 ages[env] += 1
                 # A game whose agents die and come back may never end, though no episode gets long enough to be cut.

@@ -43,7 +43,7 @@ class Snapshots:
         self.points: deque[float] = deque(maxlen=GAMES)
         self.games = 0  # These two count from the last snapshot.
         self.rollouts = 0
-        if pool := saved.get("pool"):
+        if size and (pool := saved.get("pool")):
             pairs = zip(pool["steps"].tolist(), pool["ratings"].tolist(), strict=True)
             self.members = [Snapshot(steps, x, split(saved, teams, snapshot_name(steps))) for steps, x in pairs]
             self.rating, self.widest = pool["rating"].item(), pool["widest"].item()
@@ -52,6 +52,8 @@ class Snapshots:
             self._thin()
 
     def state(self) -> AgentState:
+        if not self.size:
+            return {}
         figures = {"ratings": [each.rating for each in self.members], "points": list(self.points)}
         figures = {**figures, "rating": [self.rating], "widest": [self.widest]}
         pool = {name: torch.tensor(values, dtype=torch.float64) for name, values in figures.items()}
@@ -81,9 +83,9 @@ class Snapshots:
             self.rating += K_FACTOR * (score - expected_score(self.rating - rating))
 
     def is_due(self, steps: int) -> bool:
-        return not self.members or (
-            self.games >= GAMES and self.rollouts >= ROLLOUTS and steps > self.members[-1].steps
-        )
+        if not self.members:
+            return self.size > 0
+        return self.games >= GAMES and self.rollouts >= ROLLOUTS and steps > self.members[-1].steps
 
     def add(self, steps: int, states: dict[str, AgentState]) -> None:
         self.members.append(Snapshot(steps, self.rating, {team: _policy_of(state) for team, state in states.items()}))

@@ -162,18 +162,10 @@ def remembered_players(stored: dict[str, str], given: dict[str, PlayerLike]) -> 
     return stored | given
 
 
-def check_spaces(role: Role, spaces: Any, team: str) -> None:
-    layout = role.layout()
-    if difference := space_difference((layout.obs, layout.actions), spaces, exact=True):
-        raise ValueError(f"{team} cannot be played by that policy: {difference}")
-
-
-def player_for(
-    player: PlayerLike, team: str, agent: str, role: Role, seed: int, deterministic: bool, device: Device = CPU
-) -> Player:
-    """A run is read once, now. Its best checkpoint gives the policy that played `agent`, or its only one."""
+def loaded(player: PlayerLike, team: str, agent: str, role: Role) -> PlayerLike:
+    """Return "random", a function or a policy. A run gives the policy that played `agent`, or its only one."""
     if isinstance(player, str) and player == "random":
-        return RandomPlayer(role, seed)
+        return player
     if isinstance(player, str) and _is_function(player):
         player = user_code.load(player)
     if isinstance(player, str | os.PathLike):
@@ -183,8 +175,19 @@ def player_for(
             )
         player = saved_agent(one_policy(read_run(player, "best"), agent), None, None).policy
     if isinstance(player, Policy):
-        check_spaces(role, (player.encoder.space, player.action_space), team)
-        return PolicyPlayer(frozen(player, device, native=False), deterministic, device)
-    if not callable(player):
+        layout = role.layout()
+        spaces = player.encoder.space, player.action_space
+        if difference := space_difference((layout.obs, layout.actions), spaces, exact=True):
+            raise ValueError(f"{team} cannot be played by that policy: {difference}")
+    elif not callable(player):
         raise ValueError(f"a player is random, a run folder, a checkpoint, a policy or a function; got {player!r:.80}")
-    return FunctionPlayer(player, role, team)
+    return player
+
+
+def player_for(
+    player: PlayerLike, team: str, role: Role, seed: int, deterministic: bool, device: Device = CPU
+) -> Player:
+    """`player` is what `loaded` has returned."""
+    if isinstance(player, Policy):
+        return PolicyPlayer(frozen(player, device, native=False), deterministic, device)
+    return FunctionPlayer(player, role, team) if callable(player) else RandomPlayer(role, seed)

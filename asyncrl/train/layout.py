@@ -1,0 +1,100 @@
+"""Where a run's work is done. Outside Hogwild mode the choice changes how fast the run learns, and never what."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from asyncrl.core.checks import ceil_div
+from asyncrl.settings.fields import Settings
+
+LEAST_STEPS = 512  # A shorter rollout of a network without convolutions is learnt from no faster in parts.
+LEAST_GPU_WEIGHTS = 100_000  # Below this, a launch and a wait for each inference cost more than the CPU's arithmetic.
+
+
+class Workload(NamedTuple):
+    """What a run's algorithm, networks and envs ask of a machine."""
+
+    hogwild: bool = False
+    weights: int = 0
+    agents: int = 1  # The slots of one env.
+    has_cnn: bool = False
+    has_replay: bool = False
+    own_optimizer: str = ""  # The name of a `torch.optim` optimizer, which would not average its gradients.
+    fewest_envs: int = 1  # A learner needs this many envs to have a seat for each team.
+
+
+class Machine(NamedTuple):
+    cores: int = 1
+    ranks: int = 1
+    gpu: bool = False
+
+
+class Layout(NamedTuple):
+    processes: int  # The forked processes that step their own envs, act and learn. With 0, the caller's process learns.
+    shares: Literal["nothing", "gradients", "weights"]
+    workers: int  # The forked processes that only step envs.
+    overlaps: bool  # A rollout is learnt from while the next is collected. It follows from `on_policy` alone.
+    device: str
+    reason: str
+
+    def __str__(self) -> str:
+        if not self.processes:
+            envs = f"{self.workers} env worker{'s' * (self.workers > 1)}" if self.workers else "the envs in its process"
+            return f"one trainer on {self.device}, with {envs} ({self.reason})"
+        if self.shares == "gradients":
+            return f"{self.processes} learners divide the envs and the updates ({self.reason})"
+        return f"{self.processes} Hogwild worker{'s' * (self.processes > 1)} on shared weights ({self.reason})"
+
+
+def choose_layout(settings: Settings, chosen: Collection[str], work: Workload, machine: Machine) -> Layout:
+    """Choose by sizes and never by a timing, so that a seed gives the same run again on the same machine.
+
+    `chosen` names the settings that the user, a preset or a resumed run has given.
+    """
+    workers, overlaps = settings["workers"], not settings["on_policy"]
+    if work.hogwild:
+        return Layout(workers, "weights", 0, False, "cpu", "as asked" if "workers" in chosen else "one for each core")
+    device = settings["device"]
+    if device == "auto":
+        device = "cuda" if machine.gpu and work.weights >= LEAST_GPU_WEIGHTS and settings["learners"] == 1 else "cpu"
+    learners, reason = _learners(settings, chosen, work, machine, device)
+    if work.own_optimizer and learners * machine.ranks > 1:
+        raise ValueError(
+            f"{work.own_optimizer} would not average its gradients with the others': use context.optimizer"
+        )
+    if learners > 1:
+        return Layout(learners, "gradients", 0, overlaps, "cpu", reason)
+    shares: Literal["nothing", "gradients"] = "gradients" if machine.ranks > 1 else "nothing"
+    return Layout(0, shares, min(workers, settings["num_envs"]), overlaps, device, reason)
+
+
+def _learners(
+    settings: Settings, chosen: Collection[str], work: Workload, machine: Machine, device: str
+) -> tuple[int, str]:
+    """Learners divide the envs and the arithmetic, but each of them pays in full for every call of torch."""
+    num_envs = settings["num_envs"]
+    most = num_envs // work.fewest_envs
+    obstacles = {
+        "workers=0 keeps the whole run in one process": settings["workers"] == 0,
+        "each of several ranks has one trainer": machine.ranks > 1,
+        "a run on a GPU has one trainer": device != "cpu",
+        "the envs are too few to divide": most < 2,
+    }
+    if reason := _first(obstacles):
+        return 1, reason
+    if "learners" in chosen or "workers" in chosen or settings["threads"] > 1:
+        return min(settings["learners"], most), "as the settings say"
+    is_mostly_calls = settings["rollout"] * num_envs * work.agents < LEAST_STEPS or settings["lstm"] > 0
+    reasons_for_one = {
+        "there is one core": machine.cores == 1,
+        "a replay memory's batches are too small to divide": work.has_replay,
+        "this network's updates are too small to divide": is_mostly_calls and not work.has_cnn,
+        f"{work.own_optimizer} cannot be shared": bool(work.own_optimizer),
+    }
+    if reason := _first(reasons_for_one):
+        return 1, reason
+    largest_share = ceil_div(num_envs, min(machine.cores, most))
+    return ceil_div(num_envs, largest_share), "which should be faster than one trainer"
+
+
+def _first(reasons: dict[str, bool]) -> str:
+    return next((reason for reason, holds in reasons.items() if holds), "")

@@ -1,0 +1,120 @@
+"""The training loop. Every process that learns runs it, whatever the layout."""
+
+import time
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from asyncrl.core.rollout import Rollout
+from asyncrl.core.shared._coptim import increment
+from asyncrl.runs.metrics import Episode, Report, merged, numbered_from
+from asyncrl.sampler.collect import Collector
+from asyncrl.sampler.pool import Pool, Replaced
+from asyncrl.train.actor import Actor, Table
+from asyncrl.train.games.contest import Contest
+from asyncrl.train.layout import Layout
+from asyncrl.train.league import League
+from asyncrl.train.learner import Learner
+
+MOST_IDLE_STEPS = 50_000  # A run gives up if each game takes this many steps with no move by a team that learns.
+
+
+class Loop:
+    """Collects rollouts from `pool`, and hands each team its own. Hogwild's workers share their `counters`.
+
+    Where the layout overlaps, a rollout's updates are spread evenly over the env steps of the next. That schedule does
+    not depend on timing. So the lag is under two rollouts' updates, a replay ratio holds whichever side is slower, and
+    all peers reach each meeting together. One thread does both jobs, since two would fight for the GIL.
+    """
+
+    def __init__(
+        self, league: League, layout: Layout, pool: Pool, counters: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        setup, place, first = league.setup, league.place, league.first
+        self.run = setup.run
+        self.layout = layout
+        self.pool = pool
+        self.place = place
+        self.peers = place.peers
+        self.steps = place.steps
+        self.report_at = 0.0  # Its caller may put off the next report until this time.
+        self._all_steps = counters["steps"] if counters else np.array(place.steps)
+        collector = Collector(pool, self.run.rollout, first.context.rewards.gamma, next_obs=first.needs_next_obs)
+        collector.resume(place.seed)
+        self.table = (
+            Contest(league, collector)
+            if setup.lineup
+            else Table(collector, {"": Actor(first, collector)}, league.device)
+        )
+        self.learners = {
+            team: Learner(setup, layout, league.agents[team], actor, counters["updates"] if counters else np.array(0))
+            for team, actor in self.table.actors.items()
+        }
+        self._episodes: list[Episode] = []
+        self._waited_before = pool.waited
+        self._began = 0.0
+
+    def train(self) -> Iterator[Report]:
+        table, learners, run = self.table, self.learners.values(), self.run
+        self._began = time.monotonic()
+        idle = 0
+        while self._all_steps < run.steps:
+            if self.pool.needs_reset:
+                table.collector.resume()
+                for learner in learners:
+                    learner.note_gap()
+            try:
+                for t in range(run.rollout):
+                    table.step(t)
+                    for learner in learners:
+                        learner.update_during(t)
+                rollout = table.finish()
+            except Replaced:  # A worker failed, so the rollout under way is dropped.
+                continue
+
+            # The first rollout shows how many updates there are to spread, and gives the first row its diagnostics.
+            is_first = self.steps == self.place.steps
+            newest = self._start(rollout)
+            idle = 0 if newest else idle + run.rollout
+            if idle >= MOST_IDLE_STEPS:
+                raise ValueError(f"no team that learns ({', '.join(self.learners)}) has moved in {idle:,} steps")
+            at_an_end = is_first or self.steps >= run.steps
+            if at_an_end or not self.layout.overlaps:
+                for learner in learners:
+                    learner.update()
+            table.after_rollout(self.steps)
+
+            row_is_due = run.log_steps and self.steps // run.log_steps > (self.steps - newest) // run.log_steps
+            if at_an_end or row_is_due or not self.report_at or self.peers.total(time.monotonic() >= self.report_at):
+                yield self._report(wait=at_an_end)
+        if self._episodes:  # Another of Hogwild's workers has taken the last step.
+            yield self._report(wait=True)
+
+    def _start(self, rollout: Rollout) -> int:
+        """Count the rollout's steps, over all teams and peers, and give each team its part. Return that count."""
+        parts = [learner.actor.part_of(rollout) for learner in self.learners.values()]
+        counts = [self.peers.total(int(np.count_nonzero(part.present))) for part in parts]
+        self.steps = increment(self._all_steps, sum(counts))
+        self._episodes += rollout.episodes
+        for learner, part, count in zip(self.learners.values(), parts, counts, strict=True):
+            learner.start(part, count, self.steps, sum(counts))
+        return sum(counts)
+
+    def _report(self, wait: bool) -> Report:
+        """Return what all the peers have to tell. With several teams, each one's diagnostics are named "TEAM/KEY"."""
+        episodes = numbered_from(self.place.envs.start * self.pool.traits.agents, self._episodes)
+        self._episodes = []
+        seconds = {
+            "env": self.pool.waited - self._waited_before,
+            "inference": self.table.seconds,
+            "learning": max(sum(learner.seconds for learner in self.learners.values()) - self.peers.waited, 0),
+            "waiting": self.peers.waited,
+        }
+        own = Report(self.place.number, self.steps, self._began, time.monotonic(), False, episodes, seconds, {}, {}, {})
+        for team, learner in self.learners.items():
+            own = learner.add_to(own, f"{team}/" if len(self.learners) > 1 else "", wait)
+        return self.table.scored(merged(self.peers.gather(own)))
+
+    def close(self) -> None:
+        for learner in self.learners.values():
+            learner.close()
