@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -10,14 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import whole
 from asyncrl.core.host import cpu_count
-from asyncrl.core.processes.child import Worker
+from asyncrl.core.processes.child import Worker, dumps
 from asyncrl.core.processes.group import Group
-from asyncrl.core.shared.store import Store
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.checkpoint import AgentState, spaces_in
 from asyncrl.runs.folder import PathLike, read_run
@@ -27,7 +23,6 @@ from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
-from asyncrl.torch import publish, pull, state_arrays
 from asyncrl.train.agent import host_state_restored
 from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, space_difference
 from asyncrl.train.games.lineup import Lineup, lineup_for
@@ -36,7 +31,7 @@ from asyncrl.train.games.players import PlayerLike, remembered_players, saved_ag
 from asyncrl.train.resuming import remembered
 from asyncrl.train.saving import checkpoint_in
 from asyncrl.train.setup import Setup
-from asyncrl.train.state import restore_policy
+from asyncrl.train.state import from_bytes, restore_policy, to_bytes
 from asyncrl.train.user_code import Model
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
@@ -179,38 +174,34 @@ def _lineup(traits: Traits, stored: EnvConfig, players: Mapping[str, PlayerLike]
     return lineup_for(traits, stored.teams, remembered_players(dict(stored.players), dict(players)))
 
 
-def _keep_evaluating(setup: Setup, count: int, policies: Any, store: Store, worker: Worker) -> None:
+def _keep_evaluating(setup: Setup, count: int, policies: dict[str, Policy], worker: Worker) -> None:
     os.nice(10)
     run = setup.run
-    version = 0
     with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
+        lineup = setup.lineup or lineup_for(pool.traits, (), {})
+        own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
+        worker.send({})
         while True:
-            version = pull(store, policies, newer_than=version)
-            lineup = setup.lineup or lineup_for(pool.traits, (), {})
-            own = dict(zip(map(lineup.first_of, lineup.learning), policies, strict=True))
+            for team, state in split(from_bytes(worker.channel.recv()), policies).items():
+                restore_policy(policies[team], state)
             scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
             worker.send({"eval_return": scores["mean_return"]})
-            time.sleep(run.log_seconds)
 
 
 class BackgroundEvaluator:
-    """A process of low priority scores the newest weights. The run never waits for it."""
+    """A process of low priority scores the newest weights. The run never waits for its episodes."""
 
     def __init__(self, setup: Setup, settings: Settings, policies: dict[str, Policy]) -> None:
         count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings, setup.is_hogwild))
-        self.policies = policies
-        self.modules = nn.ModuleList(policies.values())
-        self.store = Store(state_arrays(self.modules))
-        self.group = Group(partial(_keep_evaluating, setup, count, self.modules, self.store), 1, seed=setup.run.seed)
+        self.group = Group(partial(_keep_evaluating, setup, count, policies), 1, seed=setup.run.seed)
 
-    def exchange(self, state: AgentState) -> dict[str, float | None]:
-        """Publishes the weights, and returns the newest score, if one has come."""
-        for team, own in split(state, self.policies).items():
-            restore_policy(self.policies[team], own)
-        publish(self.store, self.modules)
+    def exchange(self, state: Callable[[], AgentState]) -> dict[str, float | None]:
+        """If a score has come, return it, and hand over the newest weights."""
         self.group.poll()
-        return self.group.inbox[0].popleft() if self.group.inbox[0] else {}
+        if not self.group.inbox[0]:
+            return {}
+        self.group.send(0, dumps(to_bytes(state())))
+        return self.group.inbox[0].popleft()
 
     def close(self) -> None:
         self.group.close()
-        self.store.close()

@@ -283,7 +283,7 @@ def _train(
                 row = recorder.record(report)
                 stop = "callback" if row and _asks_to_stop(callback(row)) else recorder.limit_reached()
                 if row and evaluator:
-                    recorder.metrics.set_gauges(evaluator.exchange(training.state()))
+                    recorder.metrics.set_gauges(evaluator.exchange(training.state))
                 if peers.total(int(bool(stop))):
                     reason = next(filter(None, peers.gather(stop)))
                     break

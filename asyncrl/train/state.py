@@ -7,8 +7,9 @@ extra state, is packed into a tensor of bytes.
 import io
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +21,8 @@ from asyncrl.runs.migrations import with_present_axes
 
 EXTRA = "_extra_state"  # This ends the key under which a state dict has what `get_extra_state` returned.
 PACKED = "packed/"
+# Pickling a tensor takes ten times as long as pickling its bytes.
+StateBytes: TypeAlias = dict[str, dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]]
 
 
 class Stateful(NamedTuple):
@@ -64,6 +67,20 @@ def _pack(name: str, value: object) -> Tensor:
 
 def _unpack(packed: Tensor) -> object:
     return torch.load(io.BytesIO(packed.numpy().tobytes()), map_location="cpu", weights_only=True)
+
+
+def to_bytes(state: AgentState) -> StateBytes:
+    return {
+        key: {name: (x.contiguous().view(-1).view(torch.uint8).numpy(), x.dtype, x.shape) for name, x in part.items()}
+        for key, part in state.items()
+    }
+
+
+def from_bytes(state: StateBytes) -> AgentState:
+    return {
+        key: {name: torch.from_numpy(data).view(dtype).view(shape) for name, (data, dtype, shape) in part.items()}
+        for key, part in state.items()
+    }
 
 
 def _live_tensors(agent: Algorithm) -> AgentState:

@@ -22,9 +22,9 @@ from asyncrl.train.layout import Layout
 from asyncrl.train.league import League
 from asyncrl.train.replay_files import ReplayFiles
 from asyncrl.train.shared_weights import SharedWeights
-from asyncrl.train.state import PACKED
+from asyncrl.train.state import PACKED, from_bytes
 from asyncrl.train.trainer import Deadline
-from asyncrl.train.worker import CARRY_ON, STARTED, Answer, Job, News, from_bytes, work
+from asyncrl.train.worker import CARRY_ON, STARTED, Answer, Job, News, work
 
 SPIN_SECONDS = 2e-3  # Waking a core that has gone to sleep would cost a good part of a small update.
 STOPPED_SECONDS = 2.0  # A process that a signal has stopped is named after this long, and fails at `stall_limit`.

@@ -4,10 +4,9 @@ import math
 import pickle
 import time
 import zlib
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from asyncrl.core.host import bind
 from asyncrl.core.processes.child import Worker, describe
@@ -24,7 +23,7 @@ from asyncrl.train.loop import Loop
 from asyncrl.train.replay_files import ReplayFiles
 from asyncrl.train.setup import Setup
 from asyncrl.train.shared_weights import SharedWeights
-from asyncrl.train.state import PACKED, packed_objects
+from asyncrl.train.state import PACKED, StateBytes, packed_objects, to_bytes
 
 STARTED = "started"
 CARRY_ON = b""
@@ -32,9 +31,6 @@ REPORT_SHARE = 0.02  # Reports are spaced to take this share of the time,
 REPORT_SECONDS = (0.05, 1.0)  # within these limits.
 # A trainer would raise these too, and a restart would not mend them. So they reach the user as they are.
 FINAL_ERRORS = (ValueError, FloatingPointError, MemoryError)
-
-# Pickling a tensor takes ten times as long as pickling its bytes.
-StateBytes: TypeAlias = dict[str, dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]]
 
 
 class News(NamedTuple):
@@ -59,20 +55,6 @@ class Job(NamedTuple):
     steps: int
     attempt: int  # The seeds move with each restart, so that a replacement does not repeat its forerunner's fate.
     spin: float
-
-
-def _to_bytes(state: AgentState) -> StateBytes:
-    return {
-        key: {name: (x.contiguous().view(-1).view(torch.uint8).numpy(), x.dtype, x.shape) for name, x in part.items()}
-        for key, part in state.items()
-    }
-
-
-def from_bytes(state: StateBytes) -> AgentState:
-    return {
-        key: {name: torch.from_numpy(data).view(dtype).view(shape) for name, (data, dtype, shape) in part.items()}
-        for key, part in state.items()
-    }
 
 
 def work(job: Job, worker: Worker) -> None:
@@ -132,7 +114,7 @@ def _unshared_state(league: League, weights: SharedWeights) -> StateBytes:
     if not league.setup.own_code:
         return {}
     weights.push(league.first)
-    return _to_bytes({"tallies": packed_objects(league.first)})
+    return to_bytes({"tallies": packed_objects(league.first)})
 
 
 def _common_state(league: League) -> StateBytes:
@@ -142,7 +124,7 @@ def _common_state(league: League) -> StateBytes:
             optimizer.gather_state()
     if league.place.number and not league.setup.own_code:
         return {}
-    state = _to_bytes(league.state())
+    state = to_bytes(league.state())
     if league.setup.own_code:
         sums = {name: zlib.crc32(x[0].data) for part in state.values() for name, x in part.items()}
         for others in league.place.peers.gather(sums):

@@ -21,7 +21,7 @@ from asyncrl.devices.device import Device
 from asyncrl.devices.distributed import Distributed, can_use_nccl
 from asyncrl.devices.graphs import Graphs, Inspector
 from asyncrl.devices.peers import Peers
-from asyncrl.train.actor import Actor
+from asyncrl.train.actor import Table
 from asyncrl.train.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
@@ -81,7 +81,7 @@ def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use
         monkeypatch.setattr(kind, name, call)
 
     device, costs = use(StandIn()), collections.defaultdict(list)
-    for kind, name in ((Actor, "step"), (Learner, "update"), (Learner, "start")):
+    for kind, name in ((Table, "step"), (Learner, "update"), (Learner, "start")):
         counted(kind, name)
     train(case, **({"replay_ratio": 8} if "replay_ratio" in CASES[case][2] else {}))
     rollouts = len(costs["start"])

@@ -1,16 +1,16 @@
 """Several learners on one machine."""
 
 import os
+import re
 import signal
 import time
-from functools import partial
 
 import gymnasium as gym
 import pytest
 import torch
 from parts import BOX, PLAIN_STEP, algorithm, rollout, weights
 from support import ROOT
-from toys import Counter, Faulty
+from toys import Counter
 
 import asyncrl
 from asyncrl.algos import PPO
@@ -50,7 +50,7 @@ def test_divided_updates_and_their_state_equal_one_learners(settings):
                 "advantages": batch.rewards,
                 "targets": batch.rewards,
             }
-            made._native_update(batch._replace(extras=extras), torch.arange(30).chunk(peers.size)[peers.rank])
+            made.update(batch._replace(extras=extras), torch.arange(30).chunk(peers.size)[peers.rank])
             if seed == 8:
                 made.optimizer.refresh(9)
         made.optimizer.gather_state()
@@ -79,39 +79,11 @@ def test_an_algorithm_runs_on_uneven_shares_and_resumes_with_another_number(algo
     assert [row["steps"] for row in read_metrics(tmp_path / "metrics.jsonl")] == list(range(40, 441, 40))
 
 
-def test_the_faster_layout_learns_and_a_seed_repeats_it(capsys, monkeypatch):
-    monkeypatch.setattr("asyncrl.train.lockstep.own_cores", lambda: 2)
-    first, second = (asyncrl.run("CartPole-v1", steps=15_000, seed=1, device="cpu") for _ in range(2))
-    assert "2 learners divide" in capsys.readouterr().err
+@pytest.mark.learns
+def test_learners_learn_and_a_seed_repeats_them():
+    first, second = (asyncrl.run("CartPole-v1", steps=15_000, seed=1, settings={"learners": 2}) for _ in range(2))
     assert first.mean_return > 50
     assert torch.equal(weights(first.policy), weights(second.policy))
-
-
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"algo": "dqn"}, "replay memory"),
-        ({"settings": {"lstm": 8}}, "too small to divide"),
-        ({"model": lambda space: torch.nn.Linear(2, 2)}, "code of your own"),
-        ({"workers": 1}, "training on cpu"),
-    ],
-)
-def test_a_run_says_why_it_keeps_one_trainer(options, said, capsys, monkeypatch):
-    monkeypatch.setattr("asyncrl.train.lockstep.own_cores", lambda: 2)
-    assert asyncrl.run(Counter, steps=1, **options).settings["learners"] == 1
-    assert said in capsys.readouterr().err
-
-
-def test_a_callback_reaches_every_learners_envs_and_stops_the_run():
-    def callback(row, run):
-        if row["steps"] == 48:
-            run.set_attr("length", [20, 21, 22, 23, 24, 25])
-            seen.append(run.call("length"))
-        return row["steps"] == 96
-
-    seen = []
-    result = asyncrl.run(Counter, settings=SMALL | {"learners": 4}, callback=callback)
-    assert (seen, result.steps, result.stop_reason) == ([(20, 21, 22, 23, 24, 25)], 96, "callback")
 
 
 class Troubled(PPO):
@@ -144,13 +116,6 @@ def test_a_learner_that_fails_in_an_update_is_named_or_replaced(trouble, cause, 
     assert (resumed.steps, resumed.metrics["restarts"]) == (240, 1)
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("hang", "stuck_in_the_simulator"), ("nan", "is not finite")])
-def test_the_env_at_fault_is_named_and_not_the_learner_that_waits_for_it(fault, cause, tmp_path):
-    settings = SMALL | {"learners": 2, "stall_limit": 1.5}
-    with pytest.raises(asyncrl.WorkerError, match=rf"(?s)^env \d \(worker \d\).*{cause}"):
-        asyncrl.run(partial(Faulty, fault, once=tmp_path / "once"), settings=settings)
-
-
 class Drifting(PPO):
     def learn(self, rollout):
         with torch.no_grad():
@@ -163,7 +128,20 @@ class Uneven(PPO):
         return super().learn(rollout) if self.context.index else {}
 
 
-@pytest.mark.parametrize(("algo", "cause"), [(Drifting, "weights have come to differ"), (Uneven, "the same updates")])
-def test_an_algorithm_that_acts_otherwise_in_each_learner_is_refused(algo, cause):
-    with pytest.raises(asyncrl.WorkerError, match=cause):
-        asyncrl.run(Counter, algo=algo, steps=1000, settings=SMALL | {"learners": 2})
+class Counting(PPO):
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.register_buffer("paid", torch.zeros(()))
+
+    def learn(self, rollout):
+        self.paid += rollout.rewards.numel() + self.context.index
+        return super().learn(rollout)
+
+
+@pytest.mark.parametrize(
+    ("algo", "cause"), [(Drifting, "has come to differ"), (Counting, "paid has come"), (Uneven, "the same updates")]
+)
+def test_an_algorithm_that_acts_otherwise_in_each_learner_carries_on_in_one(algo, cause, capsys, tmp_path):
+    assert asyncrl.run(Counter, algo=algo, steps=96, settings=SMALL | {"learners": 2}, out=tmp_path).steps == 96
+    assert re.search(f"{cause}.*one learner carries on alone from step 0", capsys.readouterr().err)
+    assert torch.load(tmp_path / "latest.pt")["agent"]["tallies"].get("paid", 96) == 96

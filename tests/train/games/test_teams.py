@@ -103,9 +103,10 @@ def test_team_settings_are_named_where_they_do_nothing():
 
 
 @pytest.mark.parametrize("algo", ["ppo", f"{ROOT}/examples/mappo.py:MAPPO"])
+@pytest.mark.learns
 def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, capsys, algo):
     settings = {"num_envs": 16, "hidden": 32, "lr": 0.003, "gamma": 0.9}
-    result = train(f"{GAMES}:Signal", 9000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
+    result = train(f"{GAMES}:Signal", 12_000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
     assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in capsys.readouterr().err
     assert {"caller/entropy", "runner/entropy", "caller/mean_return"} < set(result.metrics)
     scores = asyncrl.evaluate(tmp_path, episodes=90, checkpoint="latest")
@@ -313,6 +314,7 @@ def test_the_pool_takes_each_side_and_none_of_its_steps_is_learnt_from(made):
     assert torch.stack([slots.game[0], slots.agent[0]], 1).tolist() == [[0, 0], [0, 1], [1, 0], [1, 1], [2, 1], [3, 0]]
 
 
+@pytest.mark.learns
 def test_the_rating_rises_with_strength_and_decides_the_best_checkpoint_and_the_target(tmp_path):
     settings = {"pool": 3, "pool_share": 0.5, "num_envs": 16, "hidden": 32, "lr": 0.01}
     result = train(f"{GAMES}:Nim", 20_000, settings, target_return=200, out=tmp_path)
