@@ -32,10 +32,6 @@ def runs_in(path: Path) -> list[Path]:
     return [path] if holds_run(path) else sorted(inner for inner in path.glob("*") if holds_run(inner))
 
 
-def replay_path(folder: Path, rank: int) -> Path:
-    return folder / (f"replay-{rank}.pt" if rank else "replay.pt")
-
-
 def checkpoint_path(run: PathLike, which: str) -> Path:
     """`run` is a run folder, or a checkpoint file."""
     if which not in ("best", "latest"):

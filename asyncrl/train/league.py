@@ -12,11 +12,13 @@ from asyncrl.devices.peers import Peers
 from asyncrl.learning.replay import Replay
 from asyncrl.runs.checkpoint import AgentState, Header, Team, spaces_in
 from asyncrl.runs.plain import space_to_plain
+from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.runs.teams import joined, split
 from asyncrl.train.agent import build
 from asyncrl.train.envs import space_difference
 from asyncrl.train.games.opponents import Snapshots
 from asyncrl.train.layout import Layout, Workload
+from asyncrl.train.resuming import task_of
 from asyncrl.train.setup import Setup, TeamSetup
 from asyncrl.train.state import restore, restore_weights, snapshot, stateful_objects, tensors_of
 
@@ -100,6 +102,27 @@ class League:
         for team, own in split(state, self.agents).items():
             restore(self.agents[team], own)
         self.opponents = Snapshots(self.opponents.size, self.agents, state)
+
+    def save_replays(self, files: ReplayFiles) -> None:
+        if files.folder and files.folder.exists():
+            with self.device.working():
+                files.write(self.place.number, [replay.state() for replay in self.replays])
+
+    def restore_replays(self, files: ReplayFiles) -> None:
+        setup, process = self.setup, self.place.number
+        try:
+            if not (self.place.steps and (memories := files.read(process))):
+                return
+            before = setup.resumed["settings"] if setup.resumed and self.place.steps == setup.steps else setup.settings
+            if memories[0]["task"] != files.task or task_of(before) != task_of(setup.settings):
+                warnings.warn(f"{files.path(process)} is not restored, since the envs have changed", stacklevel=2)
+                return
+            with self.device.working():
+                for replay, saved in zip(self.replays, memories, strict=True):
+                    replay.restore(saved)
+        except ValueError as error:
+            text = f"{files.path(process)} does not fit this run ({error})"
+            raise ValueError(f"{text}; remove it to start with no replay") from None
 
     def header(self, layout: Layout, launch: str) -> Header:
         setup, run = self.setup, self.setup.settings

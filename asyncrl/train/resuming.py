@@ -2,14 +2,15 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-from asyncrl.learning.replay import Replay
-from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, read_tensors, save_tensors
+from asyncrl.runs.checkpoint import NO_BEST, Checkpoint
 from asyncrl.runs.local import task_digest
 from asyncrl.runs.migrations import upgraded_replay
 from asyncrl.runs.plain import decode, encode, lost_keys
+from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig
 from asyncrl.train import user_code
@@ -44,21 +45,10 @@ def task_of(settings: Settings) -> object:
     return code, encode(dict(config.env_kwargs)), opponents, bool(config.pool)
 
 
-def save_replays(path: Path, replays: Sequence[Replay], settings: Settings) -> None:
-    save_tensors(path, [replay.state() | {"task": task_digest(repr(task_of(settings)))} for replay in replays])
-
-
-def restore_replays(path: Path, replays: Sequence[Replay], before: Settings, now: Settings, stack: int) -> None:
-    """Fill the memories from a file, unless the envs are no longer those of the settings `before`."""
-    try:
-        for replay, stored in zip(replays, read_tensors(path), strict=True):
-            saved = upgraded_replay(stored, before, now, stack, repr(task_of(before)))
-            if task_of(before) != task_of(now) or saved["task"] != task_digest(repr(task_of(now))):
-                warnings.warn(f"{path} is not restored, since the envs have changed", stacklevel=2)
-                return
-            replay.restore(saved)
-    except ValueError as error:
-        raise ValueError(f"{path} does not fit this run ({error}); remove it to start with no replay") from None
+def replay_files(folder: Path | None, resumed: Checkpoint | None, now: Settings, stack: int) -> ReplayFiles:
+    before = resumed["settings"] if resumed else now
+    upgraded = partial(upgraded_replay, before=before, now=now, stack=stack, task=repr(task_of(before)))
+    return ReplayFiles(folder, task_digest(repr(task_of(now))), upgraded)
 
 
 def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Checkpoint:

@@ -36,7 +36,7 @@ from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.games.players import PlayerLike
 from asyncrl.train.layout import LEAST_GPU_WEIGHTS, Layout, Machine, choose_layout
 from asyncrl.train.league import League, Place
-from asyncrl.train.replay_files import ReplayFiles
+from asyncrl.train.resuming import replay_files
 from asyncrl.train.saving import checkpoint_in, remember_origin
 from asyncrl.train.setup import resolve_setup
 from asyncrl.train.state import restore_policy
@@ -221,7 +221,8 @@ def run(
             announce(league, layout, [*given.maps, edits])
 
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
-        replays = ReplayFiles(setup, path if league.replays and setup.settings["save_replay"] else None)
+        keeps_replay = league.replays and setup.settings["save_replay"]
+        replays = replay_files(path if keeps_replay else None, setup.resumed, setup.settings, setup.envs.frame_stack)
         training = (Supervisor if layout.processes else Trainer)(league, layout, restarts, replays)
         recorder = Recorder(league.header(layout, launch), training.state, setup.resumed, restarts, folder)
         handle = Run(training, recorder)

@@ -18,9 +18,9 @@ from asyncrl.devices.distributed import own_cores
 from asyncrl.devices.shared_peers import Diverged, meeting_place
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report, Restarts
+from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.train.layout import Layout
 from asyncrl.train.league import League
-from asyncrl.train.replay_files import ReplayFiles
 from asyncrl.train.shared_weights import SharedWeights
 from asyncrl.train.state import PACKED, from_bytes
 from asyncrl.train.trainer import Deadline

@@ -12,13 +12,13 @@ from asyncrl.devices import cuda
 from asyncrl.devices.distributed import local_share
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report, Restarts
+from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.layout import Layout
 from asyncrl.train.league import League
 from asyncrl.train.loop import Loop
-from asyncrl.train.replay_files import ReplayFiles
 
 
 class TimeUp(Exception):
@@ -83,7 +83,7 @@ class Trainer:
             self.league.restore(peers.gather({} if peers.rank else self.league.state())[0])
             seed_globals(place.seed)
 
-        self.replays.restore(self.league)
+        self.league.restore_replays(self.replays)
         self._loop = cleanup.enter_context(closing(Loop(self.league, self.layout, self.envs)))
         cleanup.callback(self._save_replay, self._loop)
         torch.set_num_threads(config.threads if self.layout.shares != "weights" else 1)
@@ -91,7 +91,7 @@ class Trainer:
 
     def _save_replay(self, loop: Loop) -> None:
         if loop.steps > loop.place.steps:
-            self.replays.save(self.league)
+            self.league.save_replays(self.replays)
 
     def train(self) -> Iterator[Report]:
         assert self._loop

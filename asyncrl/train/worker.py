@@ -15,12 +15,12 @@ from asyncrl.devices.peers import Peers
 from asyncrl.devices.shared_peers import Diverged, SharedPeers
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import Report
+from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.sampler.pool import Pool
 from asyncrl.train.agent import host_state_restored
 from asyncrl.train.layout import Layout
 from asyncrl.train.league import League, Place
 from asyncrl.train.loop import Loop
-from asyncrl.train.replay_files import ReplayFiles
 from asyncrl.train.setup import Setup
 from asyncrl.train.shared_weights import SharedWeights
 from asyncrl.train.state import PACKED, StateBytes, packed_objects, to_bytes
@@ -86,9 +86,9 @@ def _learn(job: Job, worker: Worker, pool: Pool) -> None:
         weights.attach(league.first, setup.own_code)
     else:
         league.restore(job.state)
-    job.replays.restore(league)
+    league.restore_replays(job.replays)
     loop = Loop(league, job.layout, pool, weights.counters if weights else None)
-    worker.cleanup.callback(job.replays.save, league)
+    worker.cleanup.callback(league.save_replays, job.replays)
     peers.meet()
     worker.send(STARTED)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from parts import algorithm
 
-from asyncrl.learning.replay_parts import divided
+from asyncrl.runs.replay_files import divided
 
 pytestmark = pytest.mark.quick
 SETTINGS = {"replay_size": 50, "replay_start": 1, "n_step": 2, "gamma": 0.5, "batch_size": 2000, "replay_ratio": 2000}

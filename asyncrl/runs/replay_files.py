@@ -1,16 +1,51 @@
-"""Dividing saved replay memories anew, for a run that carries on with another number of processes."""
+"""A run's replay memories on disk, where they wait for a resume or a restart. Each process has a file of its own."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from asyncrl.learning.timeline import NONE
+from asyncrl.runs.checkpoint import read_tensors, save_tensors
 
-Saved: TypeAlias = dict[str, Tensor]  # What `Replay.state` returns.
+NONE = -1  # No step has this id.
+Saved: TypeAlias = dict[str, Any]  # What `Replay.state` returns, and the digest of its "task".
 BY_STEP = ("books/", "records/", "priorities")
+
+
+class ReplayFiles(NamedTuple):
+    """Without a `folder`, nothing is kept. `upgraded` brings a memory to the present format."""
+
+    folder: Path | None
+    task: str
+    upgraded: Callable[[Saved], Saved]
+
+    def path(self, process: int) -> Path:
+        assert self.folder
+        return self.folder / (f"replay-{process}.pt" if process else "replay.pt")
+
+    def _read(self, path: Path) -> list[Saved]:
+        return [self.upgraded(saved) for saved in read_tensors(path)]
+
+    def read(self, process: int) -> list[Saved]:
+        return self._read(self.path(process)) if self.folder and self.path(process).exists() else []
+
+    def write(self, process: int, memories: Sequence[Saved]) -> None:
+        save_tensors(self.path(process), [saved | {"task": self.task} for saved in memories])
+
+    def divide(self, bounds: Sequence[int]) -> None:
+        """Make one file for each process, out of those that another number of processes has left."""
+        found = self.folder.glob("replay*.pt") if self.folder else ()
+        paths = sorted(path for path in found if re.fullmatch(r"replay(-\d+)?", path.stem))
+        if paths and set(paths) != set(wanted := [self.path(process) for process in range(len(bounds) - 1)]):
+            by_memory = zip(*map(self._read, paths), strict=True)
+            for path, *memories in zip(wanted, *(divided(each, bounds) for each in by_memory), strict=True):
+                save_tensors(path, memories)
+            for path in set(paths) - set(wanted):
+                path.unlink()
 
 
 def _selected(saved: Saved, order: Tensor) -> Saved:
