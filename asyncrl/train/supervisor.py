@@ -1,6 +1,5 @@
 """The layouts in which forked processes learn, and the caller's only starts, replaces and listens to them."""
 
-import shutil
 import sys
 import tempfile
 import time
@@ -62,7 +61,8 @@ class Supervisor:
             self._weights = cleanup.enter_context(closing(SharedWeights(self.league.first, self._steps)))
             self._weights.attach(self.league.first, self.league.setup.own_code)
         if self.league.replays and not self.replays.folder:  # The memories must outlast a restart all the same.
-            self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-")))
+            self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-")), "wanted")
+            self._scratch.mkdir()
             self.replays = self.replays._replace(folder=self._scratch)
         self._start_all()
         cleanup.callback(self._end, graceful=False)
@@ -121,6 +121,9 @@ class Supervisor:
 
     def _restart(self) -> None:
         self._end(graceful=False)
+        for rank in range(len(self._group.inbox)) if self.league.replays else ():
+            if not self.replays.path(rank).exists():
+                print(f"asyncrl: worker {rank} has taken its part of the replay memory with it", file=sys.stderr)
         self._start_all()
 
     def _take_messages(self) -> None:
@@ -190,7 +193,7 @@ class Supervisor:
 
     def stop(self, graceful: bool) -> None:
         if self._scratch:
-            shutil.rmtree(self._scratch)
+            self._scratch.rename(self._scratch.with_name("unwanted"))  # So no process takes the time to write.
         if self.envs:
             if self._scratch or not self.replays.folder:  # Otherwise they end after the checkpoint, which cannot wait.
                 self._end(graceful)

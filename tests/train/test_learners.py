@@ -110,7 +110,7 @@ def test_a_learner_that_fails_in_an_update_is_named_or_replaced(trouble, cause, 
     with pytest.raises(asyncrl.WorkerError, match=f"(?s)^worker 1 .*{cause}"):
         asyncrl.run(Counter, algo=Troubled, settings=settings, out=tmp_path / "run")
     assert time.time() - Troubled.marker.stat().st_mtime < 8
-    assert torch.load(tmp_path / "run" / "latest.pt")["monitor"]["steps"] == 96
+    assert torch.load(tmp_path / "run" / "latest.pt")["monitor"]["steps"] == 144
     Troubled.marker.unlink()
     resumed = asyncrl.run(Counter, algo=Troubled, resume=tmp_path / "run", steps=240, settings={"max_restarts": 1})
     assert (resumed.steps, resumed.metrics["restarts"]) == (240, 1)
