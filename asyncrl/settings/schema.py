@@ -188,7 +188,7 @@ FIXED_BY_WEIGHTS = [
 # An error names what to do in place of each of these.
 REMOVED = {
     "target_device": "Leave it out: a target network is on the trainer's device.",
-    "zero_values": "Leave it out: the critic starts at 0 whenever action_floor is above 0.",
+    "zero_values": "Leave it out: the critic starts at 0 whenever there is a floor under rare actions.",
     "noise_limit": "Give action_std=auto, which is at most 1 / √(the number of actions), or a number.",
     "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
 }

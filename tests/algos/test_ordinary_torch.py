@@ -244,9 +244,11 @@ def test_state_that_a_checkpoint_cannot_hold_is_named_before_training():
         train("ppo", model=partial(Remembering, passes=np.zeros(1)), callback=pytest.fail)
 
 
-def test_hogwild_says_that_it_cannot_save_torchs_own_optimizer():
-    with pytest.warns(UserWarning, match=r"each Hogwild worker has its own adams\.policy"):
-        train(type("Wild", (OwnAdam,), {"hogwild": True}), workers=1)
+def test_hogwild_saves_a_workers_own_torch_optimizer_for_a_resume(tmp_path):
+    wild = type("Wild", (OwnAdam,), {"hogwild": True})
+    first = train(wild, workers=1, out=tmp_path)
+    second = train(wild, workers=1, resume=tmp_path, steps=2 * first.steps)
+    assert second.metrics["adam_steps"] == 2 * first.metrics["adam_steps"] > 0
 
 
 @pytest.mark.parametrize("through", ["policy", "other", "table"])

@@ -177,9 +177,9 @@ def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_appli
 
 @pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
 def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeypatch, case):
-    def start(learner, setup, agent, *args, original=Learner.__init__, **kwargs):
+    def start(learner, setup, layout, agent, *args, original=Learner.__init__, **kwargs):
         kept.extend(map(weakref.ref, (agent, agent.context.optimizers[0].weights, learner)))
-        original(learner, setup, agent, *args, **kwargs)
+        original(learner, setup, layout, agent, *args, **kwargs)
 
     kept = []
     use(StandIn())
@@ -194,17 +194,16 @@ def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeyp
         gc.enable()
 
 
-def test_auto_takes_a_gpu_only_for_a_large_network_and_atari_then_has_the_fields_size(monkeypatch, capsys, use):
+def test_auto_takes_a_gpu_for_atari_which_then_has_the_fields_size(monkeypatch, capsys, use):
     use(Device())
     for name, value in (("is_available", True), ("device_count", 2)):
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(cuda, "gpu_in_sight", lambda: True)
-    assert cuda.choose_device("auto", 9000, 3)[0].type == "cpu"
     tiny = {"num_envs": 1, "rollout": 2}
     settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny).settings
     assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)
     said = capsys.readouterr().err
-    assert "atari-large preset (an Atari game, and a GPU)" in said and "cuda:0 (the network has 1,6" in said
+    assert "atari-large preset (an Atari game, and a GPU)" in said and "one trainer on cuda" in said
 
 
 def test_an_update_that_meets_other_ranks_is_captured_and_each_replay_meets_them_too():
@@ -262,8 +261,10 @@ def test_no_cuda_call_comes_before_the_fork_or_inside_a_worker(tmp_path, monkeyp
         monkeypatch.setattr(torch.cuda, name, lambda *args: note("cuda"))
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: note("cuda"))
     monkeypatch.setattr(os, "fork", lambda original=os.fork: note("fork") or original())
-    for algo in ("a3c", "ppo"):
-        asyncrl.run("CartPole-v1", algo=algo, steps=1, workers=2, settings={"hidden": (256, 256)})
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    asyncrl.run("CartPole-v1", algo="a3c", steps=1, workers=2, settings={"hidden": (256, 256)})
+    with pytest.raises(ValueError, match="finds no GPU"):
+        asyncrl.run("CartPole-v1", steps=1, workers=2, device="cuda")
     events = (tmp_path / "events").read_text().splitlines()
     ours = [event.split()[0] for event in events if event.endswith(f" {os.getpid()}")]
     assert "fork" not in ours[ours.index("cuda") :]

@@ -159,7 +159,8 @@ def test_a_guess_at_an_images_channels_is_a_warning():
 def test_a_setting_is_unused_without_the_part_that_reads_it():
     settings = values(DQN, {"epochs": 2})
     with_replay, without = (
-        unused_settings(DQN, settings, parts) for parts in (["replay", "trainer"], ["trainer", "optimizer"])
+        unused_settings(DQN, settings, parts)
+        for parts in (["replay", "trainer", "no learners"], ["trainer", "optimizer"])
     )
     assert {"epochs", "frame_size", "convs", "lr"} <= set(with_replay) and not {"n_step", "threads"} & set(with_replay)
     assert "no replay memory" in without["n_step"]
