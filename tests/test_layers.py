@@ -83,10 +83,8 @@ def test_nothing_above_algos_knows_an_algorithms_name_keys_or_metrics():
     keys |= {"approx_kl", "entropy", "explained_variance", "q_loss", "log_std", "lr_scale", "log_temperature"}
     names = set(BUILT_IN) - {RunConfig().algo}
     for module, path in SOURCES.items():
-        if (
-            module.split(".")[1:2] in (["train"], ["runs"], ["cli"], ["settings"], ["learning"], ["devices"])
-            and "migrations" not in module
-        ):
+        is_outside = re.match(r"asyncrl\.(train|runs|cli|settings|learning|devices)\.", module)
+        if is_outside and path.suffix == ".py" and path.stem != "migrations":
             for text in strings_in_code(path):
                 words = set(re.findall(r"\w+_\w+", text)) | {text, *re.findall(r"(\w+)=", text)}
                 assert not words & (keys | names), (path, text)

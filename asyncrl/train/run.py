@@ -42,7 +42,7 @@ from asyncrl.train.setup import resolve_setup
 from asyncrl.train.state import restore_policy
 from asyncrl.train.supervisor import Supervisor
 from asyncrl.train.trainer import TimeUp, Trainer
-from asyncrl.train.user_code import BUILT_IN_FIELDS, Model, name_of
+from asyncrl.train.user_code import Model, name_of
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """This is a copy of the value of every setting."""
-        return {name: each.default for name, each in BUILT_IN_FIELDS.items()} | self._recorder.header.settings
+        return dict(self._recorder.header.settings)
 
     def log(self, name: str, value: float) -> None:
         """Adds a metric to the row that the callback has been given, in the run folder and its trackers too.
