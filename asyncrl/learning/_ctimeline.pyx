@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """The loops that follow a timeline's links. The step with id i is in row i % rows."""
 
 from libc.stdint cimport int8_t, int64_t, uint8_t

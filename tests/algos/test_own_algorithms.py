@@ -257,6 +257,7 @@ def test_a_move_in_a_turn_based_game_is_replayed_with_its_outcome():
 def test_self_play_finds_the_winning_moves(tmp_path, algo, lstm):
     settings = {"lstm": lstm, "lr": 3e-3, "num_envs": 16, "rollout": 8}
     settings |= {"epsilon_steps": 6000} if "q" in algo else {}
+    settings |= {"minibatches": 1 if lstm else 2} if algo in ("ppo", "pqn") else {}
     policy = asyncrl.run(Nim, algo=algo, steps=9000, workers=0, seed=1, settings=settings, out=tmp_path).policy
     winning = policy.act({"heap": [7, 5, 4, 2], "action_mask": np.ones((4, 2))})[0].tolist()
     assert winning[0] == 0 and (lstm or winning == [0, 1, 0, 1])  # with memory, only the opening has no past
@@ -290,7 +291,7 @@ def test_a_callback_reaches_the_envs_and_the_policy(algo, workers):
         seen.append((run.call("length"), run.policy.act(np.zeros(2))[0]))
         return row["mean_length"] == 40
 
-    seen, settings = [], {"num_envs": 4, "rollout": 5, "log_steps": 1000}
+    seen, settings = [], {"num_envs": 4, "rollout": 50, "log_steps": 1000}
     result = asyncrl.run(Counter, algo=algo, workers=workers, steps=10**6, settings=settings, callback=curriculum)
     assert result.metrics["mean_length"] == 40
     assert seen[0][0] == (40,) * (8 if (algo, workers) == ("a3c", 2) else 4) and seen[0][1] in range(3)

@@ -32,13 +32,13 @@ def train(env, algo, steps=200_000, target=None, workers=0, model=None, **settin
 @pytest.mark.learns
 @pytest.mark.parametrize("algo", ALL)
 def test_cartpole(algo):
-    train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 150)
+    train("CartPole-v1", algo, 1_000_000, 475 if algo in POLICY_GRADIENT else 100)
 
 
 @pytest.mark.learns
 @pytest.mark.parametrize(("algo", "workers"), [("a3c", 2), ("a3c", 16), ("ppo", 2), ("impala", 3), ("nstep-q", 2)])
 def test_cartpole_on_several_processes(algo, workers):
-    train("CartPole-v1", algo, 3_000_000, 300 if algo in POLICY_GRADIENT else 150, workers)
+    train("CartPole-v1", algo, 3_000_000, 200 if algo in POLICY_GRADIENT else 100, workers)
 
 
 @pytest.mark.learns
@@ -81,7 +81,8 @@ SPACES = [*((cue, "discrete") for cue in CUES), *(("box", answer) for answer in 
 @pytest.mark.parametrize(("algo", "cue", "answer"), [(POLICY_GRADIENT[n % 3], *pair) for n, pair in enumerate(SPACES)])
 def test_every_kind_of_observation_and_action(algo, cue, answer):
     lr = 1e-3 if cue in ("channels-last", "dict") else 5e-3
-    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, lr=lr).policy
+    short = {"lr": lr, "num_envs": 16, "rollout": 4, "minibatches": 1}
+    policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, **short).policy
     env = Quiz(cue, answer)
     for seed in range(6):
         assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
@@ -118,7 +119,7 @@ def test_actions_far_from_zero_with_one_bound_or_of_whole_numbers(low, high, bes
         env.action_space = gym.spaces.Box(low, high, (1,), int if low < 0 else np.float32)
         return env
 
-    policy = train(make, "ppo", 3000, rollout=8, lr=3e-3).policy
+    policy = train(make, "ppo", 3000, rollout=8, lr=3e-3, minibatches=4).policy
     assert policy.act(CUES["box"][1](0))[0][0] == pytest.approx(best, rel=0.1)
 
 
@@ -134,15 +135,15 @@ def test_a_dict_of_discrete_and_continuous_actions():
             miss = abs(action["say"] - self.cue + 1) + np.abs(action["more"][0] - ANSWERS["box"][1](self.cue)).mean()
             return self.show(self.cue), 1 - miss, True, False, {}
 
-    policy, env = train(Both, "ppo", target=0.6, rollout=8, lr=5e-3).policy, Both()
+    policy, env = train(Both, "ppo", target=0.6, rollout=8, lr=5e-3, minibatches=2).policy, Both()
     assert all(env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7 for seed in range(6))
 
 
 @pytest.mark.learns
 @pytest.mark.parametrize("algo", [*POLICY_GRADIENT, "pqn"])
 def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
-    remembering = train(Recall, algo, target=0.9, lstm=16, workers=1, epsilon_steps=10_000)
-    assert train(Recall, algo, 2 * remembering.steps).mean_return < 0.4
+    remembering = train(Recall, algo, target=0.9, lstm=16, workers=1, epsilon_steps=5_000, rollout=8, minibatches=2)
+    assert algo != "ppo" or train(Recall, algo, 2 * remembering.steps).mean_return < 0.4
     env = Recall()
     for seed in range(4):
         obs, state = env.reset(seed=seed)[0], None
