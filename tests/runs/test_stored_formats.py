@@ -48,7 +48,7 @@ def test_a_migration_gives_every_key_and_the_settings_file_agrees(folder):
         ("sac-soap-replay", {"lr_decay": (True, 200_000), "pessimism": 0.5, "soap_outputs": 64, "obs_limit": 3}),
         ("ppo-learners", {"on_policy": True, "action_std": "auto", "lr_decay": True}),
         ("ppo-teams-pool", {"pool": 2, "action_floor": 0.1}),
-        ("a3c-teams", {"device": "cpu", "lr_decay": 2_000_000}),
+        ("a3c-teams", {"on_policy": True, "device": "cpu", "lr_decay": 2_000_000}),
     ],
 )
 def test_a_format_2_folder_evaluates_and_resumes_with_its_own_values(name, kept, tmp_path, capsys):
@@ -63,8 +63,17 @@ def test_a_format_2_folder_evaluates_and_resumes_with_its_own_values(name, kept,
     assert after["agent"]["optimizer"]["0/updates"] > before["agent"]["optimizer"]["0/updates"] > 0
 
 
-def test_a_hogwild_algorithm_with_teams_had_no_lag():
-    assert checkpoint.read(FIXTURES / "format-2-more/a3c-teams/latest.pt")["settings"]["on_policy"] is True
+@pytest.mark.parametrize(("algo", "env"), [("a3c", "CartPole-v1"), ("ppo", "CartPole-v1"), ("sac", "Pendulum-v1")])
+def test_a_checkpoint_and_a_result_hold_every_value_of_their_algorithm_and_no_other(tmp_path, algo, env):
+    result = asyncrl.run(env, algo=algo, steps=8, workers=0, settings=TINY, out=tmp_path)
+    assert torch.load(tmp_path / "latest.pt")["settings"] == result.settings
+    assert result.settings.keys() == fields_for(BUILT_IN[algo]).keys()
+
+
+def test_a_run_on_learners_keeps_on_policy_when_one_trainer_resumes_it(tmp_path):
+    settings = TINY | {"preset": "cleanrl", "learners": 2, "minibatches": 1}
+    asyncrl.run("CartPole-v1", steps=8, settings=settings, out=tmp_path)
+    assert asyncrl.run(resume=tmp_path, steps=16, workers=0).settings["on_policy"]
 
 
 def test_an_edit_to_an_old_settings_file_counts_and_a_deleted_line_does_not(tmp_path, capsys):
