@@ -25,6 +25,9 @@ class Networks:
     def __init__(
         self, config: NetworkConfig, spaces: tuple[Space, Space], mask: str, model: Callable[[], nn.Module] | None
     ) -> None:
+        for name, space in zip(("observation", "action"), spaces, strict=True):
+            if not any(leaf.size for leaf in space.leaves):
+                raise ValueError(f"the {name} space has size 0, and a policy needs at least one number there")
         self.config = config
         self.observation_space, self.action_space = spaces
         self.mask = mask
@@ -37,7 +40,7 @@ class Networks:
         if "Discrete" in leaf.kind:
             return OneHot(leaf, config.scale_one_hot)
         is_mask = leaf is mask_leaf(self.observation_space, self.mask)
-        adaptive = config.normalize_obs and leaf.kind == "Box" and not is_mask
+        adaptive = config.normalize_obs and leaf.kind == "Box" and leaf.size > 0 and not is_mask
         floor = config.pixel_floor if image_of(leaf, config.channels) else 0.0
         return ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
 

@@ -40,6 +40,8 @@ class BoxActions(nn.Module):
         self.register_buffer("bounds", torch.tensor(bounds), persistent=False)
 
     def forward(self, raw: Tensor) -> Tensor:
+        if 0 in self.shape:  # There is no view of nothing with an unknown number of rows.
+            return raw.new_zeros(raw.shape[0], *self.shape)
         actions = torch.addcmul(self.centre, self.reach, raw).clamp(*self.bounds).view(-1, *self.shape)
         return actions.round().long() if self.whole else actions
 

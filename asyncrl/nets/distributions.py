@@ -21,10 +21,29 @@ class Distribution(Accelerated):
     """Takes `size` outputs of a network for each of N observations. Log-probabilities and entropies are [N]."""
 
     size: int
+    learnt_way = "mean"
+
+    def play(self, outputs: Tensor, deterministic: bool | None = None) -> Tensor:
+        """Return raw actions: the best if `deterministic` is true, samples if it is false, and by default as learnt.
+
+        Probabilities over discrete actions are sampled, since the best policy may be a mixed one, and the likeliest
+        action alone may loop for ever. The noise on Q-values and on a Box serves only to explore, and is left out.
+        """
+        return self.sample(outputs)[0] if self.way(deterministic) == "sampled" else self.mode(outputs)
+
+    def way(self, deterministic: bool | None = None) -> str:
+        """Name what `play` does: "sampled", "greedy", "mean", or for unlike parts "sampled and mean" and the like."""
+        if deterministic is None:
+            return self.learnt_way
+        return self.learnt_way.replace("sampled", "greedy") if deterministic else "sampled"
 
     def mode(self, outputs: Tensor) -> Tensor:
         """Returns the best raw actions."""
         raise NotImplementedError
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """Return the [N, choices] probabilities of the discrete choices, end to end as in an action mask."""
+        return outputs[:, :0]
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns raw actions, and their log-probabilities if the distribution has any."""
@@ -48,6 +67,7 @@ class Distribution(Accelerated):
 class Categorical(Distribution):
     """Makes K independent choices, for Discrete, MultiDiscrete and MultiBinary. The outputs are their logits."""
 
+    learnt_way = "sampled"
     index: Tensor
     padding: Tensor
 
@@ -68,12 +88,16 @@ class Categorical(Distribution):
     def mode(self, outputs: Tensor) -> Tensor:
         return self._split(outputs).argmax(-1)
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return torch.cat([logits.softmax(1) for logits in outputs.split(self.counts.tolist(), 1)], 1)
+
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         if self.native and self.shape[0] == 1 and can_read(outputs) and outputs.ndim == 2:
             chosen, log_probs = _cnet.sample_categorical(outputs.numpy(), torch.rand_like(outputs).numpy())
             return torch.from_numpy(chosen), torch.from_numpy(log_probs)
         logits = self._split(outputs)
-        gumbel = -(-torch.rand_like(logits).clamp(min=1e-30).log()).log()
+        # Another runtime's generator may give 1, whose infinite noise would choose an illegal action.
+        gumbel = -(-torch.rand_like(logits).clamp(1e-30, 1 - 2**-24).log()).log()
         actions = (logits + gumbel).argmax(-1)
         return actions, logits.log_softmax(-1).gather(-1, actions[..., None]).sum((1, 2))
 
@@ -129,12 +153,19 @@ class Joint(Distribution):
         self.sizes = [part.size for part in parts]
         self.size = sum(self.sizes)
         self.widths = list(widths)
+        self.learnt_way = " and ".join(sorted({part.learnt_way for part in parts}, reverse=True))
 
     def _split(self, outputs: Tensor) -> list[tuple[Distribution, Tensor]]:
         return list(zip(self.parts, outputs.split(self.sizes, 1), strict=True))  # type: ignore[arg-type]
 
+    def play(self, outputs: Tensor, deterministic: bool | None = None) -> Tensor:
+        return torch.cat([part.play(x, deterministic).float() for part, x in self._split(outputs)], 1)
+
     def mode(self, outputs: Tensor) -> Tensor:
-        return torch.cat([part.mode(x).float() for part, x in self._split(outputs)], 1)
+        return self.play(outputs, deterministic=True)
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return torch.cat([part.probabilities(x) for part, x in self._split(outputs)], 1)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         actions, log_probs = zip(*(part.sample(x) for part, x in self._split(outputs)), strict=True)
@@ -185,6 +216,7 @@ class EpsilonGreedy(Distribution):
     """The outputs are Q-values."""
 
     EVALUATION_EPSILON = 0.05
+    learnt_way = "greedy"
 
     def __init__(self, count: int) -> None:
         super().__init__()

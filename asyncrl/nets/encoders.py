@@ -61,11 +61,25 @@ class Encoder(nn.Module):
             blank = [np.full((2, *leaf.shape), 0.0 if leaf.kind == "Box" else leaf.low) for leaf in space.leaves]
             self.size: int = self([torch.from_numpy(x) for x in blank]).shape[1]
 
+    def require_leaves(self, obs: Obs) -> None:
+        """Refuse a bare batch, or a list of rows, whose first row would be read as the batch and its last as a mask."""
+        leaves = self.space.leaves
+        is_list = isinstance(obs, list | tuple) and len(obs) - len(leaves) in (0, 1)
+        if not (is_list and isinstance(obs[0], Tensor) and obs[0].ndim > len(leaves[0].shape)):
+            raise TypeError(
+                f"obs must be a list of {len(leaves)} batched tensors, one for each leaf of the observation, and then "
+                "any action mask. For observations as the env gives them, use the policy's act, probabilities, "
+                "q_values or value."
+            )
+
     def forward(self, obs: Obs) -> Tensor:
+        self.require_leaves(obs)
         if (model := self.model) is not None:
             return self._through_model(model, obs, [] if torch.is_grad_enabled() else self._in_training_mode())
         parts, cnns = [], self.cnns
         for index, to_floats in enumerate(self.inputs):
+            if not self.space.leaves[index].size:
+                continue
             x = to_floats(obs[index])
             if str(index) in cnns:
                 shape = self.space.leaves[index].shape
@@ -77,10 +91,12 @@ class Encoder(nn.Module):
         return [] if self.model is None else [each for each in self.model.modules() if getattr(each, "training", False)]
 
     def model_inputs(self, obs: Obs) -> list[Tensor]:
-        return [
-            (x.long() if isinstance(to_floats, OneHot) else to_floats(x)).reshape(-1, *leaf.shape)
-            for leaf, to_floats, x in zip(self.space.leaves, self.inputs, obs, strict=False)
-        ]
+        self.require_leaves(obs)
+        values = []
+        for leaf, to_floats, x in zip(self.space.leaves, self.inputs, obs, strict=False):
+            x = x.flatten(0, x.ndim - len(leaf.shape) - 1)
+            values.append(x.long() if isinstance(to_floats, OneHot) else to_floats(x).reshape(x.shape))
+        return values
 
     def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:
         """The `switched` modules are in their other mode for this pass only, so a mode that the user has set lasts."""

@@ -83,7 +83,7 @@ class ObsNormalizer(Normalizer):
         self.floor = floor
         self.limit = limit if adaptive else math.inf
         dtype = torch.float32 if np.can_cast(leaf.dtype, np.float32) else torch.float64
-        pixels = leaf.kind == "Box" and leaf.dtype == np.uint8 and leaf.high.max() == 255
+        pixels = leaf.kind == "Box" and leaf.dtype == np.uint8 and leaf.high.max(initial=0) == 255
         self.register_buffer("shift", torch.zeros(leaf.size, dtype=dtype))
         self.register_buffer("scale", torch.full((leaf.size,), 1 / 255 if pixels else 1.0, dtype=dtype))
 
@@ -102,6 +102,8 @@ class ObsNormalizer(Normalizer):
         return _cnet.standardise(x.numpy(), buffers["shift"].numpy(), buffers["scale"].numpy(), self.limit)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.size:
+            return x.float()
         if self.native and can_standardise(x) and self.suits_kernel():
             return torch.from_numpy(self.standardise(x))
         x = x.reshape(-1, self.size).to(self.shift.dtype)

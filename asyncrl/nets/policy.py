@@ -39,9 +39,13 @@ class Columns(nn.Module):
 class Policy(Accelerated):
     """A policy maps raw observations to actions, and includes their normaliser. `run` and `load` return one.
 
-    `act`, `value` and calling the module take `obs` as the env gives it. The other methods are for algorithms, which
-    get a policy from `Context.policy`. There, `obs` is a list with a tensor for each leaf of the observation space,
-    and then the action mask if there is one.
+    `act`, `value`, `probabilities`, `q_values` and calling the module take `obs` as the env gives it. The other methods
+    are for algorithms, which get a policy from `Context.policy`. There, `obs` is a list with a tensor for each leaf of
+    the observation space, and then the action mask if there is one.
+
+    By default a policy acts as it learnt to: it samples from probabilities over discrete actions, takes the highest of
+    Q-values, and takes the mean for a Box. With `deterministic=True` it always takes its best action, and with
+    `deterministic=False` it always samples.
 
     `state` is the LSTM's state, with a row for each observation. It is None at the start of an episode, and always
     without an LSTM. `mask` is true for legal actions; if the mask is part of the observation, it is found there.
@@ -129,6 +133,7 @@ class Policy(Accelerated):
 
     def predict(self, obs: Obs, state: State = None) -> tuple[Tensor, State]:
         """Returns the `outputs` for N observations, and the LSTM's state after them."""
+        self.encoder.require_leaves(obs)
         if self.native and not torch.is_grad_enabled() and can_standardise(obs[0]):
             for inference in self._kernel.steps_for(self):
                 return self._finished(obs, *inference(obs[0])), None
@@ -150,26 +155,25 @@ class Policy(Accelerated):
 
     # For everyone.
 
-    def forward(self, obs: Any, state: State = None, mask: Tensor | None = None) -> Any:
-        """Returns the best actions for a batch of raw observations, as tensors. An LSTM makes it (actions, state)."""
-        leaves, state = self.best_actions(obs, state, mask)
+    def forward(
+        self, obs: Any, state: State = None, mask: Tensor | None = None, deterministic: bool | None = None
+    ) -> Any:
+        """Return the actions for a batch of raw observations, as tensors. An LSTM makes it (actions, state)."""
+        outputs, state = self.outputs_for(obs, state, mask)
+        leaves = self.decoder(self.distribution.play(outputs, deterministic))
         actions = self.action_space.nest([x.float() if x.is_floating_point() else x for x in leaves])
         return actions if self.lstm is None else (actions, state)
 
-    def best_actions(self, obs: Any, state: State, mask: Tensor | None) -> tuple[list[Tensor], State]:
+    def outputs_for(self, obs: Any, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
         parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
-        outputs, state = self.predict(parts, self._state(state, parts))
-        return self.decoder(self.distribution.mode(outputs)), state
+        return self.predict(parts, self._state(state, parts))
 
     @torch.no_grad()
-    def act(self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = True) -> tuple[Any, Any]:
-        """Returns an action for one raw observation, or actions for a batch, and the state for the next call.
-
-        It takes the best action if `deterministic` is true, and otherwise samples one.
-        """
+    def act(self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool | None = None) -> tuple[Any, Any]:
+        """Return an action for one raw observation, or actions for a batch, and the state for the next call."""
         parts, single = self._tensors(obs)
         outputs, state = self._checked_outputs(parts, state, mask)
-        raw_actions = self.distribution.mode(outputs) if deterministic else self.distribution.sample(outputs)[0]
+        raw_actions = self.distribution.play(outputs, deterministic)
         pairs = zip(self.decoder(raw_actions), self.action_space.leaves, strict=True)
         leaves = [x.cpu().numpy().astype(leaf.dtype) for x, leaf in pairs]
         if single:  # a Box holds arrays, even of no dimensions
@@ -178,8 +182,33 @@ class Policy(Accelerated):
         return self.action_space.nest(leaves), state
 
     @torch.no_grad()
+    def probabilities(self, obs: Any, state: Any = None, mask: Any = None) -> np.ndarray:
+        """Return the probability of each discrete action, for one raw observation or for each of a batch.
+
+        The choices of a MultiDiscrete, a MultiBinary or several parts lie end to end, as they do in an action mask.
+        """
+        if "sampled" not in self.distribution.way():
+            raise ValueError("this policy has no probabilities over discrete actions: use q_values or act")
+        parts, single = self._tensors(obs)
+        array = self.distribution.probabilities(self._checked_outputs(parts, state, mask)[0]).cpu().numpy()
+        return array[0] if single else array
+
+    @torch.no_grad()
+    def q_values(self, obs: Any, state: Any = None, mask: Any = None) -> np.ndarray:
+        """Return the Q-value of each action, for one raw observation or for each of a batch.
+
+        They are in the units of the env's rewards, and an illegal action has -inf.
+        """
+        if self.head not in ("q", "dueling"):
+            raise ValueError("this policy has no Q-values: use probabilities, value or act")
+        parts, single = self._tensors(obs)
+        q = self._checked_outputs(parts, state, mask)[0]
+        array = (q.masked_fill(q == ILLEGAL, -torch.inf) / self.reward_normalizer.scale).cpu().numpy()
+        return array[0] if single else array
+
+    @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
-        """Returns the expected discounted return from one raw observation, or from each of a batch."""
+        """Return the expected discounted return from one raw observation, or from each of a batch."""
         parts, single = self._tensors(obs)
         if self.head == "actor-critic":
             values = self.values(self.features(parts, self._state(state, parts))[0])

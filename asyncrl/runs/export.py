@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.core.spaces import Leaf
+from asyncrl.core.spaces import Space
 from asyncrl.nets.copies import plain_copy
 from asyncrl.nets.normalizers import ObsNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
@@ -27,8 +28,15 @@ CHECKED_ROWS = 200
 TIED_ROWS = 2  # Rounding may tip the choice between two actions that are all but equal, in this many of those rows.
 
 
-def _name(root: str, leaf: Leaf) -> str:
-    return ".".join([root, *map(str, leaf.path)])
+def _names(root: str, space: Space) -> list[str]:
+    """Name each leaf by its dotted path. A name that is taken gets `_` added, and torch allows no quote in one."""
+    names: list[str] = []
+    for leaf in space.leaves:
+        name = re.sub(r"""['"\\\0-\x1f]""", "_", ".".join([root, *map(str, leaf.path)]))
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names
 
 
 def _tensors(arrays: Arrays) -> dict[str, Tensor]:
@@ -36,42 +44,49 @@ def _tensors(arrays: Arrays) -> dict[str, Tensor]:
 
 
 class Deployed(nn.Module):
-    """Maps a dict of named batches to another, which has the policy's best actions."""
+    """Maps a dict of named batches to another, which has the policy's actions, and its best ones if it samples."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
+        self.samples = "sampled" in policy.distribution.way()
+        self.best = "best_action" if self.samples else "action"
 
     def arguments(self, inputs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         space = self.policy.encoder.space
-        obs = space.nest([inputs[_name("obs", leaf)] for leaf in space.leaves])
-        return obs, inputs.get("state"), inputs.get("mask")
-
-    def named(self, actions: list[Any], state: Any) -> dict[str, Any]:
-        outputs = {_name("action", leaf): x for leaf, x in zip(self.policy.action_space.leaves, actions, strict=True)}
-        return outputs if state is None else outputs | {"next_state": state}
+        return space.nest([inputs[name] for name in _names("obs", space)]), inputs.get("state"), inputs.get("mask")
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        actions, state = self.policy.best_actions(*self.arguments(inputs))
-        pairs = zip(actions, self.policy.action_space.leaves, strict=True)
-        return self.named([x.to(getattr(torch, leaf.dtype.name)) for x, leaf in pairs], state)
+        policy, space = self.policy, self.policy.action_space
+        outputs, state = policy.outputs_for(*self.arguments(inputs))
+        results = {}
+        for root, deterministic in {"action": None, self.best: True}.items():
+            actions = policy.decoder(policy.distribution.play(outputs, deterministic))
+            for name, leaf, x in zip(_names(root, space), space.leaves, actions, strict=True):
+                results[name] = x.to(getattr(torch, leaf.dtype.name))
+            if state is not None:
+                results["next_state"] = state
+        return results
 
     def expected(self, inputs: Arrays) -> Arrays:
-        actions, state = self.policy.act(*self.arguments(_tensors(inputs)))
-        return self.named(self.policy.action_space.split(actions, "action"), None if state is None else state.numpy())
+        """Return those of the outputs that do not depend on chance, as `act` gives them."""
+        space = self.policy.action_space
+        actions, state = self.policy.act(*self.arguments(_tensors(inputs)), deterministic=True)
+        results = dict(zip(_names(self.best, space), space.split(actions, "action"), strict=True))
+        return results if state is None else results | {"next_state": state.numpy()}
 
 
 def _random_inputs(policy: Policy, rows: int) -> Arrays:
     """A Box's values are spread as they were in training, so that the normaliser does not clip them all alike."""
     rng, space = np.random.default_rng(rows), policy.encoder.space
-    inputs = {}
-    for leaf, part in zip(space.leaves, policy.encoder.inputs, strict=True):
+    inputs, names = {}, _names("obs", space)
+    for name, leaf, part in zip(names, space.leaves, policy.encoder.inputs, strict=True):
         low, high = leaf.bounds()
         if leaf.kind == "Box" and isinstance(part, ObsNormalizer):
             values = (part.shift.numpy() + rng.normal(size=(rows, leaf.size)) / part.scale.numpy()).clip(low, high)
         else:
             values = rng.integers(low, high, (rows, leaf.size), endpoint=True)
-        inputs[_name("obs", leaf)] = values.astype(leaf.dtype).reshape(rows, *leaf.shape)
+        inputs[name] = values.astype(leaf.dtype).reshape(rows, *leaf.shape)
     if policy.state_size:
         inputs["state"] = rng.uniform(-1, 1, (rows, policy.state_size)).astype(np.float32)
     if policy.mask_source:
@@ -79,7 +94,7 @@ def _random_inputs(policy: Policy, rows: int) -> Arrays:
         draws = [rng.random((rows, count)) for count in counts]
         mask = np.hstack([x >= x.max(1, keepdims=True) / 2 for x in draws])  # Each choice keeps a legal action.
         if inside := mask_leaf(space, policy.mask_source):
-            inputs[_name("obs", inside)] = mask.astype(inside.dtype).reshape(rows, *inside.shape)
+            inputs[names[space.leaves.index(inside)]] = mask.astype(inside.dtype).reshape(rows, *inside.shape)
         else:
             inputs["mask"] = mask
     return inputs
@@ -108,7 +123,8 @@ def _require_same(found: Arrays, expected: Arrays, rows: int) -> None:
         if found[name].shape != wanted.shape:
             raise ValueError(f"its {name} has shape {found[name].shape}, where the policy's has {wanted.shape}")
         exact = wanted.dtype.kind != "f"
-        same = found[name] == wanted if exact else np.isclose(found[name], wanted, 1e-3, 1e-3 * np.abs(wanted).max())
+        margin = 1e-3 * np.abs(wanted).max(initial=0)
+        same = found[name] == wanted if exact else np.isclose(found[name], wanted, 1e-3, margin)
         if (wrong := rows - same.reshape(rows, -1).all(1).sum()) > TIED_ROWS * exact:
             raise ValueError(f"its {name} differs from the policy's for {wrong} of {rows} random observations")
 
@@ -127,13 +143,14 @@ def _quietly() -> Iterator[None]:
 
 
 def export(policy: Policy, file: PathLike) -> str:
-    """Writes a policy as one file that runs without asyncrl, and returns a description of its inputs and outputs.
+    """Write a policy as one file that runs without asyncrl, and return a description of its inputs and outputs.
 
-    The file gives the best actions for a batch of any size. It is written only if it agrees with the policy.
+    The file acts as the policy is scored, for a batch of any size. Where that means sampling, it gives the best actions
+    as well. It is written only if it agrees with the policy.
 
     Args:
-        policy: This is a trained policy, as `load` returns it.
-        file: A name that ends in .onnx gives an ONNX model, and one that ends in .pt2 a `torch.export` program.
+        policy: A trained policy, as `load` returns it.
+        file: A name that ends in .onnx for an ONNX model, or in .pt2 for a `torch.export` program.
     """
     path = Path(file)
     if path.suffix not in (".onnx", ".pt2"):
@@ -142,9 +159,9 @@ def export(policy: Policy, file: PathLike) -> str:
         raise ValueError(f"an ONNX export needs more packages: pip install {' '.join(ONNX_PACKAGES)}")
     module = Deployed(plain_copy(policy)).cpu().eval().requires_grad_(False)
     inputs = _random_inputs(module.policy, 3)
-    outputs = module.expected(inputs)
     try:
-        with _quietly():
+        with _quietly(), torch.random.fork_rng(devices=[]):
+            outputs = {name: x.numpy() for name, x in module(_tensors(inputs)).items()}
             sizes = [{name: {0: torch.export.Dim.DYNAMIC} for name in inputs}]
             program = torch.export.export(module, (_tensors(inputs),), dynamic_shapes=sizes)
             data, run = _as_program(program) if path.suffix == ".pt2" else _as_onnx(program, [*inputs], [*outputs])

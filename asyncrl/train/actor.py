@@ -63,7 +63,7 @@ class Actor:
         self._moves.append(move)
         # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
         pairs = zip(device.download(actions), self._leaves, strict=True)
-        return [x.numpy().astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for x, leaf in pairs]
+        return [x.numpy().astype(leaf.dtype, copy=False).reshape(len(x), *leaf.shape) for x, leaf in pairs]
 
     def _choose(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         return self._act(obs, state)

@@ -4,12 +4,15 @@ import pickle
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from parts import algorithm
 from support import python
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils._pytree import tree_map
 
 import asyncrl
 from asyncrl.cli import main
@@ -34,7 +37,7 @@ PLAYER = """
             for inputs in episode:
                 outputs = run(inputs | state)
                 state = {"state": outputs.pop("next_state")} if state else {}
-                played[name].append(outputs)
+                played[name].append({key: x for key, x in outputs.items() if key.startswith("best_")})
     pickle.dump(played, open("played.pkl", "wb"))
 """
 
@@ -78,9 +81,9 @@ def play(policy, env, seed):
     (obs, info), state, over = env.reset(seed=seed), None, False
     while not over:
         mask = info["legal"] if policy.mask_source else None
-        action, state = policy.act(obs, state, mask)
+        action, state = policy.act(obs, state, mask, deterministic=True)
         inputs = by_name("obs", obs, env.observation_space) | ({} if mask is None else {"mask": mask[None]})
-        yield inputs, by_name("action", action, env.action_space)
+        yield inputs, action
         obs, _, terminated, truncated, info = env.step(action)
         over = terminated or truncated
 
@@ -93,7 +96,8 @@ def test_onnx_exports_act_as_their_policies_over_whole_episodes(tmp_path):
         asyncrl.export(policy, tmp_path / name)
         played = [list(play(policy, make(), seed)) for seed in range(3)]
         episodes[name] = [[inputs for inputs, _ in episode] for episode in played], policy.state_size
-        expected[name] = [actions for episode in played for _, actions in episode]
+        space = make().action_space
+        expected[name] = [by_name("best_action", action, space) for episode in played for _, action in episode]
     assert {path.name for path in tmp_path.iterdir()} == set(cases)
     (tmp_path / "episodes.pkl").write_bytes(pickle.dumps(episodes))
     python(PLAYER, cwd=tmp_path)
@@ -113,7 +117,7 @@ def test_the_command_writes_a_program_of_sac_that_acts_as_its_policy(tmp_path, c
     assert not [node for node in program.graph.nodes if "asyncrl" in str(node.target)]
     inputs, actions = zip(*play(policy, gym.make("Pendulum-v1"), 0), strict=True)
     found = program.module()({"obs": torch.tensor(np.concatenate([each["obs"] for each in inputs]))})
-    torch.testing.assert_close(found["action"].numpy(), np.concatenate([each["action"] for each in actions]))
+    torch.testing.assert_close(found["action"].numpy(), np.stack(actions))
 
 
 class Counting(nn.Module):
@@ -141,4 +145,44 @@ def test_a_policy_that_was_pruned_after_training_is_exported(tmp_path):
     prune.l1_unstructured(policy.actor.layer0, "weight", 0.5)
     asyncrl.export(policy, tmp_path / "pruned.pt2")
     obs = torch.randn(20, 4, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(torch.export.load(tmp_path / "pruned.pt2").module()({"obs": obs})["action"], policy(obs))
+    found = torch.export.load(tmp_path / "pruned.pt2").module()({"obs": obs})
+    assert torch.equal(found["best_action"], policy(obs, deterministic=True))
+
+
+def runner(path):
+    if path.suffix == ".pt2":
+        module = torch.export.load(path).module()
+        return lambda inputs: {key: x.numpy() for key, x in module(tree_map(torch.tensor, inputs)).items()}
+    session = onnxruntime.InferenceSession(path)
+    names = [each.name for each in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
+def test_an_export_samples_as_its_policy_is_scored(tmp_path, name):
+    policy = algorithm("ppo", actions=spaces.Discrete(3), mask="info:legal").policy
+    asyncrl.export(policy, tmp_path / name)
+    inputs = {"obs": np.ones((20_000, 3), np.float32), "mask": np.tile([True, False, True], (20_000, 1))}
+    run, wanted = runner(tmp_path / name), policy.probabilities(np.ones(3), mask=[1, 0, 1])
+    first, second = run(inputs), run(inputs)
+    assert wanted.max() < 0.95 and np.bincount(first["action"]) / 20_000 == pytest.approx(wanted, abs=0.02)
+    assert 1 not in first["action"] and (first["action"] != second["action"]).any()
+    assert (first["best_action"] == wanted.argmax()).all()
+
+
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.pt2"])
+def test_keys_that_share_a_dotted_name_and_parts_of_size_0(tmp_path, name):
+    def box(*shape):
+        return spaces.Box(-1, 1, shape)
+
+    space = spaces.Dict({"arm.angle": box(2), "arm": spaces.Dict(angle=box(3)), "none": box(0), "it's": box(0, 3)})
+    policy = asyncrl.run(lambda: Drawn(space, space), steps=64, workers=0, seed=1, settings=SMALL).policy
+    asyncrl.export(policy, tmp_path / name)
+    obs = space.sample()
+    action = policy.act(obs)[0]
+
+    def named(root, x):
+        clashing = {f"{root}.arm.angle": x["arm"]["angle"][None], f"{root}.arm.angle_": x["arm.angle"][None]}
+        return clashing | {f"{root}.none": x["none"][None], f"{root}.it_s": x["it's"][None]}
+
+    torch.testing.assert_close(runner(tmp_path / name)(named("obs", obs)), named("action", action))
