@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from asyncrl.core.shared.segment import require_memory
@@ -33,6 +34,7 @@ class Networks:
         self.mask = mask
         self._model = model
         self._weights = 0
+        self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
         self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
 
     def _to_floats(self, leaf: Leaf) -> nn.Module:
@@ -43,6 +45,19 @@ class Networks:
         adaptive = config.normalize_obs and leaf.kind == "Box" and leaf.size > 0 and not is_mask
         floor = config.pixel_floor if image_of(leaf, config.channels) else 0.0
         return ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
+
+    def start_from(self, policy: Policy) -> None:
+        """Hold the normalisers until an update changes this policy, and let them move only slowly from then on."""
+        self._unchanged = [(param, param.detach().clone()) for param in policy.parameters()]
+        for part in self.inputs:
+            if isinstance(part, ObsNormalizer) and part.adaptive:
+                part.settle()
+
+    def adapts(self) -> bool:
+        """Tell whether the normalisers are to take in the newest observations."""
+        if not all(torch.equal(*pair) for pair in self._unchanged):
+            self._unchanged = []
+        return self.config.normalize_obs and not self._unchanged
 
     def update_normalizers(self, peers: Peers, obs: Obs, present: Tensor | None) -> None:
         for part, x in zip(self.inputs, obs, strict=False):

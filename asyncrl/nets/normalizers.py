@@ -11,6 +11,7 @@ from asyncrl.core.spaces import Leaf
 from asyncrl.nets.native import Accelerated, _cnet, can_take
 
 CLIP = 10.0  # Normalised rewards and scaled one-hots stay within this bound.
+SETTLED = 1_000_000  # A starting policy's statistics weigh at least as much as this many observations.
 SUMMABLE = (torch.uint8, torch.float32, torch.float64)  # The kernel takes the moments of these.
 
 
@@ -91,6 +92,17 @@ class ObsNormalizer(Normalizer):
         var = self.var + self.floor * self.var.mean() if self.floor else self.var
         self.shift.copy_(self.mean)
         self.scale.copy_(inverse_root(var, self.scale.dtype))
+
+    def settle(self) -> None:
+        """Take the present shift and scale for the statistics of many observations, so that new ones move them slowly.
+
+        Weights that were fitted to these inputs, by cloning say, would be ruined if the next rollouts replaced them.
+        """
+        if self.count < SETTLED:
+            floored = self.scale.double() ** -2
+            self.var.copy_(floored - self.floor / (1 + self.floor) * floored.mean()).clamp_(min=0)
+            self.mean.copy_(self.shift)
+            self.count.fill_(SETTLED)
 
     def suits_kernel(self) -> bool:
         buffers: Any = self._buffers

@@ -101,7 +101,7 @@ class Learner:
 
     @torch.no_grad()
     def _update_normalizers(self, batch: Batch) -> None:
-        if self.context.networks.config.normalize_obs:
+        if self.context.networks.adapts():
             self.device.call(self.context.networks.update_normalizers, self.share.peers, batch.obs, batch.present)
 
     def _learn(self, batch: Batch, acting_versions: list[int], normalizers_wait: bool) -> Iterator[Stats]:

@@ -156,6 +156,7 @@ def restore_weights(agent: Algorithm, saved: AgentState) -> None:
     numbers = {name for name, param in agent.named_parameters() if param.ndim == 0}
     with agent.context.device.working():
         restore_policy(agent.policy, saved)
+        agent.context.networks.start_from(agent.policy)
         for name, tensor in _live_tensors(agent)["tallies"].items():
             found = saved["tallies"].get(name)
             if found is not None and found.shape == tensor.shape and name not in own_buffers and name not in numbers:
