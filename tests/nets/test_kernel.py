@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -17,8 +18,10 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 from asyncrl.core.spaces import Image
+from asyncrl.nets.inference import Inference
 from asyncrl.nets.layers import CNN, MLP, Ensemble
 from asyncrl.nets.native import _cnet, lay_out, use_kernel
+from asyncrl.nets.native.passes import Chain, Members
 
 NETWORKS = {
     "mlp": lambda: MLP([6, 6, 6, 6], "tanh", False, 1.0),
@@ -31,6 +34,13 @@ NETWORKS = {
 class Doubled(nn.Module):
     def forward(self, weight):
         return 2 * weight
+
+
+def calls(kind, method, function, argument):
+    """Tell whether a call of the function goes through that method."""
+    with mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method)) as spy:
+        function(argument)
+    return spy.called
 
 
 def owner(network):
@@ -177,8 +187,7 @@ def outcome(kind, change, use, native, warm, seed):
     use_kernel(network, native)
     x = torch.randn(5, *network.input_shape, requires_grad=True)
     if warm:  # The kernel has then planned its steps before the change.
-        network(x)
-        assert bool(network.kernel._steps) == native
+        assert calls(Members if kind == "ensemble" else Chain, "forward", network, x) == native
     CHANGES[change](network)
     return USES[use](network, x.to(weight(network).dtype))
 
@@ -205,7 +214,7 @@ def test_a_copy_has_weights_of_its_own(kind, duplicate):
     before, twin = network(x), duplicate(network)
     weight(network).mul_(2)
     assert torch.equal(twin(x), before) and not torch.allclose(network(x), before)
-    assert twin.kernel._steps
+    assert calls(Members if kind == "ensemble" else Chain, "forward", twin, x)
 
 
 def test_an_input_that_is_changed_before_the_backward_pass_is_an_error_as_in_torch():
@@ -239,8 +248,7 @@ def test_a_policys_whole_pass_follows_any_change(name, change):
     outputs, obs = [], [torch.randn(5, 6)]
     for native in (True, False):
         policy = algorithm(name, spaces.Box(-9, 9, (6,)), spaces.Discrete(3), hidden=(6, 6), native=native).policy
-        policy.predict(obs)
-        assert bool(policy._kernel._steps) == native
+        assert calls(Inference, "__call__", policy.predict, obs) == native
         CHANGES[change](policy.actor)
         outputs.append(policy.predict(obs)[0])
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)

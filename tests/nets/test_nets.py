@@ -15,6 +15,7 @@ from parts import algorithm
 from asyncrl.core.spaces import Image, image_of
 from asyncrl.nets.actions import ActionDecoder, distribution_for
 from asyncrl.nets.distributions import ILLEGAL, EpsilonGreedy
+from asyncrl.nets.inference import plan_inference
 from asyncrl.nets.layers import CNN, MLP, Ensemble
 from asyncrl.nets.native import _cnet, use_kernel
 from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
@@ -40,8 +41,8 @@ def assert_same_both_ways(module, x, lanes):
             results.append([y, *torch.autograd.grad((y * weights).sum(), [x, *each.parameters()])])
         with torch.no_grad():
             assert torch.equal(twin(x), results[0][0])
-        assert twin.kernel._steps and not module.kernel._steps
-        assert not any(isinstance(step, torch.nn.LayerNorm) for step in twin.kernel._steps)
+        assert [y.grad_fn.name() == "PassBackward" for y, *_ in results] == [True, False]
+        assert not any(isinstance(step, torch.nn.LayerNorm) for step in twin.kernel.steps_for(twin))
     finally:
         _cnet.limit_lanes(16)
     for ours, theirs in zip(*results, strict=True):
@@ -93,7 +94,7 @@ def test_the_native_policy_follows_the_live_weights(space):
     plain.load_state_dict(made.policy.state_dict())
     with torch.no_grad():
         torch.testing.assert_close(made.policy.predict(obs)[0], plain.predict(obs)[0], atol=1e-4, rtol=1e-4)
-    assert made.policy._kernel._steps
+    assert plan_inference(made.policy)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         made.policy.actor(torch.zeros(2, 3))
 
