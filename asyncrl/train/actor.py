@@ -18,7 +18,7 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
 from asyncrl.runs.metrics import Report
 from asyncrl.sampler.collect import Collector, Leaves, Turn
-from asyncrl.train.agent import watched_act
+from asyncrl.train.own_act import watched_act
 
 # The [N, ...] tensors of one call of `act`: "actions", each of the extras as "/NAME", and "state" and "next_state".
 Move: TypeAlias = dict[str, Tensor]

@@ -2,14 +2,13 @@
 
 import os
 import random
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.spaces import Space
@@ -17,16 +16,12 @@ from asyncrl.devices.device import Placement
 from asyncrl.learning.context import Context
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
-from asyncrl.nets.encoders import Obs
 from asyncrl.nets.native import lay_out, use_kernel
-from asyncrl.nets.policy import Policy, State
+from asyncrl.nets.policy import Policy
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import NetworkConfig, OptimizerConfig, ReplayConfig, RewardConfig, RunConfig
-from asyncrl.train.state import stateful_objects
 from asyncrl.train.user_code import Model
-
-Act = Callable[..., tuple[Tensor, State, dict[str, Tensor]]]
 
 
 @contextmanager
@@ -90,39 +85,3 @@ def sight_of(algorithm: type[Algorithm]) -> str:
     if (sight := getattr(algorithm, "sees", "obs")) not in ("obs", "slots", "state"):
         raise ValueError(f'{algorithm.__name__}.sees must be "obs", "slots" or "state"; got {sight!r:.80}')
     return sight
-
-
-def watched_act(agent: Algorithm) -> Act:
-    """Returns the agent's `act`. The user's own is watched now and then, in case it leaves the policy out."""
-    if agent.act.__module__.startswith("asyncrl."):
-        return agent.act
-    inside = set(agent.policy.modules())
-    others = [each for each in set(agent.modules()) - inside if any(x.requires_grad for x in each.parameters())]
-    learnt = {param for optimizer in agent.context.optimizers for param in optimizer.parameters()}
-    has_own_optimizer = any(each.is_optimizer for each in stateful_objects(agent).values())
-    only_others_learn = bool(learnt) and not has_own_optimizer and learnt.isdisjoint(agent.policy.parameters())
-    calls = 0
-    warned = False
-
-    @wraps(agent.act)
-    def act(obs: Obs, state: State, *slots: object) -> tuple[Tensor, State, dict[str, Tensor]]:
-        nonlocal calls, warned
-        calls += 1
-        if warned or calls.bit_count() > 1:  # Only calls 1, 2, 4 and so on are watched, which outlasts any warm-up.
-            return agent.act(obs, state, *slots)
-        called: set[nn.Module] = set()
-        with ExitStack() as hooks:
-            for module in [agent.policy.actor, *others]:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(lambda module, args: called.add(module)))
-            result = agent.act(obs, state, *slots)
-        if agent.policy.actor not in called and (called or only_others_learn):
-            warned = True
-            warnings.warn(
-                f"{type(agent).__name__}.act does not go through self.policy, which is what eval, load and an export "
-                "get, so their scores will not be those of training",
-                stacklevel=2,
-            )
-        return result
-
-    return act

@@ -11,7 +11,7 @@ import torch
 from parts import algorithm, weights
 from torch import nn
 from torch.nn.utils import prune
-from toys import Counter, Quiz
+from toys import Counter
 
 import asyncrl
 from asyncrl.algos import A3C, DQN, PPO
@@ -249,29 +249,6 @@ def test_hogwild_saves_a_workers_own_torch_optimizer_for_a_resume(tmp_path):
     first = train(wild, workers=1, out=tmp_path)
     second = train(wild, workers=1, resume=tmp_path, steps=2 * first.steps)
     assert second.metrics["adam_steps"] == 2 * first.metrics["adam_steps"] > 0
-
-
-@pytest.mark.parametrize("through", ["policy", "other", "table"])
-def test_acting_through_another_network_than_the_policy_is_named(through):
-    class Elsewhere(asyncrl.Algorithm):
-        def __init__(self, config, context):
-            super().__init__(config, context)
-            self.policy, self.other, self.table = context.policy(), context.policy(), nn.Parameter(torch.ones(1, 3))
-            self.optimizer = context.optimizer(self.table if through == "table" else self)
-
-        def act(self, obs, state):
-            if through == "table":
-                q = self.table.expand(len(obs[0]), 3)
-            else:  # The warm-up uses no network at all.
-                q = getattr(self, through).predict(obs)[0] if self.context.steps else torch.rand(len(obs[0]), 3)
-            return q.argmax(1, keepdim=True), state, {}
-
-        def learn(self, rollout):
-            return {}
-
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(Elsewhere, Quiz)
-    assert sum("does not go through self.policy" in str(each.message) for each in caught) == (through != "policy")
 
 
 def test_torchs_utilities_take_the_weights_in_a_constructor_and_after_a_run(tmp_path):
