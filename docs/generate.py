@@ -60,7 +60,7 @@ These are no `--set` keys. A checkpoint stores them, and a subclass changes one 
 # The methods that are public, for the classes that have others as well.
 METHODS = {
     "Algorithm": "act learn departures",
-    "Policy": "act value forward predict features outputs values named",
+    "Policy": "act value probabilities q_values forward predict features outputs values named",
     "Context": "policy encoder mlp optimizer target replay every average",
     "Optimizer": "step",
     "Replay": "batches sequences add update_priorities",

@@ -12,6 +12,7 @@ from asyncrl.core.checks import Mismatch
 Path: TypeAlias = tuple[Hashable, ...]
 Tree: TypeAlias = "int | dict[Hashable, Tree] | tuple[Tree, ...]"  # shaped like the space, with each leaf's index
 LEAST_SIDE = 8  # An array with a shorter side is read as a vector, and not as an image.
+PLAIN_SIDE = 16  # Two axes that are not of bytes need sides this long to be an image, or twice that with no bounds.
 
 
 def label(path: Path) -> str:
@@ -81,6 +82,7 @@ class Image(NamedTuple):
     columns: int
     channels: int
     channels_first: bool
+    frames: int = 1  # Above 1, the array is [frames, rows, columns, channels / frames].
 
 
 def guess_channels(shape: tuple[int, ...]) -> str | None:
@@ -93,16 +95,34 @@ def guess_channels(shape: tuple[int, ...]) -> str | None:
     return None
 
 
+def _is_grey_picture(leaf: Leaf) -> bool:
+    """Tell a picture from a table, or from a stack of vectors, whose columns are few or have bounds of their own."""
+    if leaf.dtype == np.uint8:
+        return True
+    low, high = leaf.bounds()
+    if min(leaf.shape) < PLAIN_SIDE or (low != low[0]).any() or (high != high[0]).any():
+        return False
+    return min(leaf.shape) >= 2 * PLAIN_SIDE or max(abs(float(low[0])), abs(float(high[0]))) < 2**16
+
+
 def image_of(leaf: Leaf, channels: str) -> Image | None:
-    """Returns the leaf's layout if it is an image. `channels` is the setting of that name."""
-    if leaf.kind != "Box" or not (len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == np.uint8)):
+    """Return the leaf's layout if it is an image, or a stack of them. `channels` is the setting of that name."""
+    shape, frames = leaf.shape, 1
+    if (
+        leaf.kind != "Box"
+        or not leaf.size
+        or not (len(shape) in (3, 4) or (len(shape) == 2 and _is_grey_picture(leaf)))
+    ):
         return None
-    if len(leaf.shape) == 2:
-        image = Image(leaf.shape[0], leaf.shape[1], 1, True)
-    else:
-        if channels == "auto":
-            channels = guess_channels(leaf.shape) or "shorter"
-        a, b, c = leaf.shape
-        first = a <= c if channels == "shorter" else channels == "first"
-        image = Image(b, c, a, True) if first else Image(a, b, c, False)
+    if len(shape) == 2:
+        shape, channels = (1, *shape), "first"
+    elif len(shape) == 4 and max(shape[2:]) < LEAST_SIDE:  # The stack is the last axis, or the one before it.
+        shape, channels = (*shape[:2], shape[2] * shape[3]), "last"
+    elif len(shape) == 4:
+        frames, shape = shape[0], shape[1:]
+    if channels == "auto":
+        channels = guess_channels(shape) or "shorter"
+    a, b, c = shape
+    first = a <= c if channels == "shorter" else channels == "first"
+    image = Image(b, c, frames * a, True) if first else Image(a, b, frames * c, False, frames)
     return image if min(image.rows, image.columns) >= LEAST_SIDE else None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.core.shared.segment import require_memory
-from asyncrl.core.spaces import Leaf, Space, image_of
+from asyncrl.core.spaces import Image, Leaf, Space, image_of
 from asyncrl.devices.peers import Peers
 from asyncrl.nets.actions import Head
 from asyncrl.nets.encoders import Encoder, Obs, OneHot
@@ -37,13 +37,17 @@ class Networks:
         self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
         self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
 
+    def _image(self, leaf: Leaf) -> Image | None:
+        is_plain = len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == "uint8")
+        return image_of(leaf, self.config.channels) if is_plain or self.config.all_images else None
+
     def _to_floats(self, leaf: Leaf) -> nn.Module:
         config = self.config
         if "Discrete" in leaf.kind:
             return OneHot(leaf, config.scale_one_hot)
         is_mask = leaf is mask_leaf(self.observation_space, self.mask)
         adaptive = config.normalize_obs and leaf.kind == "Box" and leaf.size > 0 and not is_mask
-        floor = config.pixel_floor if image_of(leaf, config.channels) else 0.0
+        floor = config.pixel_floor if self._image(leaf) else 0.0
         return ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
 
     def start_from(self, policy: Policy) -> None:
@@ -84,7 +88,7 @@ class Networks:
 
     def _cnn(self, leaf: Leaf) -> CNN | None:
         config = self.config
-        if not (image := image_of(leaf, config.channels)):
+        if not (image := self._image(leaf)):
             return None
         places = image.rows * image.columns
         channels = image.channels

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.core.spaces import Leaf, Space
+from asyncrl.nets.layers import CNN
 from asyncrl.nets.normalizers import CLIP
 
 Obs: TypeAlias = list[Tensor]  # It has the raw leaves of N observations, and then the action mask if there is one.
@@ -47,7 +48,7 @@ class Encoder(nn.Module):
         self,
         space: Space,
         inputs: Sequence[nn.Module],
-        cnn_for: Callable[[Leaf], nn.Module | None],
+        cnn_for: Callable[[Leaf], CNN | None],
         model: nn.Module | None,
     ) -> None:
         super().__init__()
@@ -55,6 +56,7 @@ class Encoder(nn.Module):
         self.space = space
         self.inputs = nn.ModuleList(inputs)
         self.cnns = nn.ModuleDict({str(index): cnn for index, cnn in enumerate(cnns) if cnn})
+        self.layouts = {index: (cnn.frames, cnn.input_shape) for index, cnn in enumerate(cnns) if cnn}
         self.model = model
         self._tracked = self._in_training_mode()
         with torch.no_grad():
@@ -82,8 +84,10 @@ class Encoder(nn.Module):
                 continue
             x = to_floats(obs[index])
             if str(index) in cnns:
-                shape = self.space.leaves[index].shape
-                x = cnns[str(index)](x.view(-1, *shape) if len(shape) == 3 else x.view(-1, 1, *shape))
+                frames, shape = self.layouts[index]
+                if frames > 1:  # The frames' colours go side by side.
+                    x = x.view(-1, frames, shape[0] * shape[1], shape[2] // frames).transpose(1, 2)
+                x = cnns[str(index)](x.reshape(-1, *shape))
             parts.append(x)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 

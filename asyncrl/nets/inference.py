@@ -44,7 +44,7 @@ def plan_inference(policy: Any) -> list[Inference]:
     normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
     if type(normalizer) is not ObsNormalizer or not normalizer.suits_kernel():
         return []
-    if not all(map(is_untouched, [policy, encoder, normalizer])):
+    if not all(map(is_untouched, [policy, encoder, normalizer])) or any(n > 1 for n, _ in encoder.layouts.values()):
         return []
     chains, width = [], normalizer.size
     for stack in (*cnns, *heads):

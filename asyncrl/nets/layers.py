@@ -129,3 +129,4 @@ class CNN(Stack):
         dense = linear(last_rows * last_columns * channels, features)
         input_shape = (image.channels, image.rows, image.columns) if image.channels_first else image[:3]
         super().__init__([*layers, nn.Flatten(), *activated(dense, features, "relu", layer_norm)], input_shape)
+        self.frames = image.frames

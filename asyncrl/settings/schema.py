@@ -104,6 +104,7 @@ class NetworkConfig:
     channels: Literal["auto", "first", "last", "shorter"] = setting(
         "auto", "An image's channels are its `first` axis, its `last`, or the `shorter` one. `auto` goes by its shape."
     )
+    all_images: bool = constant(True, "Stacks of colour frames, and grey frames that are not bytes, are images too.")
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
     action_std: float | Literal["auto"] = setting(
         1.0,

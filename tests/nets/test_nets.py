@@ -140,10 +140,46 @@ def test_every_pixel_reaches_the_output(image):
         ((8, 8, 111), "first", (8, 111, 8, True)),
         ((9, 10, 30), "last", (9, 10, 30, False)),
         ((7, 7, 3), "auto", None),
+        ((4, 32, 24, 3), "auto", (32, 24, 12, False, 4)),
+        ((4, 32, 32, 1), "auto", (32, 32, 4, False, 4)),
+        ((16, 3, 32, 24), "auto", (32, 24, 48, True)),
+        ((32, 24, 3, 4), "auto", (32, 24, 12, False)),
+        ((2, 8, 8, 111), "auto", (8, 8, 222, False, 2)),
+        ((4, 7, 7, 3), "auto", None),
+        ((84, 84), "last", (84, 84, 1, True)),
+        ((50, 8), "auto", None),
     ],
 )
 def test_the_channel_axis(shape, channels, expected):
-    assert image_of(describe(spaces.Box(0, 1, shape)).leaves[0], channels) == expected
+    assert image_of(describe(spaces.Box(0, 1, shape)).leaves[0], channels) == (expected and Image(*expected))
+
+
+@pytest.mark.parametrize(
+    ("space", "is_image"),
+    [
+        (spaces.Box(0, 255, (16, 16), np.int64), True),
+        (spaces.Box(0, 1, (20, 20), bool), True),
+        (spaces.Box(-np.inf, np.inf, (64, 64)), True),
+        (spaces.Box(-np.inf, np.inf, (30, 20)), False),
+        (spaces.Box(0, np.tile(np.arange(1, 41, dtype="f"), (40, 1))), False),
+    ],
+)
+def test_a_grey_picture_is_told_from_a_table(space, is_image):
+    assert bool(image_of(describe(space).leaves[0], "auto")) == is_image
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize(("order", "plain_order"), [((0, 1, 2, 3), (1, 2, 0, 3)), ((0, 3, 1, 2), (0, 3, 1, 2))])
+@torch.no_grad()
+def test_a_stack_of_colour_frames_is_one_image_with_all_of_their_channels(fast, order, plain_order):
+    frames = np.random.default_rng(0).integers(256, size=(2, 16, 20, 3), dtype=np.uint8)
+    plain = frames.transpose(plain_order)
+    plain = plain.reshape(16, 20, 6) if order[1] == 1 else plain.reshape(6, 16, 20)
+    outputs = [
+        algorithm("ppo", spaces.Box(0, 255, x.shape, np.uint8), native=fast).policy.predict([torch.tensor(x[None])])[0]
+        for x in (frames.transpose(order), plain)
+    ]
+    torch.testing.assert_close(*outputs)
 
 
 def test_categorical_samples_follow_their_probabilities_and_the_mask():
