@@ -259,7 +259,7 @@ def test_self_play_finds_the_winning_moves(tmp_path, algo, lstm):
     settings |= {"epsilon_steps": 6000} if "q" in algo else {}
     settings |= {"minibatches": 1 if lstm else 2} if algo in ("ppo", "pqn") else {}
     policy = asyncrl.run(Nim, algo=algo, steps=9000, workers=0, seed=1, settings=settings, out=tmp_path).policy
-    winning = policy.act({"heap": [7, 5, 4, 2], "action_mask": np.ones((4, 2))})[0].tolist()
+    winning = policy.act({"heap": [7, 5, 4, 2], "action_mask": np.ones((4, 2))}, deterministic=True)[0].tolist()
     assert winning[0] == 0 and (lstm or winning == [0, 1, 0, 1])  # with memory, only the opening has no past
     assert asyncrl.evaluate(tmp_path, env=Nim, episodes=2, workers=0)["returns"] == [1, -1]
 

@@ -49,7 +49,7 @@ def test_the_last_column_of_an_actor_critic_is_its_value():
     policy = asyncrl.run("CartPole-v1", algo=with_network(3), settings={"normalize_returns": False}, **SHORT).policy
     obs = torch.randn(9, 4)
     outputs = policy.network(policy.inputs([obs])).detach().numpy()
-    assert policy.act(obs)[0].tolist() == outputs[:, :2].argmax(1).tolist()
+    assert policy.act(obs, deterministic=True)[0].tolist() == outputs[:, :2].argmax(1).tolist()
     assert policy.value(obs) == pytest.approx(outputs[:, 2])
 
 

@@ -85,7 +85,7 @@ def test_every_kind_of_observation_and_action(algo, cue, answer):
     policy = train(partial(Quiz, cue, answer), algo, 400_000, 0.7 if answer == "box" else 0.97, **short).policy
     env = Quiz(cue, answer)
     for seed in range(6):
-        assert env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7
+        assert env.step(policy.act(env.reset(seed=seed)[0], deterministic=True)[0])[1] > 0.7
 
 
 @pytest.mark.learns
@@ -136,7 +136,7 @@ def test_a_dict_of_discrete_and_continuous_actions():
             return self.show(self.cue), 1 - miss, True, False, {}
 
     policy, env = train(Both, "ppo", target=0.6, rollout=8, lr=5e-3, minibatches=2).policy, Both()
-    assert all(env.step(policy.act(env.reset(seed=seed)[0])[0])[1] > 0.7 for seed in range(6))
+    assert all(env.step(policy.act(env.reset(seed=seed)[0], deterministic=True)[0])[1] > 0.7 for seed in range(6))
 
 
 @pytest.mark.learns
@@ -148,7 +148,7 @@ def test_an_lstm_remembers_what_a_feed_forward_policy_cannot(algo):
     for seed in range(4):
         obs, state = env.reset(seed=seed)[0], None
         for _ in range(5):
-            action, state = remembering.policy.act(obs, state)
+            action, state = remembering.policy.act(obs, state, deterministic=True)
             obs, reward, *_ = env.step(action)
         assert reward == 1
 
@@ -203,7 +203,7 @@ def test_the_users_own_encoder_with_buffers_and_frozen_weights(algo, lstm):
         partial(Quiz, "dict"), algo, target=0.95, workers=2, model=Encoder, lstm=lstm, lr=0.01, **QUICK
     ).policy
     assert policy.encoder.model.norm.num_batches_tracked > 0
-    assert [policy.act(CUES["dict"][1](cue))[0] for cue in range(3)] == [-1, 0, 1]
+    assert [policy.act(CUES["dict"][1](cue), deterministic=True)[0] for cue in range(3)] == [-1, 0, 1]
 
 
 @pytest.mark.parametrize("algo", ALL)

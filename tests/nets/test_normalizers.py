@@ -45,7 +45,10 @@ def continued(starts, algo, workers=0, **settings):
     return asyncrl.run(Noise, algo=algo, init=starts[algo], workers=workers, **options).policy
 
 
-@pytest.mark.parametrize(("algo", "settings"), [("sac", {}), ("ppo", {"lr": 0}), ("a3c", {"lr": 0, "workers": 1})])
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [("sac", {}), ("ppo", {"lr": 0, "workers": 2, "learners": 2}), ("a3c", {"lr": 0, "workers": 1})],
+)
 def test_the_inputs_stand_still_until_an_update_changes_the_policy(starts, algo, settings):
     assert torch.equal(inputs(continued(starts, algo, **settings)), inputs(starts[algo]))
 

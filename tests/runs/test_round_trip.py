@@ -66,9 +66,9 @@ def test_any_spaces_train_load_evaluate_and_resume(observations, actions, algo, 
     with tempfile.TemporaryDirectory() as out:
         result = asyncrl.run(make, algo=algo, steps=16, workers=0, settings={**TINY, "lstm": lstm}, out=out)
         obs = make().reset()[0]
-        action = asyncrl.load(out, checkpoint="latest").act(obs)[0]
+        action = asyncrl.load(out, checkpoint="latest").act(obs, deterministic=True)[0]
         assert actions.contains(action)
-        np.testing.assert_equal(action, result.policy.act(obs)[0])
+        np.testing.assert_equal(action, result.policy.act(obs, deterministic=True)[0])
         assert asyncrl.evaluate(out, env=make, episodes=2, deterministic=False)["returns"] == [3, 3]
         assert asyncrl.run(make, resume=out, steps=24).steps == 24
 

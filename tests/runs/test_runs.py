@@ -44,7 +44,7 @@ def test_a_version_1_folder_opens_whole(folder):
     expected = json.loads((folder / "expected.json").read_text())
     for name in ("best", "latest"):
         policy = asyncrl.load(folder, checkpoint=name)
-        assert policy.act(expected["obs"])[0].tolist() == expected[name]["actions"]
+        assert policy.act(expected["obs"], deterministic=True)[0].tolist() == expected[name]["actions"]
         assert policy.value(expected["obs"]) == pytest.approx(expected[name]["values"], rel=1e-4)
     assert asyncrl.evaluate(folder, episodes=4)["mean_return"] > 100
     assert read_settings(folder / "settings.toml")["hidden"] == [8]
@@ -59,7 +59,9 @@ def test_version_1_folders_of_other_networks_open_whole(path, tmp_path):
     folder, expected = shutil.copytree(path, tmp_path / "run"), json.loads((path / "expected.json").read_text())
     old, mask = latest(folder), {"mask": np.ones((3, 6))} if "mask" in path.name else {}
     policy = asyncrl.load(folder)
-    assert policy.act(expected["obs"], **mask)[0] == pytest.approx(np.array(expected["actions"]), rel=1e-4)
+    assert policy.act(expected["obs"], deterministic=True, **mask)[0] == pytest.approx(
+        np.array(expected["actions"]), rel=1e-4
+    )
     assert policy.value(expected["obs"], **mask) == pytest.approx(expected["values"], rel=1e-4)
     assert asyncrl.evaluate(folder, episodes=1)["episodes"] == 1
     assert asyncrl.run(settings=read_settings(folder / "settings.toml"), steps=1).steps > 0
@@ -217,9 +219,12 @@ def test_init_takes_the_weights_and_starts_the_counts_again(folder):
 def test_a_loaded_policy_is_a_plain_module_that_needs_no_simulator(tmp_path):
     result = asyncrl.run(partial(Quiz, "offset", "box"), steps=3000, workers=0, out=tmp_path)
     obs = 5000 + 0.01 * np.eye(3)
-    expected = result.policy.act(obs)[0]
+    expected = result.policy.act(obs, deterministic=True)[0]
     loading = f"import asyncrl; policy = asyncrl.load('{tmp_path}', checkpoint='latest')"
-    assert json.loads(python(f"{loading}; print(policy.act({obs.tolist()})[0].tolist())")) == expected.tolist()
+    assert (
+        json.loads(python(f"{loading}; print(policy.act({obs.tolist()}, deterministic=True)[0].tolist())"))
+        == expected.tolist()
+    )
     exported = torch.export.export(result.policy, (torch.tensor(obs),)).module()
     torch.testing.assert_close(exported(torch.tensor(obs)), torch.tensor(expected))
     with pytest.raises(ValueError, match="env="):

@@ -360,7 +360,10 @@ def test_a_snapshot_plays_as_it_was_whatever_has_been_learnt_since(made):
             self.policy.actor[-1].bias.data.copy_(torch.tensor([0, 50.0]))
 
     result = train(Kuhn, 100, {"pool": 2, "pool_share": 1}, algo=Fickle)
-    assert result.policy.act(0)[0] == 1 and (result.mean_return, result.metrics["win_rate"]) == (1, 1)
+    assert result.policy.act(0, deterministic=True)[0] == 1 and (result.mean_return, result.metrics["win_rate"]) == (
+        1,
+        1,
+    )
 
 
 @pytest.mark.parametrize("workers", [0, 2])
