@@ -24,7 +24,8 @@ _MODULES = {
     "sampler.collect": ["collect"],
     "sampler.vector": ["make_vec"],
     "train.evaluate": ["evaluate", "load"],
-    "train.run": ["Result", "Run", "run"],
+    "train.results": ["Result", "Run"],
+    "train.run": ["run"],
     "train.saving": ["save"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -14,7 +14,8 @@ from asyncrl.sampler.backends.atari import make_atari
 from asyncrl.sampler.collect import collect
 from asyncrl.sampler.vector import make_vec
 from asyncrl.train.evaluate import evaluate, load
-from asyncrl.train.run import Result, Run, run
+from asyncrl.train.results import Result, Run
+from asyncrl.train.run import run
 from asyncrl.train.saving import save
 
 __version__: str

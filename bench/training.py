@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from typing import Any
 
@@ -24,10 +25,10 @@ TEXTBOOK_SAC = "preset=vector normalize_returns=false temperature=0.2 replay_sta
 def ours(
     env: str, algo: str, target: float | None, limit: float, settings: str = "", *flags: str, seed: int = 1
 ) -> Any:
-    command = ["run", env, "--algo", algo, "--seed", str(seed), "--time-limit", str(limit), "--json", *flags]
+    command = [env, "--algo", algo, "--seed", str(seed), "--time-limit", str(limit), "--json", *flags]
     command += [f"--set={pair}" for pair in (f"target_return={target}", *settings.split())]
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        if status := main(command):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as out:
+        if status := main(["run", f"--out={folder}", *command]):
             sys.exit(status)
     row = json.loads(out.getvalue())
     if target is None:

@@ -29,6 +29,12 @@ def own_state_folder(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def own_working_folder(tmp_path_factory, monkeypatch):
+    """The command line writes under `runs/` wherever it is started."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
 def nothing_left_behind(request):
     before = named_segments()
     yield

@@ -67,7 +67,7 @@ def test_imports_point_down(layer):
 
 def test_imports_have_no_circle():
     graph = {module: set(imports(path)) & set(SOURCES) for module, path in SOURCES.items() if module != "asyncrl"}
-    assert graph["asyncrl.train.run"] >= {"asyncrl.train.trainer", "asyncrl.runs.checkpoint"}  # Both forms are seen.
+    assert graph["asyncrl.train.run"] >= {"asyncrl.train.trainer", "asyncrl.runs.toml"}  # Both forms are seen.
     graphlib.TopologicalSorter(graph).prepare()  # This raises CycleError.
 
 

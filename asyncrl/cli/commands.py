@@ -44,10 +44,13 @@ def output_to_stderr() -> Iterator[None]:
 
 
 def train(env: str | None, options: dict[str, Any], show: bool = True) -> tuple[Row, Settings, Sequence[str]]:
-    with closing(Progress()) as progress:
+    folder = options["out"] or options["resume"]
+    with closing(Progress(heading=f"asyncrl: the run folder is {folder}")) as progress:
         result = asyncrl.run(env, **options, callback=progress.training if show else None)
     row = {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}
-    row["stop_reason"] = result.stop_reason
+    row |= {"stop_reason": result.stop_reason, "out": str(folder)}
+    if "eval_return" in row:
+        row["eval_actions"] = result.policy.distribution.way()
     return row, dict(result.settings), result.advice
 
 
@@ -55,10 +58,8 @@ def run(flags: argparse.Namespace) -> str | None:
     if flags.seeds is not None and (flags.ranks is not None or flags.seed is not None):
         raise ValueError("--seeds cannot be combined with --ranks or --seed")
     from asyncrl.cli import launch
-    from asyncrl.devices.distributed import peers_from_environment
     from asyncrl.runs.toml import read_settings
 
-    rank = peers_from_environment().rank
     typed = dict(flags.set) | {name: value for name in SETTING_FLAGS if (value := getattr(flags, name)) is not None}
     settings = ChainMap(typed, read_settings(flags.config) if flags.config else {})
     if flags.env_arg and isinstance(kwargs := settings.get("env_kwargs", {}), dict):
@@ -68,9 +69,20 @@ def run(flags: argparse.Namespace) -> str | None:
     if flags.player and isinstance(players := settings.get("players", {}), dict):
         typed["players"] = players | dict(flags.player)
     options = {"settings": settings, "out": flags.out, "resume": flags.resume or flags.auto_resume, "init": flags.init}
+    if flags.out or options["resume"]:
+        return _run(flags, options)
+    with launch.new_folder(str(flags.env or settings.get("env")), repr(flags)) as out:
+        return _run(flags, options | {"out": out})
+
+
+def _run(flags: argparse.Namespace, options: dict[str, Any]) -> str | None:
+    from asyncrl.cli import launch
+    from asyncrl.devices.distributed import peers_from_environment
+
+    rank = peers_from_environment().rank
     if flags.seeds is not None:
         rows = [row for row, *_ in launch.side_by_side(partial(train, flags.env), options, flags.seeds)]
-        lines = [f"seed {row['seed']}: return {score(row['mean_return'])} after {row['steps']:,} steps" for row in rows]
+        lines = [f"{row['out']}: return {score(row['mean_return'])} after {row['steps']:,} steps" for row in rows]
         reached = {"reached_target": all(row["reached_target"] for row in rows)}
         return report_several(rows, lines, ("steps", "seconds", "steps_per_second", "episodes"), reached, flags.json)
     if flags.ranks is not None and whole("--ranks", flags.ranks) > 1:

@@ -66,7 +66,7 @@ def parser() -> argparse.ArgumentParser:
     run("--set", **pairs, help="This gives any setting. It may be repeated.")
     run("--env-arg", **pairs, help="The env gets this keyword argument. It may be repeated.")
     run("--config", type=Path, metavar="FILE.toml", help="Settings are read from this file, and flags override them.")
-    run("--out", type=Path, metavar="DIR", help="The settings, metrics and checkpoints go into this folder.")
+    run("--out", type=Path, metavar="DIR", help="The run folder. By default it is a new one under runs/.")
     run("--resume", type=Path, metavar="DIR", help="The run in this folder carries on.")
     run("--auto-resume", action="store_true", help="The run in --out carries on if there is one, or else starts.")
     run("--init", type=Path, metavar="DIR", help="A new run starts from the best weights of the run in this folder.")

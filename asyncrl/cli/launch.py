@@ -1,8 +1,13 @@
-"""Several runs on this machine: the ranks of one agent, or independent seeds."""
+"""Launching runs: a folder for them, and on this machine the ranks of one agent or independent seeds."""
 
+import hashlib
 import os
+import re
+import secrets
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +17,36 @@ from asyncrl.core.checks import WorkerError
 from asyncrl.core.processes.child import Worker
 from asyncrl.core.processes.group import Group
 from asyncrl.core.processes.signals import Signals
-from asyncrl.devices.distributed import LostRank
+from asyncrl.devices.distributed import LostRank, launch_id, local_share
 from asyncrl.settings.fields import checked
 from asyncrl.settings.schema import SHARED
 
 Train = Callable[[dict[str, Any], bool], Any]  # (the options of `run`, whether to show progress) -> a result
 EXPECTED = (ValueError, OSError, FloatingPointError, MemoryError, WorkerError)
+RUNS = Path("runs")
+
+
+@contextmanager
+def new_folder(env: str, command: str) -> Iterator[Path]:
+    """Name a folder under `runs/` that no other run has. The restarts of a torchrun job get the same one."""
+    if job := launch_id():
+        is_spread = int(os.environ["WORLD_SIZE"]) > local_share().size
+        if is_spread and os.environ["TORCHELASTIC_RUN_ID"] == "none" and os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0":
+            raise ValueError("after a restart, ranks on several machines could not find their folder: give --out")
+        mark = hashlib.sha256(f"{job} {command}".encode()).hexdigest()[:8]
+    else:
+        mark = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    name = re.sub(r"\W+", "-", env.rpartition("/")[2].replace(".py:", ":")).strip("-")
+    path = RUNS / f"{name:.60}-{mark}"
+    if not os.access(RUNS if RUNS.exists() else ".", os.W_OK):
+        raise ValueError(f"{RUNS.absolute()} cannot be written to: give --out a folder for the run")
+    made = [each for each in (path, RUNS) if not each.exists()]
+    try:
+        yield path
+    finally:
+        for each in made:
+            with suppress(OSError):  # Only a run that could not start leaves them empty.
+                each.rmdir()
 
 
 def _child(train: Train, options: list[dict[str, Any]], variables: dict[str, str], worker: Worker) -> None:
@@ -26,6 +55,7 @@ def _child(train: Train, options: list[dict[str, Any]], variables: dict[str, str
     try:
         worker.send(train(options[rank], rank == 0))
     except EXPECTED as error:
+        vars(error).pop("result", None)  # The run folder has it.
         worker.send(error)  # as it is, so that it gets the message and exit status of a lone run
 
 

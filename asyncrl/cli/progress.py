@@ -32,7 +32,8 @@ def score(value: float | None) -> str:
 class Progress:
     """Shows a bar on a terminal, and otherwise prints a line now and then."""
 
-    def __init__(self, first_line: float = 0.0) -> None:
+    def __init__(self, first_line: float = 0.0, heading: str = "") -> None:
+        self.heading = heading
         self.bar: tqdm | None = None
         self.terminal = sys.stderr.isatty()
         self.due = time.monotonic() + first_line
@@ -51,6 +52,9 @@ class Progress:
     def show(self, done: float, text: str, pause: float) -> None:
         if time.monotonic() < self.due:
             return
+        if self.heading:
+            print(self.heading, file=sys.stderr, flush=True)
+            self.heading = ""
         self.due = time.monotonic() + (pause if self.terminal else LINE_SECONDS)
         if not self.terminal:
             print(text, file=sys.stderr, flush=True)
@@ -88,10 +92,14 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequenc
         "{steps:,} steps in {seconds:,.1f} s ({steps_per_second:,.0f} steps/s), seed {seed}".format_map(row),
         f"mean return {score(row['mean_return'])} over the last {min(row['episodes'], 100)} of "
         f"{row['episodes']:,} episodes{verdict}",
-        f"The run stopped because {REASONS[row['stop_reason']]}.",
+        f"The run stopped because {REASONS[row['stop_reason']]}, and is saved in {row['out']}",
     ]
-    shown = ("lag", "max_lag", "replay_ratio", "eval_return", "restarts")
+    shown = ("lag", "max_lag", "replay_ratio", "restarts")
     names = [*headlines(row), *(name for name in row if name in shown and row[name])]
+    if "eval_return" in row:
+        lines.append(
+            f"the last weights score {score(row['eval_return'])} in evaluation ({row['eval_actions']} actions)"
+        )
     if others := [f"{name} {score(row[name])}" for name in names]:
         lines.append(", ".join(others))
     if any((shares := row["time_shares"]).values()):

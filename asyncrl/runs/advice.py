@@ -36,8 +36,11 @@ class Advisor:
 
     def add(self, row: Row) -> None:
         self.first = {key: value for key, value in row.items() if value is not None} | self.first
-        if self.metrics.on_task >= WINDOW and row["mean_return"] >= self.peak.get("mean_return", row["mean_return"]):
-            self.peak = row
+
+    def note_peak(self) -> None:
+        metrics = self.metrics
+        if metrics.on_task >= WINDOW and metrics.score >= self.peak.get("mean_return", metrics.score):
+            self.peak = {"mean_return": metrics.score, "steps": metrics.steps}
 
     def forget_peak(self) -> None:
         """The task has changed, so the returns so far say nothing about those to come."""
@@ -47,7 +50,7 @@ class Advisor:
     def _trouble(self, row: Row) -> str:
         if self.first and not self.metrics.rewarded:
             return "No reward was ever seen. Try more exploration, or a shaped reward."
-        if row["reached_target"] or not self.peak or "rating" in self.metrics.standing:
+        if row["reached_target"] or not self.peak or row["mean_return"] is None or "rating" in self.metrics.standing:
             return ""
         first, peak, now = self.first["mean_return"], self.peak["mean_return"], row["mean_return"]
         noise = 0.4 * statistics.pstdev(episode["return"] for episode in self.metrics.recent)  # 4 standard errors

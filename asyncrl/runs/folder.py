@@ -58,7 +58,6 @@ class RunFolder:
         self._made = not path.exists()
         self._board: SummaryWriter | None = None
         self._row_start = 0
-        self._last_row: Row = {}
         self.record: WandbRecord | None = None
         if self._key in _held:
             raise FileExistsError(f"another run is writing to {path}")
@@ -91,21 +90,21 @@ class RunFolder:
         if self.record:
             self.record.begin(state["settings"])
 
-    def log(self, row: Row, again: bool = False) -> None:
-        """With `again`, the row replaces the last one."""
+    def log(self, row: Row, news: Row | None = None) -> None:
+        """Append a row, or replace the last one by a row that has gained the metrics in `news`."""
         try:
             with (self.path / METRICS).open("a") as file:
-                self._row_start = file.truncate(self._row_start) if again else file.tell()
+                self._row_start = file.truncate(self._row_start) if news else file.tell()
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise OSError(error.errno, f"could not write {self.path / METRICS}: {error.strerror}") from None
-        news = {name: value for name, value in row.items() if not again or (name, value) not in self._last_row.items()}
-        self._last_row = dict(row)
+        news = news or row
+        steps = news.get("eval_steps", row["steps"])
         for name, value in news.items():
             if self._board and value is not None:
-                self._board.add_scalar(name, value, row["steps"])
+                self._board.add_scalar(name, value, steps)
         if self.record:
-            self.record.log(news | {"steps": row["steps"]})
+            self.record.log(news | {"steps": steps})
 
     def save(self, name: str, state: Checkpoint) -> None:
         checkpoint.save(self.path / name, state)

@@ -183,9 +183,6 @@ class Metrics:
             self._sums[name] = before[0] + total, before[1] + count
         self._phases[report.learner] = report.seconds
 
-    def set_gauges(self, gauges: Mapping[str, float | None]) -> None:
-        self.gauges |= gauges
-
     @property
     def seconds(self) -> float:
         """This is the time from the first env step to the last, counting the time before a resume."""

@@ -11,10 +11,14 @@ import torch
 from asyncrl.runs.advice import Advisor
 from asyncrl.runs.checkpoint import NO_BEST, AgentState, Checkpoint, Header
 from asyncrl.runs.folder import BEST, LATEST, RunFolder
-from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row, finite
+from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row
 from asyncrl.runs.plain import encode, lost_keys
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
+
+# The weights are tried for the best checkpoint each time the run has grown by this share, or by this many steps.
+# The clock has no part in it, so a seed repeats best.pt too.
+BEST_SHARE, BEST_STEPS = 0.03, 50_000
 
 
 def not_finite(state: AgentState) -> set[str]:
@@ -49,11 +53,10 @@ class Recorder:
         self._first_steps = self.metrics.steps
         self._kept_steps = self.metrics.steps
         self._logged_steps = self.metrics.steps
+        self._tried_steps = self.metrics.steps
         self._logged_at = -math.inf
         self._saved_at = time.monotonic()
-        first = state()
-        self._always_infinite = not_finite(first)  # An attention mask is one such buffer.
-        self._policy_names = set(first["policy"])
+        self._always_infinite = not_finite(state())  # An attention mask is one such buffer.
         # The folder gets this with the first step, so a run that cannot start leaves nothing in the next one's way.
         self._opening = self._checkpoint() if folder else None
         if folder and (lost := lost_keys(header.settings["env_kwargs"])):
@@ -64,8 +67,6 @@ class Recorder:
         agent, steps = self.state(), self.metrics.steps
         if spoiled := not_finite(agent) - self._always_infinite:
             raise FloatingPointError(f"{min(spoiled)} is not finite at step {steps:,}, so it was not saved")
-        if strays := self._policy_names ^ set(agent["policy"]):
-            raise ValueError(f"the policy has gained or lost {min(strays)} by step {steps:,}, so it was not saved")
         return Checkpoint(
             **self.header.entries(),  # type: ignore[typeddict-item]
             agent={**agent, "tallies": {**agent["tallies"], "steps": torch.tensor(steps)}},
@@ -78,13 +79,14 @@ class Recorder:
     def row(self) -> Row:
         return {**self.metrics.row(), "total_steps": self.config.steps, "restarts": self.restarts.count, **self._added}
 
-    def add_to_row(self, name: str, value: float) -> None:
-        """A callback adds a metric to the row that it has been given."""
-        if name in self._last_row and name not in self._added:
-            raise ValueError(f"the run has a metric named {name} already")
-        self._last_row[name] = self._added[name] = finite(value)
-        if self.folder:
-            self.folder.log(self._last_row, again=True)
+    def add_to_row(self, news: Row) -> None:
+        """Add a callback's or an evaluation's metrics to the last row."""
+        if taken := news.keys() & (self._last_row.keys() - self._added.keys()):
+            raise ValueError(f"the run has a metric named {min(taken)} already")
+        self._added |= news
+        self._last_row |= news
+        if self.folder and news:
+            self.folder.log(self._last_row, news)
 
     def note_attribute(self, name: str, value: object) -> None:
         """A callback has set an attribute of the envs. Unless it had that value already, the task has changed."""
@@ -119,13 +121,15 @@ class Recorder:
     def record(self, report: Report) -> Row | None:
         """Takes in a report, and writes a row and a checkpoint if they are due. Returns the row."""
         self.metrics.add(report)
-        if period := self.config.log_steps:
-            row = self._log(self.metrics.steps // period > self._logged_steps // period)
+        steps, period, keep = self.metrics.steps, self.config.log_steps, self.config.checkpoint_steps
+        if period:
+            row = self._log(steps // period > self._logged_steps // period)
         else:
             row = self._log(time.monotonic() - self._logged_at >= self.config.log_seconds)
+        if (row and period) or steps - self._tried_steps >= min(BEST_SHARE * steps, BEST_STEPS):
+            self._try_best()
         if (row or period) and time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
             self._save()
-        steps, keep = self.metrics.steps, self.config.checkpoint_steps
         if self.folder and keep and steps // keep > self._kept_steps // keep:
             self.folder.save(f"step-{steps}.pt", self._checkpoint())
             self._kept_steps = steps
@@ -144,11 +148,17 @@ class Recorder:
         self.advisor.add(row)
         if self.folder:
             self.folder.log(row)
-            score = min(self.metrics.on_task, WINDOW), self.metrics.score
-            if score >= self._best or score[0] < WINDOW or not self.metrics.has_score:
-                self._unsaved_best = self._checkpoint()
-                self._unsaved_best["best"] = self._best = score
         return row
+
+    def _try_best(self) -> None:
+        if self.metrics.steps == self._tried_steps:
+            return
+        self._tried_steps = self.metrics.steps
+        self.advisor.note_peak()
+        score = min(self.metrics.on_task, WINDOW), self.metrics.score
+        if self.folder and (score >= self._best or score[0] < WINDOW or not self.metrics.has_score):
+            self._unsaved_best = self._checkpoint()
+            self._unsaved_best["best"] = self._best = score
 
     def _save(self) -> None:
         if self.folder and not self._opening:
@@ -159,13 +169,15 @@ class Recorder:
             self._saved_at = time.monotonic()
 
     def finish(self, failed: bool) -> Row | None:
-        """Writes the last checkpoint, and returns the last row if it is new.
+        """Write the last checkpoint, and return the last row if it is new.
 
         If the run has `failed`, weights that cannot be saved are only reported, so as not to hide the first error.
         """
         try:
             try:
-                return self._log(True)
+                row = self._log(True)
+                self._try_best()
+                return row
             finally:
                 self._save()
         except (FloatingPointError, ValueError) as error:

@@ -39,7 +39,7 @@ class RunConfig:
     tensorboard: bool = setting(False, "The metrics are also written to `tensorboard/` in the run folder.")
     wandb: bool | str = setting(False, "The metrics also go to Weights & Biases, if this is true or a project's name.")
     eval_episodes: int = setting(
-        0, "A background process logs the greedy policy's mean over this many episodes as `eval_return`.", 0, 100_000
+        0, "Episodes in each background evaluation, which logs `eval_return` and `eval_steps`.", 0, 100_000
     )
     stored_format: int = constant(FORMAT, "The mark of a run's settings in full, constants included.", FORMAT, FORMAT)
 

@@ -15,9 +15,10 @@ from asyncrl.core.host import cpu_count
 from asyncrl.core.processes.child import Worker, dumps
 from asyncrl.core.processes.group import Group
 from asyncrl.nets.policy import Policy
-from asyncrl.runs.checkpoint import AgentState, spaces_in
+from asyncrl.runs.checkpoint import spaces_in
 from asyncrl.runs.folder import PathLike, read_run
 from asyncrl.runs.metrics import Row
+from asyncrl.runs.recorder import Recorder
 from asyncrl.runs.teams import one_policy, selected, split
 from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.factories import EnvLike
@@ -182,26 +183,37 @@ def _keep_evaluating(setup: Setup, count: int, policies: dict[str, Policy], work
         own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
         worker.send({})
         while True:
-            for team, state in split(from_bytes(worker.channel.recv()), policies).items():
+            steps, weights = worker.channel.recv()
+            for team, state in split(from_bytes(weights), policies).items():
                 restore_policy(policies[team], state)
             scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
-            worker.send({"eval_return": scores["mean_return"]})
+            worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
 
 
 class BackgroundEvaluator:
-    """A process of low priority scores the newest weights. The run never waits for its episodes."""
+    """A process of low priority scores the newest weights. The run waits only for the score of its last."""
 
-    def __init__(self, setup: Setup, settings: Settings, policies: dict[str, Policy]) -> None:
+    def __init__(self, setup: Setup, recorder: Recorder, policies: dict[str, Policy]) -> None:
+        self.recorder = recorder
+        settings = recorder.header.settings
         count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings, setup.is_hogwild))
-        self.group = Group(partial(_keep_evaluating, setup, count, policies), 1, seed=setup.run.seed)
+        task = partial(_keep_evaluating, setup, count, policies)
+        self.group = Group(task, 1, seed=setup.run.seed, stall=setup.run.stall_limit)
 
-    def exchange(self, state: Callable[[], AgentState]) -> dict[str, float | None]:
-        """If a score has come, return it, and hand over the newest weights."""
-        self.group.poll()
+    def exchange(self, timeout: float = 0) -> bool:
+        """If a score has come, log it and hand over the newest weights. Return whether it had."""
+        self.group.poll(timeout)
         if not self.group.inbox[0]:
-            return {}
-        self.group.send(0, dumps(to_bytes(state())))
-        return self.group.inbox[0].popleft()
+            return False
+        self.recorder.add_to_row(self.group.inbox[0].popleft())
+        self.group.send(0, dumps((self.recorder.metrics.steps, to_bytes(self.recorder.state()))))
+        return True
+
+    def score_last(self, is_wanted: Callable[[], bool]) -> None:
+        """Wait for the evaluation under way, and then for that of the last weights."""
+        for _ in range(2):
+            while is_wanted() and not self.exchange(0.1):
+                pass
 
     def close(self) -> None:
         self.group.close()

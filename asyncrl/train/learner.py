@@ -21,6 +21,10 @@ from asyncrl.train.setup import Setup
 FAILURES = "asyncrl/failures"  # The count of gradients that were not finite comes back from a device under this name.
 
 
+class PolicyChanged(ValueError):
+    """The policy no longer has the tensors that it was built with, so it must not be saved."""
+
+
 class Learner:
     """Learns from the rollouts of one team's `actor`. Hogwild's workers share the count of `updates`."""
 
@@ -122,7 +126,7 @@ class Learner:
         if self._watch.changed():
             self._watch = Watch([self.algorithm], ())
             if strays := self._policy_names ^ set(self.algorithm.policy.state_dict()):
-                raise ValueError(
+                raise PolicyChanged(
                     f"the policy's {min(strays)} was added or removed during training, so no checkpoint could be "
                     "loaded again. Prune, parametrize or add layers in the constructor."
                 )

@@ -4,11 +4,12 @@ import pty
 import re
 import signal
 import termios
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import torch
-from support import ROOT, TOYS, as_json, launched, wait_until
+from support import ROOT, TOYS, as_json, command, launched, wait_until
 
 import asyncrl
 from asyncrl.cli import main
@@ -154,6 +155,32 @@ def test_bad_usage_is_refused_before_any_process_starts(cli, monkeypatch, flags,
     monkeypatch.delattr(os, "fork")
     status, out, err = cli("run", *flags)
     assert (status, out) == (2, "") and message in err and err.count("\n") == 1
+    assert os.listdir() == []
+
+
+@pytest.mark.parametrize(("flag", "inner"), [("--seed=1", "."), ("--seeds=1,2", "seed-2"), ("--ranks=2", ".")])
+def test_a_run_has_a_new_folder_unless_it_is_given_one(flag, inner):
+    done = command("run", f"{TOYS}:Counter", "--steps=1", "--workers=0", "--set=rollout=8", flag)
+    (folder,) = Path("runs").iterdir()
+    assert folder.name.startswith("toys-Counter-") and str(folder) in done.stdout and str(folder) in done.stderr
+    assert asyncrl.evaluate(folder / inner, env=f"{TOYS}:Counter", episodes=1)["mean_length"] == 5
+
+
+def test_a_crash_saves_first_and_the_next_run_has_another_folder(cli):
+    for _ in range(2):
+        flags = "--workers=0", "--set=rollout=8", "--set=num_envs=2"
+        status, _, err = cli("run", f"{TOYS}:Faulty", *flags)
+        assert status == 1 and "the run folder is runs/toys-Faulty-" in err
+    assert [torch.load(path)["monitor"]["steps"] for path in Path("runs").glob("*/latest.pt")] == [32, 32]
+
+
+def test_a_torchrun_job_that_starts_again_finds_its_folder(cli, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    folders = []
+    for job in ("first", "first", "second"):
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", job)
+        folders.append(json.loads(cli("run", "CartPole-v1", "--steps=1", "--workers=0", "--json")[1])["out"])
+    assert folders[0] == folders[1] != folders[2]
 
 
 def test_what_cannot_be_done_here(cli):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from layouts import SMALL, flags, over_layouts
-from support import descendants, launched, open_resources, wait_until
+from support import TOYS, descendants, launched, open_resources, wait_until
 from toys import Faulty, Slow
 
 import asyncrl
@@ -198,7 +198,7 @@ def test_a_checkpoint_that_is_not_finite_never_replaces_a_good_one(tmp_path, alg
 @in_either_mode
 @pytest.mark.parametrize("stage", ["importing", "building envs"])
 def test_ctrl_c_at_start_up(tmp_path, algo, stage):
-    env = "tests/toys.py:Faulty", "--env-arg=fault=hang", "--env-arg=place=init", f"--env-arg=once={tmp_path}/once"
+    env = f"{TOYS}:Faulty", "--env-arg=fault=hang", "--env-arg=place=init", f"--env-arg=once={tmp_path}/once"
     with launched("run", *env, "--algo", algo, fresh=stage == "importing") as process:
         if stage == "importing":
             wait_until(lambda: "libtorch" in open(f"/proc/{process.pid}/maps").read())  # noqa: SIM115

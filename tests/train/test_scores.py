@@ -9,12 +9,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from layouts import over_layouts
+from parts import weights
 from support import TOYS, descendants
 from toy_games import Counters, Relay
 from toys import Counter
 
 import asyncrl
 from asyncrl.cli import main
+from asyncrl.runs.metrics import read_metrics
+from asyncrl.runs.plot import curves_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting")
 SMALL = {"num_envs": 4, "rollout": 10, "hidden": 8, "epochs": 1, "minibatches": 1, "log_seconds": 0}
@@ -164,9 +168,55 @@ def test_a_run_says_why_it_stopped(algo, options, reason):
         assert train(algo=algo, **options).stop_reason == reason
 
 
-def test_a_callback_that_stops_a_run_with_something_other_than_true_is_named():
-    with pytest.warns(UserWarning, match="the callback returned 17"):
-        assert train(callback=lambda row: 17).steps == 40
+@pytest.mark.parametrize(
+    ("answer", "steps"),
+    [(17, 200), (1, 200), ("text", 200), (torch.ones(()), 200), (np.ones(3), 200), (True, 40), (np.True_, 40)],
+)
+def test_only_true_stops_a_run(answer, steps):
+    assert train(callback=lambda row: answer).steps == steps
+
+
+@over_layouts()
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_error_or_an_interrupt_carries_the_result(layout, kind):
+    def fail(row, run):
+        if row["steps"] >= 120:
+            seen.append(run.policy)
+            os.kill(os.getpid(), signal.SIGINT) if kind is KeyboardInterrupt else 1 / 0
+
+    seen = []
+    with pytest.raises(kind) as caught:
+        asyncrl.run(Counter, steps=10**9, settings=layout, callback=fail)
+    result = caught.value.result
+    assert result.steps >= 120 and result.stop_reason == ("signal" if kind is KeyboardInterrupt else "error")
+    assert layout["algo"] == "a3c" or torch.equal(weights(result.policy), weights(seen[0]))
+    assert os.listdir() == []
+
+
+@over_layouts()
+def test_each_evaluation_is_logged_once_with_its_steps_and_the_last_weights_are_scored(layout, tmp_path):
+    def stop_at_the_second(row):
+        early.extend([row] if "eval_return" in row else [])
+        return len(early) == 2
+
+    early = []
+    settings = layout | {"eval_episodes": 6}
+    result = asyncrl.run(Counter, steps=10**9, seed=3, settings=settings, out=tmp_path, callback=stop_at_the_second)
+    rows = [row for row in read_metrics(tmp_path / "metrics.jsonl") if "eval_return" in row]
+    steps = [row["eval_steps"] for row in rows]
+    assert steps == sorted(set(steps)) and steps[0] < rows[0]["steps"] and steps[-1] == result.steps
+    assert curves_of(tmp_path / "metrics.jsonl", "steps")["eval_return"][:, 0].tolist() == steps
+    assert rows[-1]["eval_return"] == result.metrics["eval_return"]
+
+
+@pytest.mark.parametrize("algo", ["ppo", "a3c"])
+def test_the_clock_does_not_decide_the_best_checkpoint(tmp_path, algo):
+    for seconds in (0, 1000):
+        settings = {"log_seconds": seconds, "checkpoint_seconds": seconds + 0.1, "lr": 1e-5}
+        train(steps=2400, settings=settings, algo=algo, out=tmp_path / str(seconds))
+    often, seldom = (torch.load(tmp_path / name / "best.pt") for name in ("0", "1000"))
+    assert 500 <= often["monitor"]["steps"] == seldom["monitor"]["steps"] < 2400
+    torch.testing.assert_close(often["agent"]["policy"], seldom["agent"]["policy"], atol=0, rtol=0)
 
 
 def test_a_run_that_made_no_update_or_saw_no_episode_end_says_so(capsys):
