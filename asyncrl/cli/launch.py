@@ -72,7 +72,7 @@ def _run_all(train: Train, options: list[dict[str, Any]], variables: dict[str, s
             return [inbox[0] for inbox in group.inbox]
         finally:
             signals.hold()
-            group.close(graceful=True)  # each child saves its checkpoint on SIGTERM
+            group.close(graceful=True, more_seconds=60)  # On SIGTERM each child saves its checkpoint and its replay.
 
 
 def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:

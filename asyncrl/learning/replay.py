@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from asyncrl.core.checks import conform, whole
+from asyncrl.core.processes.signals import uninterrupted
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.shared._creplay import MAX_ROWS, Priorities
 from asyncrl.devices.device import Placement
@@ -264,8 +265,9 @@ class Replay:
     def _append(self, steps: Steps) -> None:
         """Lets the steps whose returns are now whole be drawn, and drops as many of the oldest."""
         timeline, config, count = self._timeline, self._config, len(steps.rewards)
-        self._drop_before(timeline.count + count - timeline.books.length)
-        timeline.append(steps)
+        with uninterrupted:
+            self._drop_before(timeline.count + count - timeline.books.length)
+            timeline.append(steps)
         ids = np.concatenate([self._waiting, np.arange(timeline.count - count, timeline.count)])
         ids = ids[ids >= timeline.oldest]
         last, lengths, _ = timeline.look_ahead(ids, config.n_step)

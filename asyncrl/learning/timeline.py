@@ -54,8 +54,13 @@ class Table:
                 at += size
 
     def used(self) -> dict[str, Tensor]:
-        """A view would be saved with all of its storage, so a table that is not yet full is copied."""
-        return {name: x[: self.count].to(HOST, copy=self.count < self.length) for name, x in self.columns.items()}
+        """Return the rows in use, on the host and with no copy there, since a memory may fill most of the machine."""
+        return {name: _alone(x[: self.count].to(HOST)) for name, x in self.columns.items()}
+
+
+def _alone(x: Tensor) -> Tensor:
+    """A view would be saved with all of its storage, so the first rows of a table get one that ends with them."""
+    return x.new_empty(0).set_(x.untyped_storage()[: x.nbytes], 0, x.shape)
 
 
 class Steps(NamedTuple):

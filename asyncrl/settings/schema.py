@@ -174,7 +174,9 @@ class ReplayConfig:
     n_step: int = setting(3, "A target sums this many rewards before it bootstraps.", 1, 1000)
     priority_alpha: float = setting(0.0, "Sampling is proportional to priority to this power, so 0 is uniform.", 0, 1)
     priority_beta: float = constant(0.4, "The importance weights' exponent rises from this to 1 over the run.", 0, 1)
-    save_replay: bool = setting(False, "The replay memory is saved when the run ends, and restored when it resumes.")
+    save_replay: bool = setting(
+        True, "Whether the run folder keeps the replay memory for a resume, however the run ends."
+    )
 
 
 GROUPS = RunConfig, TrainerConfig, EnvConfig, AtariConfig, NetworkConfig, RewardConfig, OptimizerConfig, ReplayConfig

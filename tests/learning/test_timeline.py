@@ -60,7 +60,7 @@ class World:
     def start(self, slots, **config):
         """Makes a new memory, as a run does when it starts or resumes."""
         self.config = ReplayConfig(replay_start=1, replay_ratio=1, batch_size=600, **config)
-        placement = Placement(slots=slots, rollout=4, frame_stack=self.stack)
+        placement = Placement(columns=(slots,), rollout=4, frame_stack=self.stack)
         self.replay = Replay(self.config, None, Rewards(RewardConfig(gamma=GAMMA), placement), placement)
         self.reset(slots)
 

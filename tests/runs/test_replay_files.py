@@ -1,10 +1,14 @@
 """Dividing saved replay memories anew."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
 from parts import algorithm
 
+from asyncrl.core.processes.signals import Signals
+from asyncrl.learning.timeline import Table
 from asyncrl.runs.replay_files import divided
 
 pytestmark = pytest.mark.quick
@@ -35,3 +39,17 @@ def test_the_parts_hold_every_step_once_with_its_own_observations_and_successor(
         assert torch.equal(batch.next_obs[0][goes_on, 0], (n + 1 + is_long)[goes_on])
         seen += n.unique().tolist()
     assert sorted(seen) == [*range(20, 70), *range(100, 130)]
+
+
+def test_a_signal_never_leaves_a_memory_half_written(monkeypatch):
+    def append(table, values, original=Table.append):
+        original(table, values)
+        signal.raise_signal(signal.SIGINT)
+
+    replay = algorithm("dqn", **SETTINGS).replay
+    monkeypatch.setattr(Table, "append", append)
+    with pytest.raises(KeyboardInterrupt), Signals():
+        replay.add([np.ones((1, 3))], [[1]], [1.0], [np.ones((1, 3))], [False])
+    state = replay.state()
+    assert state["counts"].tolist() == [0, 1, 2] and state["records/actions"].tolist() == [[1]]
+    assert state["frames/obs[0]"].untyped_storage().nbytes() == 2 * 3 * 4  # Nor is more written than it holds.

@@ -85,7 +85,7 @@ def with_replay(layout):
 
 
 def test_a_replay_memory_is_kept_for_a_resume_with_any_number_of_processes(layout, tmp_path, monkeypatch):
-    settings = with_replay(layout) | {"save_replay": True}
+    settings = with_replay(layout)
     monkeypatch.setattr(Dated, "wage", 1.0)
     steps = asyncrl.run(Dated, steps=400, settings=settings, out=tmp_path).steps
     monkeypatch.setattr(Dated, "wage", 0.0)
@@ -95,6 +95,18 @@ def test_a_replay_memory_is_kept_for_a_resume_with_any_number_of_processes(layou
         steps = result.steps
     assert [path.name for path in tmp_path.glob("replay*")] == ["replay.pt"]
     assert len(torch.load(tmp_path / "replay.pt")[0]["priorities"]) == steps
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_run_that_is_stopped_or_fails_keeps_its_replay_memory(layout, ending, tmp_path):
+    def callback(row):
+        if row["steps"] >= 120:
+            signal.raise_signal(signal.SIGINT) if ending is KeyboardInterrupt else 1 / 0
+
+    with pytest.raises(ending):
+        asyncrl.run(Dated, steps=10**9, settings=with_replay(layout), out=tmp_path, callback=callback)
+    kept = sum(len(torch.load(path)[0]["priorities"]) for path in tmp_path.glob("replay*.pt"))
+    assert kept >= torch.load(tmp_path / "latest.pt")["monitor"]["steps"] >= 120
 
 
 class Mortal(Dated):

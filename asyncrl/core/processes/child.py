@@ -19,6 +19,7 @@ import numpy as np
 
 from asyncrl.core.checks import WorkerError
 from asyncrl.core.host import PROC, read_text
+from asyncrl.core.processes.signals import uninterrupted
 from asyncrl.core.shared.segment import HANDING_OVER
 
 # A worker's row of the status array, one cache line. BUSY is the number of the env that it is inside, plus one.
@@ -101,9 +102,9 @@ class Stopped(SystemExit):
     """SIGTERM raises this in a worker, so that its `finally` blocks run."""
 
 
-def _stop(number: int, frame: object) -> NoReturn:
+def _stop(number: int, frame: object) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
-    raise Stopped(128 + number)
+    uninterrupted.interrupt(Stopped(128 + number))
 
 
 def work(load: Callable[[], Callable[[Worker], object]], worker: Worker, entropy: list[int], stack_fd: int) -> NoReturn:

@@ -19,6 +19,31 @@ class Terminated(SystemExit):
         super().__init__(128 + number)
 
 
+class _Uninterrupted:
+    """A signal's exception waits until this block is over, so that what it changes is never saved half done."""
+
+    def __init__(self) -> None:
+        self._is_inside = False
+        self._postponed: BaseException | None = None
+
+    def __enter__(self) -> None:
+        self._is_inside = threading.current_thread() is threading.main_thread()
+
+    def __exit__(self, *error: object) -> None:
+        self._is_inside = False
+        if postponed := self._postponed:
+            self._postponed = None
+            raise postponed
+
+    def interrupt(self, error: BaseException) -> None:
+        if not self._is_inside:
+            raise error
+        self._postponed = error
+
+
+uninterrupted = _Uninterrupted()
+
+
 class Signals:
     """The first signal to end the job raises; later ones, and any after `hold`, let the run save and clean up first.
 
@@ -44,7 +69,7 @@ class Signals:
         self.received = self.received or (KeyboardInterrupt() if number == signal.SIGINT else Terminated(number))
         if not self.holding:
             self.holding = True
-            raise self.received
+            uninterrupted.interrupt(self.received)
 
     def hold(self) -> None:
         self.holding = True
