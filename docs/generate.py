@@ -20,6 +20,7 @@ from asyncrl.settings.schema import GROUPS
 from asyncrl.train.user_code import BUILT_IN_FIELDS
 
 NOTE = "<!-- `make docs` writes this page from the code. -->"
+MARKS = ("stored_format", "env_digest")  # A run stores these constants, and no preset gives them.
 TITLES = "The run", "Trainer mode", "The envs", "Atari", "The network", "Rewards", "The optimizer", "Replay"
 SETTINGS = """# Settings
 
@@ -133,7 +134,7 @@ def presets_page() -> Iterator[str]:
             yield "A name with a slash applies to that kind of env, or to a run with a pool.\n\n" + presets_table(
                 algorithm, others
             )
-    constants = {key: field for key, field in BUILT_IN_FIELDS.items() if field.constant and key != "stored_format"}
+    constants = {key: field for key, field in BUILT_IN_FIELDS.items() if field.constant and key not in MARKS}
     rows = [[f"`{key}`", shown(field.default), field.help] for key, field in constants.items()]
     yield CONSTANTS.strip() + "\n\n" + table([["constant", "without a preset", "meaning"], *rows])
 

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NotRequired, TypeAlias, TypedDict
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from asyncrl.core.spaces import Space
-from asyncrl.runs.local import located, portable
+from asyncrl.runs.local import Owner, located, owner_of, portable, signature
 from asyncrl.runs.metrics import Progress
 from asyncrl.runs.migrations import upgraded
-from asyncrl.runs.plain import PlainSpace, space_from_plain, space_to_plain
+from asyncrl.runs.plain import Lost, PlainSpace, decode, encode, space_from_plain, space_to_plain
+from asyncrl.runs.redaction import redacted
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.schema import FORMAT
 
@@ -31,10 +32,13 @@ class Header(NamedTuple):
     head: str
     launch: str
     more: Mapping[str, Any] = {}  # A run with teams has these further keys.
+    unsaved: Collection[str] = ()  # These settings are left out, and take their defaults again.
 
     def entries(self) -> dict[str, Any]:
         spaces = space_to_plain(self.spaces[0]), space_to_plain(self.spaces[1])
-        return {key: value for key, value in self._asdict().items() if key != "more"} | {"spaces": spaces, **self.more}
+        settings = {key: value for key, value in self.settings.items() if key not in self.unsaved}
+        common = {"own_model": self.own_model, "head": self.head, "launch": self.launch}
+        return {"settings": settings, "spaces": spaces, **common, **self.more}
 
 
 class Team(TypedDict):
@@ -54,6 +58,8 @@ class Checkpoint(TypedDict):
     monitor: Progress
     restarts: int
     best: tuple[int, float]
+    owner: NotRequired[Owner]  # `read` finds this out. A checkpoint that is made in memory is the user's own.
+    left_out: NotRequired[list[str]]  # The names of the env's arguments, where a policy was saved without them.
     attributes: NotRequired[Settings]  # A callback has set these in the envs. They are encoded as plain values.
     teams: NotRequired[dict[str, Team]]  # These teams learn. `runs/teams.py` finds each one's part of `agent`.
     agents: NotRequired[tuple[str, ...]]  # These two are for an algorithm that sees a game's slots or its state.
@@ -103,7 +109,17 @@ def _damaged(path: Path, error: Exception) -> OSError:
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
-    save_tensors(path, {"format": FORMAT, **checkpoint, "settings": portable(checkpoint["settings"], path.parent)})
+    stored: dict[str, Any] = {"format": FORMAT, **checkpoint, "settings": portable(checkpoint["settings"], path.parent)}
+    if "attributes" in stored:
+        stored["attributes"] = encode(redacted(decode(stored["attributes"])))
+    if stored.pop("owner", "own") != "other":
+        stored["signature"] = signature(_instructions(stored), path.parent)
+    save_tensors(path, stored)
+
+
+def _instructions(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return all that could name code, or reach it as an argument."""
+    return {key: value for key, value in stored.items() if key not in ("agent", "monitor", "signature")}
 
 
 def read(path: Path) -> Checkpoint:
@@ -112,10 +128,13 @@ def read(path: Path) -> Checkpoint:
     saved = read_tensors(path)
     try:
         if (version := saved["format"]) in range(1, FORMAT + 1):
+            owner = owner_of(_instructions(saved), saved.pop("signature", None), saved["settings"], path.parent)
             saved = upgraded(saved)
             if missing := Checkpoint.__required_keys__ - set(saved):
                 raise KeyError(*sorted(missing))
-            return saved | {"settings": located(saved["settings"], path.parent)}
+            settings = located(saved["settings"], path.parent)
+            settings["env_kwargs"] |= dict.fromkeys(saved.pop("left_out", ()), Lost("argument"))
+            return saved | {"settings": settings, "owner": owner}
     except Exception as error:
         raise _damaged(path, error) from None
     raise OSError(f"{path} has format {version}, and this asyncrl reads up to {FORMAT}: upgrade it")

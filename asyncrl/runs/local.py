@@ -1,23 +1,27 @@
-"""What a stored run leaves on the machine that wrote it.
+"""What a stored run leaves on the machine that wrote it, in the user's state folder.
 
-Stored settings name a file relative to the run folder, as "./PATH". Where it was in full is in a small record under
-the user's state folder, so a run that has been moved still finds it.
+Stored settings name a file relative to the run folder, as "./PATH". A small record has the full path, so a run that
+has been moved still finds the file. A private key signs each checkpoint, which marks the run as this user's own.
 """
 
 import hashlib
+import hmac
 import json
 import os
 import re
+import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from asyncrl.runs.plain import decode, encode, is_plain
+from asyncrl.runs.redaction import redacted
 from asyncrl.settings.fields import Settings
 
 NAMES = ("env", "wrappers", "algo", "model", "players")  # These settings name code, or another run.
 RECORD = "local_record"
+Owner: TypeAlias = Literal["own", "moved", "other"]  # "moved" is this user's own run, in another folder by now.
 
 
 def digest(value: object) -> str:
@@ -30,7 +34,7 @@ def task_digest(description: str) -> str:
 
 
 def portable(settings: Settings, folder: Path) -> Settings:
-    """Return the settings as plain values with no absolute path, to be stored in `folder`."""
+    """Return the settings as plain values with no absolute path and no secret, to be stored in `folder`."""
     home, paths = os.path.abspath(folder), {}
 
     def shortened(path: str) -> str:
@@ -40,27 +44,58 @@ def portable(settings: Settings, folder: Path) -> Settings:
         paths[short] = path
         return short
 
-    plain = {
-        key: value if is_plain(value) and key != "env_kwargs" else encode(value) for key, value in settings.items()
-    }
+    plain = {key: x if is_plain(x) and key != "env_kwargs" else encode(x) for key, x in redacted(settings).items()}
     stored = _with_paths(plain, shortened)
-    return stored | {RECORD: _write_record({"folder": home, "paths": paths})} if paths else stored
+    if not paths:
+        return stored
+    sources = {short: _sources_beside(path) for short, path in paths.items() if ".py:" in short}
+    _keep(f"{digest(paths)}.json", json.dumps({"paths": paths, "sources": sources}), replace=True)
+    return stored | {RECORD: digest(paths)}
 
 
 def located(stored: Settings, folder: Path) -> Settings:
     """Return the settings that `portable` stored, now that they are in `folder`."""
-    originals = _read_record(stored).get("paths", {})
+    originals = _record_of(stored).get("paths", {})
+    found = _with_paths(stored, lambda name: _place_of(name, folder, originals))
+    return {key: decode(value) for key, value in found.items() if key != RECORD}
 
-    def found(short: str) -> str:
-        if not short.startswith("./"):
-            return short
-        beside = os.path.abspath(folder / short)
-        original = originals.get(short, beside)
-        # A project that was copied runs its own code, and goes on reading the same data.
-        places = (beside, original) if ".py:" in short else (original, beside)
-        return next((place for place in places if _file_of(place).exists()), original)
 
-    return {key: decode(value) for key, value in _with_paths(stored, found).items() if key != RECORD}
+def signature(entries: object, folder: Path) -> tuple[str, str]:
+    """Sign a checkpoint's plain entries, and the folder that it is written to."""
+    if not _key():
+        _keep("key", secrets.token_hex(32), replace=False)
+    return _signed(entries), _signed(os.path.realpath(folder))
+
+
+def owner_of(entries: object, signed: object, stored: Settings, folder: Path) -> Owner:
+    """A run is the user's own if their key signed it, and each Python file that it names is the one that it ran."""
+    record = _record_of(stored)
+    if not (_key() and isinstance(signed, tuple) and signed[0] == _signed(entries)) or (
+        RECORD in stored and not record
+    ):
+        return "other"
+    for short, sources in record.get("sources", {}).items():
+        original, place = record["paths"][short], _place_of(short, folder, record["paths"])
+        if place != original and _sources_beside(place) not in (sources, _sources_beside(original)):
+            return "other"
+    return "own" if signed[1] == _signed(os.path.realpath(folder)) else "moved"
+
+
+def _place_of(name: str, folder: Path, originals: dict[str, str]) -> str:
+    if not name.startswith("./"):
+        return name
+    beside = os.path.abspath(folder / name)
+    original = originals.get(name, beside)
+    # A project that was copied runs its own code, and goes on reading the same data.
+    places = (beside, original) if ".py:" in name else (original, beside)
+    return next((place for place in places if os.path.exists(_file_of(place))), original)
+
+
+def _sources_beside(name: str) -> str:
+    """A file may import its neighbours, so a copy of it is the same code only if they are too."""
+    with suppress(OSError):
+        return digest([(file.name, file.read_bytes()) for file in sorted(_file_of(name).parent.glob("*.py"))])
+    return name
 
 
 def _relative(path: str, folder: str) -> str:
@@ -86,23 +121,36 @@ def _with_paths(encoded: Settings, change: Callable[[str], str]) -> Settings:
     return {key: visit(value, key in NAMES) for key, value in encoded.items()}
 
 
-def _records() -> Path:
+def _state_file(name: str) -> Path:
     state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "asyncrl")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "asyncrl", name)
 
 
-def _write_record(record: dict[str, Any]) -> str:
-    name = digest(record)
-    partial = _records() / f".{name}.{os.getpid()}"
-    with suppress(OSError):  # Without a record, the user names the files again.
-        partial.parent.mkdir(0o700, parents=True, exist_ok=True)
-        partial.write_text(json.dumps(record))
-        partial.replace(partial.with_name(f"{name}.json"))
-    return name
+def _keep(name: str, text: str, *, replace: bool) -> None:
+    """Where the home cannot be written, the run goes on, and the user later names its code again."""
+    path, partial = _state_file(name), _state_file(f".{secrets.token_hex(8)}")
+    with suppress(OSError), ExitStack() as cleanup:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        partial.touch(0o600)
+        cleanup.callback(partial.unlink, missing_ok=True)
+        partial.write_text(text)
+        (os.replace if replace else os.link)(partial, path)  # Of runs that start together, the first one's key stays.
 
 
-def _read_record(stored: Settings) -> dict[str, Any]:
+def _kept(name: str) -> str:
+    with suppress(OSError):
+        return _state_file(name).read_text()
+    return ""
+
+
+def _key() -> bytes:
+    return _kept("key").encode()
+
+
+def _signed(value: object) -> str:
+    return hmac.new(key, repr(value).encode(), "sha256").hexdigest() if (key := _key()) else ""
+
+
+def _record_of(stored: Settings) -> dict[str, Any]:
     name = str(stored.get(RECORD, ""))
-    with suppress(OSError, ValueError):
-        return json.loads((_records() / f"{name}.json").read_text()) if name.isalnum() else {}
-    return {}
+    return json.loads((name.isalnum() and _kept(f"{name}.json")) or "{}")

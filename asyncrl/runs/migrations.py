@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.runs.local import task_digest
 from asyncrl.runs.plain import encode, space_from_plain
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.schema import FORMAT
@@ -25,7 +24,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"model": "", "target_return": None, "time_limit": None, "native": True, "wandb": False}),
     ("algo", {"log_steps": 0, "checkpoint_steps": 0, "wrappers": (), "batched": False, "horizon": 0.0}),
     ("algo", {"workers": 1, "learners": 1, "threads": 1, "bf16": False, "graphs": "auto", "on_policy": False}),
-    ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25}),
+    ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25, "env_digest": ""}),
     ("algo", {"frame_size": 84, "frame_stack": 4, "life_loss": False, "fire_on_reset": False}),
     ("algo", {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "action_std": 1.0}),
     ("algo", {"convs": ((16, 6, 3), (32, 4, 2)), "image_features": 128, "channels": "auto"}),
@@ -160,16 +159,17 @@ def _policy(weights: dict[str, Tensor], saved: dict[str, Any]) -> dict[str, Tens
     return state
 
 
-def upgraded_replay(saved: dict[str, Any], before: Settings, now: Settings, stack: int, task: str) -> dict[str, Any]:
-    """Return one memory of a replay file in the present format. `task` describes the envs of the settings `before`.
+def upgraded_replay(saved: Any, before: Settings, now: Settings, stack: int, tasks: dict[str, str]) -> dict[str, Any]:
+    """Return one memory of a replay file in the present format.
 
-    The first format names no task. The next spells it out, paths included, where the present one has a digest.
+    The first format names no task. The next spells it out, paths included, where the present one has a digest. `tasks`
+    maps the text for the checkpoint's settings, `before`, to the digest that takes its place.
     """
     if "task" not in saved:
         if before["clip_rewards"] and not now["clip_rewards"]:
             raise ValueError("its rewards are clipped")
-        saved = _from_first_replay(saved, stack) | {"task": task}
-    return saved | {"task": task_digest(saved["task"])} if saved["task"].startswith("(") else saved
+        saved = _from_first_replay(saved, stack) | {"task": next(iter(tasks))}
+    return saved | {"task": tasks.get(saved["task"], saved["task"])}
 
 
 def _from_first_replay(saved: dict[str, Tensor], stack: int) -> dict[str, Any]:

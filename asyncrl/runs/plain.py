@@ -3,6 +3,7 @@
 import ast
 import numbers
 from collections.abc import Hashable, Mapping
+from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,7 +61,7 @@ def space_from_plain(plain: PlainSpace) -> Space:
 
 
 class Lost(NamedTuple):
-    """Stands for an env argument that could not be kept."""
+    """The stand-in for a value that was not stored: a secret, or an object that has no plain form."""
 
     kind: str
 
@@ -99,6 +100,8 @@ def encode(value: Any) -> Any:
         return {"$dtype" if isinstance(value, np.dtype) else "$type": np.dtype(value).str}
     if isinstance(value, PurePath):
         return {"$path": encode(str(value))}
+    if isinstance(value, Enum):
+        return {"$lost": f"{kind.__name__}.{value.name}"}
     return {"$lost": value.kind if kind is Lost else kind.__name__}
 
 
@@ -126,6 +129,13 @@ def decode(value: Any) -> Any:
     if len(value) == 1 and (tag := next(iter(value))) in DECODERS:
         return DECODERS[tag](decode(value[tag]))
     return {key: decode(item) for key, item in value.items()}
+
+
+def is_missing(value: Any) -> bool:
+    """Tell whether a value that has been read back is, or holds, a `Lost`."""
+    if isinstance(value, Mapping):
+        return any(map(is_missing, value.items()))
+    return type(value) is Lost or (type(value) in (list, tuple, set, frozenset) and any(map(is_missing, value)))
 
 
 def lost_keys(kwargs: Mapping[str, Any]) -> list[str]:

@@ -59,9 +59,6 @@ class Recorder:
         self._always_infinite = not_finite(state())  # An attention mask is one such buffer.
         # The folder gets this with the first step, so a run that cannot start leaves nothing in the next one's way.
         self._opening = self._checkpoint() if folder else None
-        if folder and (lost := lost_keys(header.settings["env_kwargs"])):
-            text = f"the run folder cannot keep the env's {', '.join(lost)}: pass that again to evaluate or resume"
-            warnings.warn(text, stacklevel=2)
 
     def _checkpoint(self) -> Checkpoint:
         agent, steps = self.state(), self.metrics.steps

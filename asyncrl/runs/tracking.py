@@ -8,7 +8,8 @@ from typing import Any
 
 from asyncrl.runs.checkpoint import write_atomically
 from asyncrl.runs.metrics import Row
-from asyncrl.runs.plain import encode
+from asyncrl.runs.plain import encode, is_plain
+from asyncrl.runs.redaction import redacted, secrets_in
 from asyncrl.settings.fields import Settings
 
 
@@ -18,7 +19,7 @@ class WandbRecord:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._run: Any = None
-        self._owns_service = False
+        self._owns_service = "wandb" not in sys.modules  # Otherwise the host may rely on its process and its login.
         self._hosts_error = sys.exception()
 
     def begin(self, settings: Settings) -> None:
@@ -28,7 +29,8 @@ class WandbRecord:
         id_file = self._folder / "wandb-id"
         if not id_file.exists():
             write_atomically(id_file, lambda file: file.write(secrets.token_hex(8).encode()))
-        self._owns_service = wandb.run is None
+        # W&B's metadata has the command line. Passing False would override the user's own variable.
+        private: dict[str, Any] = {"x_disable_meta": True} if secrets_in(settings) else {}
         try:
             self._run = wandb.init(
                 project=None if settings["wandb"] is True else settings["wandb"],
@@ -37,11 +39,11 @@ class WandbRecord:
                 dir=self._folder,
                 resume="allow",
                 reinit="create_new",  # A record that the host has open stays open.
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(console="off", **private),
             )
         except wandb.Error as error:
             raise OSError(f"Weights & Biases could not start a record: {error}") from None
-        config = {name: encode(value) if name == "env_kwargs" else value for name, value in settings.items()}
+        config = {name: value if is_plain(value) else encode(value) for name, value in redacted(settings).items()}
         self._run.config.update(config, allow_val_change=True)
         # W&B's own step may only rise, and a resumed run goes back to its checkpoint's.
         self._run.define_metric("*", step_metric="steps")
@@ -53,10 +55,9 @@ class WandbRecord:
     def close(self) -> None:
         if self._run:
             self._run.finish(exit_code=int(sys.exception() is not self._hosts_error))
-        if self._owns_service:
-            import wandb
-
-            wandb.teardown()  # Its process would otherwise outlive the run.
+        wandb = sys.modules.get("wandb")
+        if wandb and self._owns_service and not wandb.setup().most_recent_active_run:
+            wandb.teardown()  # Its process would otherwise outlive the run. This would end any record that is open.
 
 
 def wandb_record(settings: Settings, folder: Path | None) -> WandbRecord | None:

@@ -15,12 +15,8 @@ from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConf
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
 TEAM_KEYS = ("teams", "players", "pool", "pool_share")
-RESERVED = (
-    "learners",
-    "wandb",
-    "stored_format",
-    *TEAM_KEYS,
-)  # These shape the run, whatever an algorithm reads in them.
+# These shape the run, whatever an algorithm reads in them.
+RESERVED = ("learners", "wandb", "stored_format", "env_digest", *TEAM_KEYS)
 
 
 class Configurable(Protocol):
@@ -161,9 +157,6 @@ def resolve(
     if algorithm.hogwild and facts.teams:  # Its updates assume a CPU, and weights hardly older than their rollout.
         values |= {"on_policy": True, "device": "cpu"}
     warnings = _guesses(values, facts) + _token_warnings(values, given, facts)
-    saved_std = (resumed or initial or {}).get("action_std")
-    if saved_std and given.get("action_std", saved_std) != saved_std:
-        warnings.append("action_std has no effect: the checkpoint's weights include the standard deviation")
     return Resolved(values, "the run's own" if resumed else reason, warnings, frozenset(chosen))
 
 

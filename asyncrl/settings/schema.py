@@ -65,6 +65,7 @@ class TrainerConfig:
 @dataclass(frozen=True)
 class EnvConfig:
     env: str | tuple[str, ...] = setting("", "This is the env's name, or a list of names for several tasks.")
+    env_digest: str = constant("", "A digest of an env that has no name, which shows whether a resume has another.")
     env_kwargs: Mapping[str, Any] = setting({}, "The env is built with these keyword arguments (`--env-arg`).")
     wrappers: tuple[str, ...] = setting((), "These wrap each env, the innermost first (`--wrapper module:Name`).")
     batched: bool = setting(False, "Each worker builds one vector env, by calling `factory(num_envs=k)`.")

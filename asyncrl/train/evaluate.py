@@ -19,6 +19,7 @@ from asyncrl.runs.checkpoint import spaces_in
 from asyncrl.runs.folder import PathLike, read_run
 from asyncrl.runs.metrics import Row
 from asyncrl.runs.recorder import Recorder
+from asyncrl.runs.redaction import hidden_in_errors
 from asyncrl.runs.teams import one_policy, selected, split
 from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.factories import EnvLike
@@ -28,12 +29,12 @@ from asyncrl.train.agent import host_state_restored
 from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, space_difference
 from asyncrl.train.games.lineup import Lineup, lineup_for
 from asyncrl.train.games.matches import Referee
-from asyncrl.train.games.players import PlayerLike, remembered_players, saved_agent
-from asyncrl.train.resuming import remembered
-from asyncrl.train.saving import checkpoint_in
+from asyncrl.train.games.players import PlayerLike, remembered_players
+from asyncrl.train.resuming import refuse_missing, remembered
+from asyncrl.train.saving import checkpoint_in, saved_policy
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import from_bytes, restore_policy, to_bytes
-from asyncrl.train.user_code import Model
+from asyncrl.train.user_code import Model, refuse_unnamed
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
 MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
@@ -42,7 +43,7 @@ MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
 def load(
     run: PathLike,
     *,
-    checkpoint: str = "best",
+    checkpoint: str = "latest",
     model: Model | str | None = None,
     algo: str | type[Algorithm] | None = None,
     team: str | None = None,
@@ -51,13 +52,13 @@ def load(
 
     Args:
         run: This is a run folder, or a checkpoint file.
-        checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
+        checkpoint: The checkpoint to read in a folder: "latest" or "best".
         model: Pass the run's own model again if it had one that cannot be found by its name.
         algo: Pass the run's own algorithm again if it cannot be found by its name.
         team: If several teams have learnt, this names the one whose policy is wanted, or one of its agents.
     """
     saved = read_run(run, checkpoint)
-    return saved_agent(selected(saved, team) if team else one_policy(saved), model, algo).policy
+    return saved_policy(selected(saved, team) if team else one_policy(saved), model, algo)
 
 
 def evaluate(
@@ -65,7 +66,7 @@ def evaluate(
     *,
     episodes: int = 20,
     seed: int = 0,
-    checkpoint: str = "best",
+    checkpoint: str = "latest",
     deterministic: bool = True,
     env: EnvLike | Sequence[EnvLike] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -90,9 +91,9 @@ def evaluate(
         episodes: This many episodes are shared out in advance over up to 8 envs. In a game each agent has its own
             episode, and the number is rounded up to whole games. In a match this counts games, half on each side.
         seed: This seeds the envs, and the policy's sampling.
-        checkpoint: In a folder, the "best" checkpoint is read, or the "latest".
+        checkpoint: The checkpoint to read in a folder: "latest" or "best".
         deterministic: The policy takes its best action if this is true, and otherwise samples one.
-        env: This env, which must have the same spaces, replaces the run's. It is needed if that was a Python factory.
+        env: This env, which must have the same spaces, replaces the run's. It is needed if that has no name.
         env_kwargs: These arguments go on top of the run's own.
         model: Pass the run's own model again if it had one that cannot be found by its name.
         workers: This many processes step the envs. By default none of them holds more envs than one did in training.
@@ -108,19 +109,21 @@ def evaluate(
     episodes = whole("episodes", episodes)
     seed = whole("seed", seed, 0)
     saved = checkpoint_in(run, checkpoint)
-    agent = saved_agent(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
+    refuse_unnamed(saved, {"env": env, "wrappers": wrappers, "players": players}, ("env", "wrappers", "players"), {})
+    policy = saved_policy(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
     config = pick(RunConfig, saved["settings"])
     if names := ", ".join(saved.get("attributes", {})):
         warnings.warn(f"the envs are scored without what the run's callback had set: {names}", stacklevel=2)
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
-    tasks, env_settings = remembered(saved["settings"], as_tasks(env), given)
+    tasks, env_settings = remembered(saved, as_tasks(env), given, {})
+    refuse_missing(env_settings)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
-    most = _envs_to_a_process(saved["settings"], agent.hogwild and "teams" not in saved)
+    most = _envs_to_a_process(saved["settings"])
     count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
     if workers is None:
         workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
-    with host_state_restored(), ExitStack() as cleanup:
+    with hidden_in_errors(env_settings), host_state_restored(), ExitStack() as cleanup:
         pool = envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
         cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
         is_game = bool(pool.traits.names)
@@ -142,7 +145,7 @@ def evaluate(
                 callback({"episodes": played, "steps": steps})
 
         def policy_of(name: str) -> Policy:
-            return saved_agent(one_policy(saved, name), model, algo).policy if "teams" in saved else agent.policy
+            return saved_policy(one_policy(saved, name), model, algo) if "teams" in saved else policy
 
         lineup = _lineup(
             pool.traits, pick(EnvConfig, saved["settings"] if is_game else {}), players or {}, against is not None
@@ -162,10 +165,10 @@ def _video_writer(path: Path, fps: float) -> Any:
     return imageio.get_writer(path, **timing)
 
 
-def _envs_to_a_process(settings: Settings, hogwild: bool) -> int:
-    """A process gets as many envs as it had in training, since a simulator may allow no more."""
+def _envs_to_a_process(settings: Settings) -> int:
+    """A process gets no more envs than it had in training, since a simulator may allow no more."""
     run, learners = pick(RunConfig, settings), settings.get("learners", 1)
-    return run.num_envs if hogwild else math.ceil(run.num_envs / (learners if learners > 1 else max(run.workers, 1)))
+    return math.ceil(run.num_envs / (learners if learners > 1 else max(run.workers, 1)))
 
 
 def _lineup(traits: Traits, stored: EnvConfig, players: Mapping[str, PlayerLike], is_match: bool) -> Lineup:
@@ -196,7 +199,7 @@ class BackgroundEvaluator:
     def __init__(self, setup: Setup, recorder: Recorder, policies: dict[str, Policy]) -> None:
         self.recorder = recorder
         settings = recorder.header.settings
-        count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings, setup.is_hogwild))
+        count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings))
         task = partial(_keep_evaluating, setup, count, policies)
         self.group = Group(task, 1, seed=setup.run.seed, stall=setup.run.stall_limit)
 

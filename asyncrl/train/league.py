@@ -10,15 +10,18 @@ from asyncrl.core.processes.child import seed_globals
 from asyncrl.devices.device import CPU, Device, Placement
 from asyncrl.devices.peers import Peers
 from asyncrl.learning.replay import Replay
+from asyncrl.nets.distributions import Gaussian
 from asyncrl.runs.checkpoint import AgentState, Header, Team, spaces_in
 from asyncrl.runs.plain import space_to_plain
+from asyncrl.runs.redaction import secret_defaults
 from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.runs.teams import joined, split
+from asyncrl.settings.resolve import fields_for
 from asyncrl.train.agent import build
 from asyncrl.train.envs import space_difference
 from asyncrl.train.games.opponents import Snapshots
 from asyncrl.train.layout import Layout, Workload
-from asyncrl.train.resuming import task_of
+from asyncrl.train.resuming import same_task
 from asyncrl.train.setup import Setup, TeamSetup
 from asyncrl.train.state import restore, restore_weights, snapshot, stateful_objects, tensors_of
 
@@ -114,7 +117,7 @@ class League:
             if not (self.place.steps and (memories := files.read(process))):
                 return
             before = setup.resumed["settings"] if setup.resumed and self.place.steps == setup.steps else setup.settings
-            if memories[0]["task"] != files.task or task_of(before) != task_of(setup.settings):
+            if memories[0]["task"] != files.task or not same_task(before, setup.settings):
                 warnings.warn(f"{files.path(process)} is not restored, since the envs have changed", stacklevel=2)
                 return
             with self.device.working():
@@ -129,6 +132,7 @@ class League:
         learners = max(layout.processes, 1) if layout.shares == "gradients" else 1
         settings = run | {"learners": learners}
         header = Header(settings, setup.probe.spaces, setup.model is not None, self.first.policy.head, launch)
+        header = header._replace(unsaved=secret_defaults(settings, fields_for(setup.algorithm)))
         if not (lineup := setup.lineup):
             return header
         teams = {}
@@ -153,6 +157,10 @@ def _restored(agent: Algorithm, team: TeamSetup) -> Algorithm:
         if space_difference(team.spaces, (team.spaces[0], spaces_in(saved)[1]), exact=True):
             scaling = {name: x.clone() for name, x in tensors_of(agent.policy).items() if name.startswith("decoder.")}
             state = state | {"policy": state["policy"] | scaling}
+        for name, module in agent.policy.named_modules() if team.has_new_std else ():
+            if isinstance(module, Gaussian):
+                noise = {key: x.detach().clone() for key, x in module.named_parameters(prefix=name)}
+                state = state | {"policy": state["policy"] | noise}
         (restore if team.resumed else restore_weights)(agent, state)
         agent.context.rewards.normalizer.forget_unless_adaptive()
     return agent

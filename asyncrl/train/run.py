@@ -22,6 +22,7 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run
 from asyncrl.runs.metrics import Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
+from asyncrl.runs.redaction import hidden_in_errors
 from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
@@ -97,9 +98,10 @@ def run(
     peers = peers_from_environment()
     launch = _launch_mark(tasks, given, model, init)
     with ExitStack() as last, Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
+        last.enter_context(hidden_in_errors(given))
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
-        initial = checkpoint_in(init, "best") if init and not resumed else None
+        initial = checkpoint_in(init, "latest") if init and not resumed else None
         setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
         record = wandb_record(setup.settings, path)
         if folder and record:

@@ -1,22 +1,69 @@
-"""A policy on its own as a checkpoint, for `save`, `init` and `evaluate`."""
+"""A policy on its own: read from a checkpoint, or made into one for `save`, `init` and `evaluate`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
+import torch
+
+from asyncrl.algos import BUILT_IN
+from asyncrl.algos.algorithm import Algorithm
+from asyncrl.devices.device import Placement
+from asyncrl.learning.context import Context
+from asyncrl.nets.native import lay_out
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import checkpoint
-from asyncrl.runs.checkpoint import NO_BEST, Checkpoint
+from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, spaces_in
 from asyncrl.runs.folder import BEST, LATEST, SETTINGS, PathLike, read_run
 from asyncrl.runs.plain import decode, encode
-from asyncrl.train.state import policy_state
+from asyncrl.runs.redaction import redacted
+from asyncrl.train import user_code
+from asyncrl.train.agent import build, host_state_restored
+from asyncrl.train.state import OUTLINE, outline_of, policy_state, restore_policy
+from asyncrl.train.user_code import Model
 
-KEPT = ("spaces", "own_model", "head", "agents", "state_shape")
+KEPT = ("spaces", "own_model", "head", "agents", "state_shape", "owner")
+
+
+def saved_policy(saved: Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Policy:
+    """Build the policy of a checkpoint that has one. The user's algorithm is imported only if it shaped the policy."""
+    settings = saved["settings"]
+    user_code.refuse_unnamed(saved, {"model": model}, ["model"], {})
+    factory = user_code.find_model(model, settings["model"], saved["own_model"])
+    if not algo and settings["algo"] not in BUILT_IN:
+        with suppress(ValueError):  # The weights do not fit the built-in parts.
+            policy = _built(_alone(saved["head"]), saved, factory)
+            if torch.equal(outline := outline_of(policy), saved["agent"]["tallies"].get(OUTLINE, outline)):
+                return policy
+        user_code.refuse_unnamed(saved, {}, ["algo"], {})
+    return _built(user_code.find_algorithm(algo or settings["algo"], stored=not algo), saved, factory)
+
+
+def _alone(head: Any) -> type[Algorithm]:
+    class Alone(Algorithm):
+        def __init__(self, config: Algorithm.Config, context: Context) -> None:
+            super().__init__(config, context)
+            self.policy = context.policy(head)
+
+    return Alone
+
+
+def _built(algorithm: type[Algorithm], saved: Checkpoint, model: Model | None) -> Policy:
+    user_code.check_stored(saved["settings"], algorithm)
+    placement = Placement(agents=saved.get("agents", ()), state_shape=saved.get("state_shape", ()))
+    with host_state_restored():
+        policy = build(algorithm, saved["settings"] | {"native": False}, spaces_in(saved), model, placement).policy
+        restore_policy(policy, saved["agent"])
+    lay_out(policy, for_kernel=False)
+    remember_origin(policy, saved)
+    return policy.eval()
 
 
 def remember_origin(policy: Policy, saved: Mapping[str, Any]) -> None:
-    """The env's arguments are encoded, so that the policy can be copied and pickled whatever they are."""
-    settings = saved["settings"] | {"env_kwargs": encode(saved["settings"]["env_kwargs"])}
+    """The env's arguments are encoded and have no secret, so that the policy can be copied and pickled."""
+    settings = redacted(saved["settings"])
+    settings["env_kwargs"] = encode(settings["env_kwargs"])
     policy.origin = {key: saved[key] for key in KEPT if key in saved} | {"settings": settings}
 
 
@@ -37,11 +84,13 @@ def save(policy: Policy, file: PathLike) -> None:
 
     Args:
         policy: This comes from `load`, a `Result` or a callback's `Run`, and may have been trained further since.
-        file: The checkpoint is written here. It has no optimizer state, so a run can start from it but not resume.
+        file: The checkpoint is written here. It has no optimizer state and none of the env's arguments.
     """
     path = Path(file)
     if not isinstance(policy, Policy):
         raise TypeError(f"save takes a Policy and then a file, got {policy!r:.80}")
     if path.name in (LATEST, BEST) and (path.parent / SETTINGS).exists():
         raise FileExistsError(f"{path} belongs to a run: choose another name")
-    checkpoint.save(path, checkpoint_in(policy, "best"))
+    saved = checkpoint_in(policy, "latest")
+    settings = saved["settings"]
+    checkpoint.save(path, saved | {"settings": settings | {"env_kwargs": {}}, "left_out": list(settings["env_kwargs"])})

@@ -1,10 +1,12 @@
 """Resolving a run: from the user's arguments, a checkpoint and a look at one env, to all that training needs."""
 
 import importlib.util
+import os
 import secrets
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +21,16 @@ from asyncrl.devices import cuda
 from asyncrl.devices.distributed import local_share, own_cores
 from asyncrl.devices.peers import Peers
 from asyncrl.runs.checkpoint import Checkpoint
+from asyncrl.runs.local import NAMES, RECORD, located
 from asyncrl.runs.metrics import Restarts
-from asyncrl.runs.plain import decode
+from asyncrl.runs.plain import decode, is_missing
 from asyncrl.runs.teams import one_policy
 from asyncrl.settings.fields import Settings, fields_in, pick
 from asyncrl.settings.resolve import (
     Facts,
     cleaned,
     fields_for,
+    is_stored,
     refuse_constants,
     resolve,
 )
@@ -43,7 +47,7 @@ from asyncrl.train.envs import (
 )
 from asyncrl.train.games.lineup import Lineup, lineup_for
 from asyncrl.train.games.players import loaded, name_of_player, remembered_players
-from asyncrl.train.resuming import carried_over, remembered
+from asyncrl.train.resuming import carried_over, env_digest, refuse_missing, refuse_regrouping, remembered
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
 
 OUR_PACKAGES = ("asyncrl.", "torch.nn.")
@@ -57,6 +61,7 @@ class TeamSetup(NamedTuple):
     spaces: tuple[Space, Space]
     resumed: Checkpoint | None
     initial: Checkpoint | None
+    has_new_std: bool  # The user's `action_std` replaces the standard deviation that the checkpoint has learnt.
 
 
 @dataclass(frozen=True)
@@ -125,28 +130,32 @@ def resolve_setup(
     peers: Peers,
 ) -> Setup:
     """`asked` is not checked yet. `edits` are the changes that the user has made to a resumed run's settings.toml."""
-    asked = dict(asked)
+    asked = located(asked, Path(os.devnull)) if RECORD in asked else dict(asked)  # as tomllib reads a run's settings
     stored = resumed["settings"] | edits if resumed else {}
+    if saved := resumed or initial:
+        named = asked | {"env": tasks or asked.get("env"), "model": model or asked.get("model")}
+        user_code.refuse_unnamed(saved, named, NAMES if resumed else ["model"], edits)
     algorithm = user_code.algorithm_for(asked.pop("algo", None), resumed["settings"]["algo"] if resumed else "", edits)
     fields = BUILT_IN_FIELDS | fields_for(algorithm)
     refuse_foreign([*asked, *edits], fields)
     refuse_constants(asked, fields)
-    given = cleaned(asked, fields)
+    given = cleaned({name: x for name, x in asked.items() if name == "env_kwargs" or not is_missing(x)}, fields)
     tasks = tasks or as_tasks(given.get("env"))
     model = model or given.get("model")
-    saved = resumed or initial
     if saved:
         user_code.check_stored(saved["settings"], algorithm)
     stored_model = (stored if resumed else saved["settings"]).get("model", "") if saved else ""
     factory = user_code.find_model(model, stored_model, saved["own_model"] if saved else None)
     if resumed:
         edits = cleaned(edits, fields)
-        tasks, env_settings = remembered(stored | edits, tasks, given)
+        tasks, env_settings = remembered(resumed, tasks, given, edits)
         given = edits | given | env_settings
+    refuse_missing(stored | asked | given)
     if not tasks:
         raise ValueError("an env is needed, such as CartPole-v1")
-    names = tuple(user_code.name_of(task) if isinstance(task, str) else "" for task in tasks)
+    names = tuple(map(user_code.name_of, tasks))
     given["env"] = "" if "" in names else names[0] if len(names) == 1 else names
+    given["env_digest"] = env_digest(tasks)
     given["algo"] = user_code.algorithm_name(algorithm)
     given["model"] = user_code.name_of(model) if model else stored_model
 
@@ -188,12 +197,27 @@ def resolve_setup(
             warnings.warn(text, stacklevel=2)
     if resumed:
         learners = max(settings["workers"], 1) if algorithm.hogwild and not lineup else 1
+        refuse_regrouping(resumed, lineup, probe.traits.names)
         resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
     setup = Setup(settings, chosen, algorithm, factory, envs, probe, resumed, {})
     if lineup:
         return _with_teams(setup, lineup, initial, given, facts)
-    saved_policies = (each and one_policy(each) for each in (resumed, initial))
-    return replace(setup, teams={"": TeamSetup(settings, preset_reason, probe.spaces, *saved_policies)})
+    return replace(setup, teams={"": _team(settings, preset_reason, probe.spaces, given, resumed, initial)})
+
+
+def _team(
+    settings: Settings,
+    preset_reason: str,
+    spaces: tuple[Space, Space],
+    given: Settings,
+    resumed: Checkpoint | None,
+    initial: Checkpoint | None,
+) -> TeamSetup:
+    """A resume, or a run's settings in full, may repeat the first `action_std` without asking for it anew."""
+    resumed, initial = (each and one_policy(each) for each in (resumed, initial))
+    saved = resumed or (initial if is_stored(given) else None)
+    has_new_std = "action_std" in given and not (saved and saved["settings"]["action_std"] == given["action_std"])
+    return TeamSetup(settings, preset_reason, spaces, resumed, initial, has_new_std)
 
 
 def _lineup(
@@ -219,10 +243,6 @@ def _with_teams(setup: Setup, lineup: Lineup, started_from: Checkpoint | None, g
         settings["players"] = {team: name_of_player(player) for team, player in lineup.players.items()}
     seats = {team: (team, lineup.first_of(team), lineup.role_of(team)) for team in lineup.players}
     lineup = replace(lineup, players={team: loaded(player, *seats[team]) for team, player in lineup.players.items()})
-    before = list(setup.resumed.get("teams", ["one policy"])) if setup.resumed else None
-    if before and before != list(lineup.learning) and len(before) + len(lineup.learning) > 2:
-        text = f"the teams that learn are {', '.join(before)} in the checkpoint, and cannot be"
-        raise ValueError(f"{text} {', '.join(lineup.learning)}. Start a new run from it with --init.")
     common = {key: settings[key] for each in (RunConfig, TrainerConfig, EnvConfig) for key in fields_in(each)}
     del common["preset"]
     own_given = {key: value for key, value in given.items() if key != "mask"}
@@ -233,7 +253,7 @@ def _with_teams(setup: Setup, lineup: Lineup, started_from: Checkpoint | None, g
         spaces = lineup.spaces_of(team)
         own = resolve(algorithm, own_given, facts._replace(spaces=spaces), other_fields=BUILT_IN_FIELDS, **earlier)
         values = own.values | common | {"mask": lineup.role_of(team).mask}
-        teams[team] = TeamSetup(values, own.preset_reason, spaces, resumed, initial)
+        teams[team] = _team(values, own.preset_reason, spaces, given, resumed, initial)
         for text in own.warnings if len(teams) > 1 else ():
             warnings.warn(text, stacklevel=2)
     return replace(setup, settings=settings, lineup=lineup, teams=teams)

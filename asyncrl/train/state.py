@@ -4,6 +4,7 @@ The state is all tensors. What torch keeps as Python objects, such as a `torch.o
 extra state, is packed into a tensor of bytes.
 """
 
+import hashlib
 import io
 import warnings
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from asyncrl.runs.migrations import with_present_axes
 
 EXTRA = "_extra_state"  # This ends the key under which a state dict has what `get_extra_state` returned.
 PACKED = "packed/"
+OUTLINE = "policy outline"
 # Pickling a tensor takes ten times as long as pickling its bytes.
 StateBytes: TypeAlias = dict[str, dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]]
 
@@ -94,19 +96,31 @@ def packed_objects(root: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(root, prefix).items()}
 
 
+def outline_of(policy: Policy) -> Tensor:
+    """Return a digest of what a policy is made of, which tells whether the built-in parts alone can rebuild it."""
+    parts = []
+    for name, module in policy.named_modules():
+        kind = type(module)
+        is_ours = kind.__module__.startswith("asyncrl.")
+        patched = [key for key in vars(module) if callable(getattr(kind, key, None))]
+        hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+        parts.append((name, is_ours, kind.__qualname__, "" if is_ours else module.extra_repr(), patched, hooks))
+    return torch.tensor(list(hashlib.sha256(repr(parts).encode()).digest()), dtype=torch.uint8)
+
+
 def snapshot(agent: Algorithm) -> AgentState:
     live, device = _live_tensors(agent), agent.context.device
     with device.working():
         copies = iter(device.download([x for part in live.values() for x in part.values()]))
         packed = packed_objects(agent)
     state = {key: {name: next(copies).clone() for name in part} for key, part in live.items()}
-    return state | {"tallies": state["tallies"] | packed}
+    return state | {"tallies": state["tallies"] | packed | {OUTLINE: outline_of(agent.policy)}}
 
 
 def policy_state(policy: Policy) -> AgentState:
     weights = {name: x.to("cpu", copy=True) for name, x in tensors_of(policy).items()}
     packed = packed_objects(policy, "policy")
-    return {"policy": weights, "optimizer": {}, "tallies": packed}
+    return {"policy": weights, "optimizer": {}, "tallies": packed | {OUTLINE: outline_of(policy)}}
 
 
 def _restore_objects(objects: dict[str, Stateful], saved: AgentState) -> None:
@@ -143,8 +157,8 @@ def restore(agent: Algorithm, saved: AgentState) -> None:
         _restore_objects({name: each for name, each in objects.items() if not name.startswith("policy.")}, saved)
     for name in saved["tallies"].keys() - {PACKED + name for name in objects}:
         if name.startswith(PACKED):
-            text = f"{name.removeprefix(PACKED)} is not resumed, since the algorithm's constructor does not make it"
-            warnings.warn(text, stacklevel=2)
+            text = f"{name.removeprefix(PACKED)} cannot be resumed, since the algorithm's constructor does not make it"
+            raise ValueError(f"{text}. Make it there, or start a new run from this one with --init.")
 
 
 def restore_weights(agent: Algorithm, saved: AgentState) -> None:

@@ -1,15 +1,12 @@
-"""The names of the user's own code: storing them, and deciding whether to trust those that a checkpoint gives."""
+"""The names of the user's own code: storing them, and refusing those that someone else's checkpoint gives."""
 
-import inspect
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import cloudpickle
 from torch import nn
@@ -17,20 +14,21 @@ from torch import nn
 from asyncrl.algos import BUILT_IN
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import unknown
-from asyncrl.sampler.factories import find_spec, is_game_id, load_object
+from asyncrl.runs.checkpoint import Checkpoint
+from asyncrl.runs.plain import is_missing
+from asyncrl.runs.redaction import redacted
+from asyncrl.sampler.factories import find_spec, load_object
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.resolve import cleaned, fields_for
 from asyncrl.settings.schema import SHARED, RunConfig
 
-Kind: TypeAlias = Literal["env", "wrapper", "algo", "model", "player"]
 Model: TypeAlias = Callable[[Any], nn.Module]
 BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()}
-ENV_PACKAGES = ("gymnasium", "pettingzoo")
-PACKAGES = {"env": ENV_PACKAGES, "wrapper": ENV_PACKAGES, "algo": ("asyncrl",), "model": ("torch",)}
-HINTS = {"env": r"gym|pettingzoo|Env\b", "wrapper": r"gym|pettingzoo|Wrapper\b", "algo": "asyncrl", "model": "torch"}
-PACKAGES["player"] = (*ENV_PACKAGES, "asyncrl")
-HINTS["player"] = "gym|pettingzoo|asyncrl"
-PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")
+FLAGS = {"env": "--env", "wrappers": "--wrapper", "algo": "--algo", "model": "--model", "players": "--player"}
+BUILT_IN_CODE = {
+    "env": r"pettingzoo:[\w-]+/[\w-]+|pettingzoo\.[a-z]+\.\w+_v\d+:(parallel_|raw_)?env",
+    "wrappers": r"gymnasium\.wrappers:[A-Z]\w+",
+}
 
 
 def name_of(thing: object) -> str:
@@ -62,6 +60,12 @@ def load(name: str) -> Any:
     return thing
 
 
+def from_main(name: str) -> Any:
+    """Return the running script's own object if it has this name, since a second import would lack its state."""
+    thing = getattr(sys.modules.get("__main__"), name.rpartition(":")[2], None)
+    return thing if callable(thing) and name_of(thing) == name else name
+
+
 def _subclasses(base: type[Algorithm]) -> Iterator[type[Algorithm]]:
     for each in reversed(base.__subclasses__()):
         yield each
@@ -81,7 +85,7 @@ def find_algorithm(algo: str | type[Algorithm], *, stored: bool = False) -> type
                 return each
         if algo.startswith(":"):
             raise ValueError(f"this run's algorithm, {algo[1:]}, was made in Python: pass it again as algo=")
-        found = load(trusted(algo, "algo") if stored else algo)
+        found = load(algo)
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise ValueError(f"algo must be a name or a subclass of asyncrl.Algorithm; got {found!r:.80}")
     return found
@@ -104,7 +108,7 @@ def check_stored(settings: Settings, algorithm: type[Algorithm]) -> None:
         if settings["algo"] in BUILT_IN:
             cleaned(settings, BUILT_IN_FIELDS)
         else:
-            cleaned({key: value for key, value in settings.items() if key in own}, own)
+            cleaned({key: value for key, value in settings.items() if key in own and not is_missing(value)}, own)
     except ValueError as error:
         raise ValueError(f"this checkpoint may be from a newer release, since it has a bad setting: {error}") from None
 
@@ -115,7 +119,7 @@ def find_model(model: Model | str | None, stored: str, own_model: bool | None) -
         raise ValueError("this run was trained with the built-in network: leave model= out")
     if own_model and not (model or stored):
         raise ValueError("this run was trained with your own model: pass the same model= again, or --model")
-    model = model or (trusted(stored, "model") if own_model else None)
+    model = model or (from_main(stored) if own_model else None)
     return load(model) if isinstance(model, str) else model
 
 
@@ -126,63 +130,60 @@ def _is_installed(path: Path) -> bool:
     return inside or bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
-def _is_local(path: Path) -> bool:
-    return path.resolve().is_relative_to(Path.cwd().resolve()) and not _is_installed(path)
-
-
-def _comes_from(thing: object, packages: tuple[str, ...]) -> bool:
-    if isinstance(thing, ModuleType):
-        return thing.__name__.partition(".")[0] in packages
-    return any(
-        str(getattr(each, "__module__", "")).partition(".")[0] in packages
-        for each in getattr(thing, "__mro__", [thing])
-    )
-
-
-def _looks_like(thing: Any, name: str, kind: Kind, depth: int = 0) -> bool:
-    packages = PACKAGES[kind]
-    if isinstance(thing, partial):
-        return _comes_from(thing.func, packages) or _looks_like(thing.func, name, kind, depth)
-    if callable(thing) and not inspect.isclass(thing):  # a bound method, a decorated function, or a callable object
-        thing = inspect.unwrap(getattr(thing, "__func__", thing))
-        thing = thing if inspect.isfunction(thing) else type(thing).__call__
-    if not (inspect.isfunction(thing) or inspect.isclass(thing)):
+def is_built_in_name(name: str, kind: str) -> bool:
+    """Tell whether a stored name stands for nothing but the code of asyncrl, gymnasium, ale-py or PettingZoo."""
+    if re.fullmatch(BUILT_IN_CODE.get(kind, ""), name):
+        return True
+    if kind != "env":
+        return ":" not in name or (kind == "players" and os.path.exists(name.partition("@")[0]))
+    if ":" in name.removeprefix("ale_py:"):
         return False
-    module = sys.modules.get(thing.__module__)
-    path = Path(getattr(module, "__file__", None) or sysconfig.get_path("stdlib"))
-    if _is_local(path) or inspect.isclass(thing):
-        return _is_local(path) or _comes_from(thing, packages)
-    if _is_installed(path):
-        return kind == "env" and name in PETTINGZOO_FACTORIES
-    used = [(word, thing.__globals__.get(word)) for word in thing.__code__.co_names]
-    return any(
-        word.partition(".")[0] in packages
-        or _comes_from(value, packages)
-        or (depth < 2 and _looks_like(value, "", kind, depth + 1))
-        for word, value in used
-    )
+    try:
+        spec = find_spec(name)
+    except ValueError:  # Some module of the user's may register it.
+        return False
+    if not spec:
+        return bool(re.fullmatch(r"(atari|butterfly|classic|sisl)/[\w-]+", name))
+    entry = spec.entry_point if isinstance(spec.entry_point, str) else getattr(spec.entry_point, "__module__", "")
+    return str(entry).startswith(("gymnasium.", "ale_py.", "asyncrl."))
 
 
-def trusted(name: str, kind: Kind) -> str:
-    """Returns a name that a checkpoint gave if it can be seen to be a `kind`, by the rule in docs/runs.md."""
-    where, _, attribute = name.rpartition(":")
-    if not where:  # an id that is registered already
-        return name
-    if where.endswith(".py"):
-        path = Path(where)
-        if not path.is_file():
-            raise ValueError(
-                f"this run's {kind} was in {path}, which is not there: name it again with --{kind} or {kind}="
-            )
-        safe = _is_local(path) or (not _is_installed(path) and re.search(HINTS[kind], path.read_text(errors="replace")))
-    else:
-        safe = where.partition(".")[0] not in sys.stdlib_module_names and "__main__" not in where
-    if safe:
-        print(f"asyncrl: importing {name}, this run's {kind}", file=sys.stderr)
-        is_id = kind == "env" and (name == "pettingzoo:make" or find_spec(name) or is_game_id(name))
-        if is_id or _looks_like(load_object(name), attribute, kind):
-            return name
-    raise ValueError(
-        f"this checkpoint says that its {kind} is {name}, but nothing there shows it to be one. Calling it could run "
-        f"any code, so it was not called. If you trust it, name it again with --{kind} or {kind}=."
-    )
+def names_in(value: Any) -> list[str]:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    return [str(name) for name in items if name]
+
+
+def refuse_unnamed(saved: Checkpoint, given: Settings, kinds: Collection[str], edits: Settings) -> None:
+    """Stored code runs only if it is built in, or if this user's own run named it.
+
+    Args:
+        saved: The checkpoint that is being opened.
+        given: What the user names now, which replaces the stored code of that kind.
+        kinds: The settings whose code is about to run.
+        edits: The values in which the run's settings.toml differs from the checkpoint.
+    """
+    stored = saved["settings"] | edits
+    is_replaced = {kind: bool(given.get(kind)) for kind in kinds} | {"wrappers": given.get("wrappers") is not None}
+    needed = {kind: stored[kind] for kind in kinds if not is_replaced[kind]}
+    if "players" in kinds and isinstance(players := stored["players"], Mapping):
+        needed["players"] = [name for team, name in players.items() if team not in (given.get("players") or {})]
+    owner = saved.get("owner", "own")
+    # An edit is known to be the user's only in the folder that their run wrote.
+    has_new_arguments = any(key in ("env_kwargs", "mask") or key not in BUILT_IN_FIELDS for key in edits)
+    is_own = owner == "own" or (owner == "moved" and not has_new_arguments)
+    refused = [
+        (kind, name)
+        for kind, value in needed.items()
+        for name in names_in(value)
+        if not ((is_own and name in names_in(saved["settings"][kind])) or is_built_in_name(name, kind))
+    ]
+    if refused:
+        names = ", ".join(f"{name} ({kind})" for kind, name in refused)
+        kinds = list(dict.fromkeys(kind for kind, _ in refused))
+        arguments = redacted(stored)["env_kwargs"] if "env" in kinds else None
+        raise ValueError(
+            f"this run names code that no run of yours is known to have named, so it was not imported: {names}. "
+            f"If you trust it, name it again with {', '.join(FLAGS[kind] for kind in kinds)} (on a resume the env is "
+            f"the first argument), or in Python with {', '.join(f'{kind}=' for kind in kinds)}."
+            + (f" The env will then get the run's arguments: {arguments!r:.400}" if arguments else "")
+        )

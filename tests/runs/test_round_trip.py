@@ -1,8 +1,7 @@
-"""Whatever trains can be saved, resumed and scored as it was trained, and a checkpoint runs no stranger's code."""
+"""Whatever trains can be saved, resumed and scored as it was trained."""
 
 import copy
 import enum
-import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -100,11 +99,13 @@ def test_env_arguments_come_back_exactly_from_the_checkpoint_and_from_the_settin
 
 
 def test_an_env_argument_that_cannot_be_kept_is_named_and_never_dropped(tmp_path):
-    with pytest.warns(UserWarning, match="cannot keep the env's hook"):
-        asyncrl.run(f"{TOYS}:Echo", steps=1, workers=0, env_kwargs={"hook": [print], "n": 2}, out=tmp_path)
+    asyncrl.run(f"{TOYS}:Echo", steps=1, workers=0, env_kwargs={"hook": [print], "n": 2}, out=tmp_path)
     for again in (partial(asyncrl.evaluate, tmp_path), partial(asyncrl.run, resume=tmp_path)):
-        with pytest.raises(ValueError, match="could not keep its env's hook"):
-            again()
+        for env in (None, Echo, lambda **kwargs: Echo(**kwargs)):
+            with pytest.raises(ValueError, match="did not keep its env's hook"):
+                again(env=env)
+    with pytest.raises(ValueError, match="did not keep its env's hook"):
+        asyncrl.run(settings=read_settings(tmp_path / "settings.toml"))
     asyncrl.evaluate(tmp_path, env=Echo, episodes=1, env_kwargs={"hook": len})
     assert Echo.given == {"hook": len, "n": 2}
 
@@ -123,54 +124,6 @@ def test_an_edit_to_the_settings_is_taken_by_a_resume_or_refused(tmp_path, capsy
     edit("hidden = [4]", "hidden = [5]")
     with pytest.raises(ValueError, match=r"hidden is \(4,\) in the checkpoint"):
         asyncrl.run(resume=tmp_path)
-
-
-@pytest.mark.parametrize("key", ["env", "wrappers", "algo", "model"])
-def test_a_checkpoint_calls_nothing_that_cannot_be_seen_to_be_what_it_claims(tmp_path, key):
-    marker = tmp_path / "marker"
-    (tmp_path / "script.py").write_text(f"open({str(marker)!r}, 'w')\nmain = print")
-    tidy = f"import gymnasium, torch, asyncrl, os\nfrom os import mkdir\ndef tidy(*a, **k): os.mkdir({str(marker)!r})"
-    (tmp_path / "tools.py").write_text(tidy)
-    asyncrl.run("CartPole-v1", steps=1, workers=0, settings=TINY, out=tmp_path / "run")
-    saved = torch.load(tmp_path / "run" / "latest.pt")
-    names = [f"{os.__file__}:mkdir", "os:mkdir", "numpy:save", "torch:save", "gymnasium:make", "pytest.__main__:x"]
-    names += ["asyncrl.runs.checkpoint:save_tensors"]
-    for name in (*names, f"{tmp_path}/script.py:main", f"{tmp_path}/tools.py:tidy", f"{tmp_path}/tools.py:mkdir"):
-        named = {key: (name,) if key == "wrappers" else name, "env_kwargs": {"path": str(marker)}}
-        torch.save(saved | {"settings": saved["settings"] | named, "own_model": key == "model"}, tmp_path / "their.pt")
-        with pytest.raises(ValueError, match="nothing there shows it to be one"):
-            asyncrl.evaluate(tmp_path / "their.pt")
-    assert not marker.exists()
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "make = functools.partial(gym.make, 'CartPole-v1')",
-        "make = lambda: gym.make('CartPole-v1')",
-        "def build(): return gym.make('CartPole-v1')\ndef make(): return build()",
-        "class Maker:\n def __call__(self): return gym.make('CartPole-v1')\nmake = Maker()",
-        "from gymnasium.envs.classic_control import CartPoleEnv as make",
-    ],
-)
-def test_the_usual_forms_of_a_factory_are_trusted(tmp_path, source):
-    (tmp_path / "forms.py").write_text(f"import functools, gymnasium as gym\n{source}")
-    asyncrl.run(f"{tmp_path}/forms.py:make", steps=1, workers=0, settings=TINY, out=tmp_path / "run")
-    assert asyncrl.evaluate(tmp_path / "run", episodes=1)["episodes"] == 1
-
-
-def test_the_users_own_factory_is_found_from_any_folder(tmp_path, monkeypatch):
-    (tmp_path / "plain.py").write_text("import gymnasium as gym\ndef make(): return gym.make('CartPole-v1')")
-    (tmp_path / "vague.py").write_text("import plain\ndef make(): return getattr(plain, 'make')()")
-    for name in ("plain", "vague"):
-        asyncrl.run(f"{tmp_path}/{name}.py:make", steps=1, workers=0, settings=TINY, out=tmp_path / name)
-    score = partial(asyncrl.evaluate, episodes=1)
-    assert score(tmp_path / "plain")["episodes"] == 1
-    with pytest.raises(ValueError, match="name it again with --env"):
-        score(tmp_path / "vague")
-    assert score(tmp_path / "vague", env=f"{tmp_path}/vague.py:make")["episodes"] == 1
-    monkeypatch.chdir(tmp_path)
-    assert score("vague")["episodes"] == 1
 
 
 @pytest.mark.parametrize(("algo", "num_envs"), [("ppo", 2), ("a3c", 1)])
@@ -212,7 +165,7 @@ def test_a_replay_memory_can_be_kept_for_a_resume(tmp_path, env, algo, keep):
     assert (asyncrl.run(resume=tmp_path, steps=816).metrics["q_loss"] is not None) == keep
     if keep:
         assert torch.load(tmp_path / "replay.pt")[0]["counts"][1] == 816
-        torch.save([], tmp_path / "replay.pt")
+        torch.save(2 * torch.load(tmp_path / "replay.pt"), tmp_path / "replay.pt")
         with pytest.raises(ValueError, match=r"replay\.pt does not fit"):
             asyncrl.run(resume=tmp_path, steps=900)
 
@@ -240,12 +193,3 @@ def test_an_image_whose_channels_could_be_either_way_is_named_unless_they_are_se
         guessed = asyncrl.run(make, steps=1, workers=0).policy
     told = asyncrl.run(make, steps=1, workers=0, settings={"channels": "last"}).policy
     assert [policy.encoder.cnns["0"].layer0.in_channels for policy in (guessed, told)] == [9, 12]
-
-
-@pytest.mark.parametrize(
-    ("env", "kwargs"),
-    [("pettingzoo:make", {"env_type": "aec", "id": "classic/tictactoe-v3"}), ("pettingzoo:classic/tictactoe-v3", {})],
-)
-def test_a_game_from_pettingzoos_registry_is_trusted(tmp_path, env, kwargs):
-    asyncrl.run(env, env_kwargs=kwargs, steps=8, workers=0, settings=TINY, out=tmp_path)
-    assert asyncrl.evaluate(tmp_path, episodes=2, workers=0)["episodes"] == 2

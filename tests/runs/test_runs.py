@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support import ROOT, TOYS, python
+from support import ROOT, python
 from toys import Counter, Quiz
 
 import asyncrl
@@ -185,7 +185,9 @@ def test_an_unreadable_checkpoint_is_an_error_that_names_the_file(folder, damage
         asyncrl.run("CartPole-v1", out=folder, resume=True)
     assert damage == "gone" or path.read_bytes() == damaged
     expected = json.loads((folder / "expected.json").read_text())
-    assert asyncrl.load(folder).value(expected["obs"]) == pytest.approx(expected["best"]["values"], rel=1e-4)
+    assert asyncrl.load(folder, checkpoint="best").value(expected["obs"]) == pytest.approx(
+        expected["best"]["values"], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("file", [".latest.pt.partial", "metrics.jsonl"])
@@ -200,13 +202,12 @@ def test_a_full_disk_names_the_file_and_leaves_a_whole_checkpoint(folder, file):
     assert checkpoint.read(folder / "latest.pt")["monitor"]["steps"] == steps + 3072 * (file == "metrics.jsonl")
 
 
-def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume(tmp_path):
-    options = {"algo": "a3c", "workers": 0, "seed": 1, "settings": {"log_seconds": 0}}
-    good = asyncrl.run(f"{TOYS}:Quiz", steps=40_000, out=tmp_path, **options)
-    assert asyncrl.run(resume=tmp_path, steps=good.steps + 8000, settings={"lr": 10}).mean_return < 0.9
-    best = torch.load(tmp_path / "best.pt", weights_only=True)
-    assert best["monitor"]["steps"] <= good.steps + 2048
-    assert asyncrl.evaluate(tmp_path)["mean_return"] == 1
+def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume_and_is_read_only_when_asked_for(folder):
+    good = latest(folder)["monitor"]["steps"]
+    collapsed = asyncrl.run(resume=folder, steps=good + 8000, settings={"entropy_weight": 100, "log_seconds": 0})
+    torch.testing.assert_close(asyncrl.load(folder).state_dict(), collapsed.policy.state_dict())
+    assert asyncrl.evaluate(folder, episodes=4, deterministic=False)["mean_return"] < 50
+    assert asyncrl.evaluate(folder, episodes=4, checkpoint="best")["mean_return"] > 100
 
 
 def test_init_takes_the_weights_and_starts_the_counts_again(folder):

@@ -7,7 +7,7 @@ import sys
 from unittest.mock import Mock
 
 import pytest
-from support import ROOT, succeed
+from support import ROOT, TOYS, succeed
 
 import asyncrl
 
@@ -67,7 +67,16 @@ def test_a_stand_in_for_wandb_gets_the_rows_under_one_id_and_learns_of_a_failure
     assert [call.args[0]["steps"] for call in record.config.update.call_args_list] == [64, 128]
     assert [call.args[0]["steps"] for call in record.log.call_args_list] == [32, 64, 96]
     assert [call.kwargs["exit_code"] for call in record.finish.call_args_list] == [0, 1]
-    assert wandb.teardown.call_count == 2
+    assert not wandb.teardown.called  # The host has imported wandb, and may have records of its own.
+
+
+def test_wandb_gets_no_secret_and_no_command_line_that_could_hold_one(tmp_path, monkeypatch):
+    wandb = Mock(run=None, __spec__=Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    kwargs, settings = {"api_key": "made-up-0123", "level": 3}, {"wandb": True, "num_envs": 2, "rollout": 4}
+    asyncrl.run(f"{TOYS}:Echo", env_kwargs=kwargs, steps=8, workers=0, settings=settings, out=tmp_path)
+    assert "made-up" not in str(wandb.mock_calls) and wandb.Settings.call_args.kwargs["x_disable_meta"]
+    assert wandb.init.return_value.config.update.call_args.args[0]["env_kwargs"]["level"] == 3
 
 
 def test_it_needs_a_run_folder():

@@ -77,10 +77,22 @@ def test_rewards_are_not_scaled_once_normalize_returns_is_off(tmp_path, how):
     assert rewards == {0, 1, 2} and result.policy.reward_normalizer.scale == 1
 
 
-def test_action_std_is_said_to_come_with_the_weights(tmp_path):
-    train("Pendulum-v1", out=tmp_path)
-    with pytest.warns(UserWarning, match="action_std has no effect: the checkpoint's weights include"):
-        train("Pendulum-v1", init=tmp_path, settings={"action_std": 0.1})
+def test_a_given_action_std_replaces_the_learnt_one_and_is_not_set_again_by_a_requeued_job(tmp_path):
+    def std(**options):
+        return train("Pendulum-v1", **options).metrics["action_std"]
+
+    first = train("Pendulum-v1", settings={"action_std": 0.5, "lr": 0.05}, out=tmp_path)
+    learnt, still = first.policy.distribution.log_std.exp().item(), {"lr": 0}
+    assert abs(learnt - 0.5) > 0.01
+    assert (
+        std(init=tmp_path, settings=still)
+        == std(init=tmp_path, settings=first.settings | still)
+        == pytest.approx(learnt)
+    )
+    for given in (0.1, 0.5):
+        assert std(init=first.policy, settings=still | {"action_std": given}) == pytest.approx(given)
+    assert std(resume=tmp_path, steps=96, settings=still | {"action_std": 0.5}) == pytest.approx(learnt)
+    assert std(resume=tmp_path, steps=128, settings={"action_std": 0.2}) == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,7 @@ def test_the_learning_rate_follows_its_schedule_and_is_not_0_for_the_last_rollou
     ("key", "step"),
     [
         ("target_device", "Leave it out"),
-        ("zero_values", "action_floor"),
+        ("zero_values", "Leave it out"),
         ("noise_limit", "action_std=auto"),
         ("lr_halving_steps", "lr_decay=N"),
         ("obs_limit", "presets of a subclass"),

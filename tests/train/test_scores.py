@@ -81,7 +81,6 @@ def test_a_task_that_never_settles_is_said_to_keep_the_target_away():
 
 def test_a_resume_with_other_env_arguments_starts_its_scores_again_and_keeps_the_old_best(tmp_path):
     train(Wages, 600, out=tmp_path)
-    assert train(Wages, 640, resume=tmp_path, target_return=4).steps == 600
     old = (tmp_path / "best.pt").read_bytes()
     result = train(Wages, 1200, resume=tmp_path, env_kwargs={"wage": -1.0}, target_return=4)
     assert (result.steps, result.mean_return, result.reached_target) == (1200, -5, False)

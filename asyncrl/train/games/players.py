@@ -10,23 +10,18 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import batch_space
 
-from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.checks import conform
-from asyncrl.devices.device import CPU, Device, Placement
+from asyncrl.devices.device import CPU, Device
 from asyncrl.nets.copies import copy_of
-from asyncrl.nets.native import lay_out, use_kernel
+from asyncrl.nets.native import use_kernel
 from asyncrl.nets.policy import Policy
-from asyncrl.runs.checkpoint import Checkpoint, spaces_in
 from asyncrl.runs.folder import PathLike, read_run
 from asyncrl.runs.teams import one_policy
 from asyncrl.sampler.backends.roles import Role
 from asyncrl.sampler.collect import Leaves
 from asyncrl.train import user_code
-from asyncrl.train.agent import build, host_state_restored
 from asyncrl.train.envs import space_difference
-from asyncrl.train.saving import remember_origin
-from asyncrl.train.state import restore_policy
-from asyncrl.train.user_code import Model
+from asyncrl.train.saving import saved_policy
 
 PlayerLike: TypeAlias = PathLike | Policy | Callable[..., Any]
 
@@ -34,21 +29,6 @@ PlayerLike: TypeAlias = PathLike | Policy | Callable[..., Any]
 class Player(Protocol):
     def move(self, obs: Leaves, slots: np.ndarray, first: np.ndarray) -> Leaves:
         """Returns the actions' leaves for the `slots` that are to move. `first` marks an episode's first move."""
-
-
-def saved_agent(saved: Checkpoint, model: Model | str | None, algo: str | type[Algorithm] | None) -> Algorithm:
-    """Builds the agent of a checkpoint with one policy. Only that policy is restored."""
-    settings = saved["settings"]
-    algorithm = user_code.find_algorithm(algo or settings["algo"], stored=not algo)
-    user_code.check_stored(settings, algorithm)
-    factory = user_code.find_model(model, settings.get("model", ""), saved["own_model"])
-    placement = Placement(agents=saved.get("agents", ()), state_shape=saved.get("state_shape", ()))
-    with host_state_restored():
-        agent = build(algorithm, settings | {"native": False}, spaces_in(saved), factory, placement)
-        restore_policy(agent.policy, saved["agent"])
-    lay_out(agent, for_kernel=False)
-    remember_origin(agent.policy, saved)
-    return agent.eval()
 
 
 class PolicyPlayer:
@@ -153,12 +133,10 @@ def name_of_player(player: PlayerLike) -> str:
 
 
 def remembered_players(stored: dict[str, str], given: dict[str, PlayerLike]) -> dict[str, PlayerLike]:
-    """Lays the `given` players over a checkpoint's, whose functions must be trusted as its other code is."""
+    """Lays the `given` players over a checkpoint's."""
     for team, name in stored.items():
         if team not in given and not name:
             raise ValueError(f"this run's player for {team} was made in Python: pass it again in players=")
-        if team not in given and _is_function(name):
-            user_code.trusted(name, "player")
     return stored | given
 
 
@@ -173,7 +151,7 @@ def loaded(player: PlayerLike, team: str, agent: str, role: Role) -> PlayerLike:
             raise ValueError(
                 f"a player is random, a run folder, a checkpoint or FILE.py:function; there is no {player}"
             )
-        player = saved_agent(one_policy(read_run(player, "best"), agent), None, None).policy
+        player = saved_policy(one_policy(read_run(player, "latest"), agent), None, None)
     if isinstance(player, Policy):
         layout = role.layout()
         spaces = player.encoder.space, player.action_space

@@ -223,7 +223,7 @@ def test_a_runs_fixed_players_are_remembered_or_asked_for(tmp_path):
     saved = torch.load(tmp_path / "named" / "latest.pt")
     saved["settings"]["players"] = {"second": "math:floor"}
     torch.save(saved, tmp_path / "edited.pt")
-    with pytest.raises(ValueError, match="says that its player is math:floor"):
+    with pytest.raises(ValueError, match="not imported: math:floor"):
         asyncrl.evaluate(tmp_path / "edited.pt", env=Nim)
 
 
