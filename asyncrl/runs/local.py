@@ -85,7 +85,8 @@ def _place_of(name: str, folder: Path, originals: dict[str, str]) -> str:
     if not name.startswith("./"):
         return name
     beside = os.path.abspath(folder / name)
-    original = originals.get(name, beside)
+    # Only the record knows where distant data is. Without it the path is asked for, since a wrong one may go unnoticed.
+    original = originals.get(name, "" if name.startswith("./elsewhere-") and ".py:" not in name else beside)
     # A project that was copied runs its own code, and goes on reading the same data.
     places = (beside, original) if ".py:" in name else (original, beside)
     return next((place for place in places if os.path.exists(_file_of(place))), original)

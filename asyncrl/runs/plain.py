@@ -116,7 +116,7 @@ DECODERS: dict[str, Any] = {
     "$scalar": lambda parts: np.array(parts[2], parts[0])[0],
     "$dtype": np.dtype,
     "$type": lambda name: np.dtype(name).type,
-    "$path": Path,
+    "$path": lambda text: Path(text) if text else Lost("Path"),
     "$lost": Lost,
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import ROOT, TOYS
+from toys import Echo
 
 import asyncrl
 from asyncrl.algos import BUILT_IN
@@ -145,6 +146,15 @@ def test_a_run_finds_its_files_after_a_move_with_them_or_without(project, tmp_pa
     assert asyncrl.run(settings=read_settings(tmp_path / run / "settings.toml")).metrics["mean_length"] == 3
     assert asyncrl.run(resume=tmp_path / run, steps=40).metrics["q_loss"] is not None  # The replay memory is back.
     assert "edited" not in capsys.readouterr().err
+
+
+def test_a_distant_path_is_asked_for_where_its_record_is_not(tmp_path, monkeypatch):
+    asyncrl.run(Echo, steps=8, workers=0, env_kwargs={"data": Path("/made/up")}, settings=TINY, out=tmp_path / "run")
+    asyncrl.evaluate(tmp_path / "run", env=Echo, episodes=1)
+    assert Echo.given == {"data": Path("/made/up")}
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
+    with pytest.raises(ValueError, match="did not keep its env's data"):
+        asyncrl.evaluate(tmp_path / "run", env=Echo)
 
 
 def test_a_home_that_cannot_be_written_does_not_stop_a_run(tmp_path, monkeypatch):
