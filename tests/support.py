@@ -48,6 +48,13 @@ def named_segments():
     return {name for name in os.listdir("/dev/shm") if name.startswith("psm_")}
 
 
+def files_of_size(size):
+    """(target, bytes reserved) of the open files that have this size. There must be one."""
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists() and link.stat().st_size == size]
+    assert links
+    return [(os.readlink(link), link.stat().st_blocks * 512) for link in links]
+
+
 def open_resources():
     """Descriptors, and shared mappings."""
     maps = Path("/proc/self/maps").read_text()

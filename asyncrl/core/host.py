@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
 SHM = Path("/dev/shm")
 # Terminals and schedulers send these to a whole process group. The parent acts on them, and its helpers wait for it.
 GROUP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -45,36 +46,57 @@ def bind(index: int, shares: int | None = None) -> None:
     os.sched_setaffinity(0, cores[index * len(cores) // shares : (index + 1) * len(cores) // shares])
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = PROC / "self/cgroup") -> float:
-    """The tightest quota, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
-    quotas = [math.inf]
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield the folders of this process's cgroup and of its ancestors, each with whether it is of version 1."""
     for line in read_text(membership).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        for level in (group, *group.parents):
-            with suppress(ValueError):
-                quota, period = " ".join(read_text(root / controllers / level / name) for name in files).split()
-                if quota not in ("max", "-1"):
-                    quotas.append(int(quota) / int(period))
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from ((root / controllers / level, bool(controllers)) for level in (group, *group.parents))
+
+
+def cpu_quota(root: Path = CGROUPS, membership: Path = PROC / "self/cgroup") -> float:
+    """The tightest quota, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
+    quotas = [math.inf]
+    for folder, is_v1 in _cgroups("cpu", root, membership):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with suppress(ValueError):
+            quota, period = " ".join(read_text(folder / name) for name in files).split()
+            if quota not in ("max", "-1"):
+                quotas.append(int(quota) / int(period))
     return min(quotas)
 
 
-def free_memory() -> int:
-    """Returns the free bytes. Where the kernel gives no estimate, all memory counts, so nothing is wrongly refused."""
-    if available := read_text(PROC / "meminfo").partition("MemAvailable:")[2]:
-        return int(available.split()[0]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _figure(path: Path, name: str) -> int | None:
+    """Return the number that follows `name` in a file with a name and a number on each line."""
+    rows = map(str.split, read_text(path).splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == [name]), None)
 
 
-def free_shared_memory() -> int:
-    """Returns the bytes free in /dev/shm, capped by free memory, since it is often declared larger than that."""
-    if not os.access(SHM, os.W_OK):  # segments then lie outside it
-        return free_memory()
-    disk = os.statvfs(SHM)
-    return min(disk.f_bavail * disk.f_frsize, free_memory()) if disk.f_blocks else free_memory()
+def free_memory(root: Path = CGROUPS, membership: Path = PROC / "self/cgroup") -> int:
+    """Return the bytes that are free on the machine, and within the limits of this process's cgroup and its ancestors.
+
+    Where the kernel gives no estimate, all memory counts, so nothing is wrongly refused.
+    """
+    available = _figure(PROC / "meminfo", "MemAvailable:")
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024
+    for folder, is_v1 in _cgroups("memory", root, membership):
+        files = ["memory.limit_in_bytes", "memory.usage_in_bytes"] if is_v1 else ["memory.max", "memory.current"]
+        limit, used = (read_text(folder / name).strip() for name in files)
+        if limit.isdecimal():
+            # Cached files count as used, but the kernel drops them before it kills anything.
+            lists = ["total_active_file", "total_inactive_file"] if is_v1 else ["active_file", "inactive_file"]
+            cached = sum(_figure(folder / "memory.stat", name) or 0 for name in lists)
+            free = min(free, int(limit) - max(int(used or 0) - cached, 0))
+    return max(free, 0)
+
+
+def fits_in_dev_shm(nbytes: int) -> bool:
+    try:
+        disk = os.statvfs(SHM)
+    except OSError:
+        return False
+    return not disk.f_blocks or nbytes <= disk.f_bavail * disk.f_frsize  # With no blocks it has no limit.
 
 
 def _proc_is_ours() -> bool:

@@ -14,7 +14,7 @@ from asyncrl.core.checks import WorkerError, ceil_div
 from asyncrl.core.host import bind, cpu_count
 from asyncrl.core.processes.child import BUSY, Worker, dumps
 from asyncrl.core.processes.group import Group
-from asyncrl.core.shared.segment import PrivateSegment, Segment
+from asyncrl.core.shared.segment import Segment
 from asyncrl.sampler.backends.slots import Options, Traits
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout
@@ -105,10 +105,9 @@ class Pool:
         self._group: Group | None = None
         self._cleanup = ExitStack()
         try:
-            kind = Segment if self.workers else PrivateSegment
-            segment = kind("the sampler", "Use fewer envs")
+            segment = Segment("the sampler", "Use fewer envs", anonymous=not self.workers)
             self._cleanup.callback(segment.close)
-            payloads = kind("the infos", "Put less in them")
+            payloads = Segment("the infos", "Put less in them", anonymous=True)
             self._cleanup.callback(payloads.close)
             make_buffers = partial(SharedBuffers, segment, payloads)
             if self.workers:

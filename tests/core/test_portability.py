@@ -11,7 +11,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, files_of_size
 
 from asyncrl.core import host
 from asyncrl.core.shared.segment import Segment
@@ -19,7 +19,7 @@ from asyncrl.core.shared.segment import Segment
 # Every part of the core, with a worker that only SIGKILL ends.
 USE_THE_CORE = """
 import signal, time, asyncrl
-from asyncrl.core.shared.segment import PrivateSegment
+from asyncrl.core.shared.segment import Segment
 
 def produce(rank, ring, store):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -28,7 +28,7 @@ def produce(rank, ring, store):
     writer.put({"x": store.pull()[1]["x"]})
     time.sleep(100)
 
-PrivateSegment("the test").grow(100)
+Segment("the test", anonymous=True).grow(100)
 ring, store = asyncrl.Ring({"x": ((), int)}), asyncrl.Store({"x": 7})
 with asyncrl.Workers(produce, args=(ring, store), start=start):
     print(ring.get(timeout=20)["x"])
@@ -86,7 +86,7 @@ def test_pages_are_reserved_and_data_kept_where_there_is_no_fallocate(monkeypatc
     segment = Segment("the test")
     segment.grow(10)[:] = 1
     assert np.flatnonzero(segment.grow(3 << 20)).tolist() == list(range(10))
-    assert os.fstat(segment._fd).st_blocks * 512 >= len(segment.bytes) == 3 << 20
+    assert all(reserved >= 3 << 20 for _, reserved in files_of_size(3 << 20))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc", reason="needs target_clones")

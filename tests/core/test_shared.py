@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -15,36 +14,61 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import named_segments, open_resources, wait_until
+from support import files_of_size, named_segments, open_resources, wait_until
 
 import asyncrl.torch
 from asyncrl import ReplayMemory, Ring, SharedAdam, SharedArrays, Store, WorkerError, Workers
-from asyncrl.core.host import cpu_quota
+from asyncrl.core.host import cpu_quota, free_memory
 from asyncrl.core.processes.child import dumps
 from asyncrl.core.shared.segment import Segment
 
 
-def test_a_segments_pages_are_reserved():
+def test_a_segment_lies_in_dev_shm_and_its_pages_are_reserved():
     segment = Segment("the test")
-    segment.grow(1 << 22)
-    assert os.fstat(segment._fd).st_blocks * 512 >= 1 << 22
+    for target, reserved in files_of_size(len(segment.grow(4_200_001))):
+        assert target.startswith("/dev/shm/") and reserved >= 4_200_001
 
 
 @pytest.mark.parametrize(
     "make", [lambda: Ring({"x": ((10**6,), "f8")}, slots=10**7), lambda: ReplayMemory(10**10, obs=((84, 84), "u1"))]
 )
 def test_an_absurd_size_is_refused_with_the_figures_and_the_remedy(make):
-    with pytest.raises(OSError, match=r"needs [\d.]+ TB of shared memory and .*B is free. Lower .*--shm-size"):
+    with pytest.raises(OSError, match=r"needs [\d.]+ TB of memory and .*B is free. Lower"):
         make()
 
 
-def test_a_small_dev_shm_is_an_error_and_not_sigbus():
-    code = "import asyncrl; asyncrl.Ring({'x': ((1000,), 'u1')}, slots=8000)"
-    script = f'mount -t tmpfs -o size=4m tmpfs /dev/shm && echo mounted && {sys.executable} -c "{code}"'
-    done = subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True, text=True, timeout=60)
+IN_A_SMALL_DEV_SHM = """
+import asyncrl, gymnasium as gym, numpy as np
+
+class Camera(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 255, (1000, 1000), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.full((1000, 1000), seed, np.uint8), {"depth": np.full(10**6, seed, np.uint8)}
+
+def lies_in_dev_shm(array):
+    start, end, line = next(each for each in maps() if each[0] <= array.ctypes.data < each[1])
+    return "/dev/shm" in line
+
+def maps():
+    return [(*(int(x, 16) for x in line.split()[0].split("-")), line) for line in open("/proc/self/maps")]
+
+small, large, no_longer = (asyncrl.SharedArrays({"x": np.zeros(n * 10**6, "u1")}) for n in (3, 8, 3))
+print([lies_in_dev_shm(each["x"]) for each in (small, large, no_longer)])
+asyncrl.Workers(lambda rank, arrays: arrays["x"].fill(7), args=(large,), start="spawn").join()
+with asyncrl.make_vec(Camera, num_envs=4, workers=2) as envs:
+    obs, info = envs.reset(seed=1)
+print(large["x"].min(), obs.min((1, 2)), info["depth"].min(1))
+"""
+
+
+def test_what_does_not_fit_in_dev_shm_is_shared_outside_it():
+    script = 'mount -t tmpfs -o size=4m tmpfs /dev/shm && echo mounted && exec "$@"'
+    command = ["unshare", "-rm", "sh", "-c", script, "sh", sys.executable, "-c", IN_A_SMALL_DEV_SHM]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     if "mounted" not in done.stdout:
         pytest.skip("this user cannot make a mount namespace")
-    assert "needs 8 MB of shared memory and 4.2 MB is free" in done.stderr
+    assert done.stdout == "mounted\n[True, False, False]\n7 [1 2 3 4] [1 2 3 4]\n", done.stderr
 
 
 def test_closing_or_dropping_leaves_no_descriptor_or_mapping():
@@ -99,22 +123,17 @@ def test_no_version_is_torn_in_100_000_pulls_under_a_busy_writer():
         assert len(seen) > 20
 
 
-def test_a_writer_killed_halfway_spoils_nothing(monkeypatch):
+def test_a_writer_killed_halfway_spoils_nothing(monkeypatch, tmp_path):
     monkeypatch.setattr("asyncrl.core.shared.store.HANDOVER_SECONDS", 0)
-
-    class Deadly(dict):
-        def __getitem__(self, name):
-            if name == "b":
-                os.kill(os.getpid(), signal.SIGKILL)
-            return super().__getitem__(name)
 
     def write(rank):
         store.publish({"a": 1, "b": 1})
-        store._views = store._views[0], Deadly(store._views[1])
-        store.publish({"a": 2, "b": 2})
+        deadly = np.memmap(tmp_path / "b", int, "w+", shape=1).reshape(())
+        os.truncate(tmp_path / "b", 0)  # Reading it now kills the process, by which time "a" has been written.
+        store.publish({"a": 2, "b": deadly})
 
     with Store({"a": 0, "b": 0}) as store:
-        with pytest.raises(WorkerError, match="SIGKILL"):
+        with pytest.raises(WorkerError, match="SIGBUS"):
             Workers(write).join()
         assert store.pull() == (1, {"a": 1, "b": 1})
         with pytest.raises(WorkerError, match="writer"):
@@ -157,34 +176,50 @@ def test_a_module_is_published_and_pulled_whole(device):
     ],
 )
 def test_the_cgroup_quota(tmp_path, membership, files, cores):
-    for name, text in {"self": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, {"self": membership, **files})
     assert cpu_quota(tmp_path, tmp_path / "self") == cores
 
 
+def write_files(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"{text}\n")
+
+
+V1 = {"memory/memory.limit_in_bytes": 9000, "memory/memory.usage_in_bytes": 5000}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free"),
+    [
+        ("0::/", {"memory.max": 9000, "memory.current": 5000, "memory.stat": "active_file 7\ninactive_file 20"}, 4027),
+        ("0::/job/step", {"job/memory.max": 9000, "job/memory.current": 8000, "job/step/memory.max": 5000}, 1000),
+        ("0::/job/step", {"job/memory.max": 9000, "job/memory.current": 9500, "job/step/memory.max": "max"}, 0),
+        ("4:memory:/not/mounted\n0::/", V1 | {"memory/memory.stat": "inactive_file 1\ntotal_inactive_file 30"}, 4030),
+        ("4:memory:/job", V1 | {"memory/job/memory.limit_in_bytes": 2**63 - 4096}, 4000),
+    ],
+)
+def test_the_tightest_cgroup_limits_the_free_memory_and_cached_files_count_as_free(tmp_path, membership, files, free):
+    write_files(tmp_path, {"self": membership, **files})
+    assert free_memory(tmp_path, tmp_path / "self") == free
+
+
 def test_a_thread_is_refused_while_another_publishes_and_not_afterwards():
-    inside, leave = threading.Event(), threading.Event()
+    def publish_until_one_is_refused():
+        versions = []
+        while not refused.is_set():
+            try:
+                versions.append(store.publish(arrays))
+            except RuntimeError as error:
+                refused.set()
+                assert "one writer at a time" in str(error)
+        return versions
 
-    class Slow(dict):
-        def __getitem__(self, name):
-            if name == "b":
-                inside.set()
-                leave.wait(10)
-            return super().__getitem__(name)
-
-    with ThreadPoolExecutor() as threads, Store({"a": 0, "b": 0}) as store:
-        words, buffers = store._views
-        store._views = words, Slow(buffers)
-        first = threads.submit(store.publish, {"a": 1, "b": 1})
-        inside.wait(10)
-        store._views = words, buffers
-        with pytest.raises(RuntimeError, match="one writer at a time"):
-            store.publish({"a": 2, "b": 2})
-        leave.set()
-        assert first.result() == 1
-        assert store.pull() == (1, {"a": 1, "b": 1})
-        assert store.publish({"a": 2, "b": 2}) == 2
+    refused, arrays = threading.Event(), {"w": np.ones(10**6)}  # numpy lets other threads run during a large copy.
+    with ThreadPoolExecutor() as threads, Store(arrays) as store:
+        results = [threads.submit(publish_until_one_is_refused) for _ in range(2)]
+        versions = sorted(version for each in results for version in each.result())
+        assert [*versions, store.publish(arrays)] == list(range(1, len(versions) + 2))
 
 
 @pytest.mark.parametrize(

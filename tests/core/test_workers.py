@@ -12,7 +12,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from support import launched, wait_until
+from support import launched, processes, wait_until
 
 from asyncrl import SharedArrays, WorkerError, Workers
 from asyncrl.core.host import alive, stopped
@@ -211,10 +211,11 @@ def test_a_stopped_template_cleans_up_after_its_parent_is_killed():
     code = """if True:
         import asyncrl, time
         workers = asyncrl.Workers(lambda rank: time.sleep(100))
-        print(workers.pids and workers._group.template, flush=True)
+        print(*workers.pids, flush=True)
         workers.join()"""
     with launched("-c", code, module=None) as process:
-        template = int(process.stdout.readline())
+        worker = int(process.stdout.readline())
+        (template,) = (parent for pid, parent, *_ in processes() if pid == worker)
         os.kill(template, signal.SIGSTOP)
         wait_until(lambda: stopped(template))
         process.kill()

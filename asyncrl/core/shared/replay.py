@@ -14,7 +14,7 @@ from asyncrl.core.checks import WorkerError, ceil_div, conform, deadline_after, 
 from asyncrl.core.host import alive
 from asyncrl.core.processes.workers import raise_failures
 from asyncrl.core.shared._creplay import MAX_ROWS, Rows, level_sizes, row_words, weigh
-from asyncrl.core.shared.segment import Field, Shared, parse_field, require_shared_memory
+from asyncrl.core.shared.segment import Field, Shared, parse_field, require_memory
 
 SIZE, LAST_WRITER = 4, 5  # words of a stream, as in _creplay.pyx
 FLOAT, BOOL, INT = np.dtype(np.float32), np.dtype(bool), np.dtype(np.int64)
@@ -97,8 +97,8 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
         self._rng_owner = os.getpid()
         self._sizes: tuple[int, int] = self._action.record.itemsize, self._obs.record.itemsize // stack
         self.nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layout().values())
-        what, remedy = "the replay memory", "Lower replay_size (its capacity)"
-        require_shared_memory(what, self.nbytes, remedy)
+        what, remedy = "the replay memory", "Lower its capacity"
+        require_memory(what, self.nbytes, remedy)
         if self._rows > MAX_ROWS:
             raise ValueError(f"the capacity must be at most {MAX_ROWS:,}; got {capacity:,}")
         self._create(what, remedy)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from asyncrl.core.checks import ceil_div, whole
-from asyncrl.core.host import free_memory, free_shared_memory, readable_size, signals_blocked
+from asyncrl.core.host import fits_in_dev_shm, free_memory, readable_size, signals_blocked
 from asyncrl.core.shared._csync import memory_file
 
 Field = tuple[tuple[int, ...], DTypeLike]  # a shape and a dtype
@@ -45,16 +45,8 @@ def require_memory(what: str, nbytes: int, remedy: str) -> None:
         raise OSError(f"{what} needs {readable_size(nbytes)} of memory and {readable_size(free)} is free. {remedy}.")
 
 
-def require_shared_memory(what: str, nbytes: int, remedy: str) -> None:
-    if nbytes > (free := free_shared_memory()):
-        raise OSError(
-            f"{what} needs {readable_size(nbytes)} of shared memory and {readable_size(free)} is free. "
-            f"{remedy}, or start the container with --shm-size={nbytes // 2**30 + 1}g."
-        )
-
-
 def _shared_file() -> int:
-    """Opens a file with no name. It lies in /dev/shm, and counts against its limit, unless the system has none."""
+    """Open a file with no name. It lies in /dev/shm, unless the system has none."""
     untracked: dict[str, Any] = {"track": False} if sys.version_info >= (3, 13) else {}
     name = f"psm_{os.urandom(8).hex()}"
     try:
@@ -69,6 +61,7 @@ def _shared_file() -> int:
             named: Any = shared_memory.SharedMemory(name, create=True, size=1, **untracked)
             with closing(named):
                 named.unlink()
+                os.ftruncate(named._fd, 0)
                 return os.dup(named._fd)
     except (ImportError, OSError):
         return memory_file()
@@ -77,50 +70,69 @@ def _shared_file() -> int:
             os.unlink(f"/dev/shm/{name}")
 
 
+def _reserve(fd: int, nbytes: int) -> None:
+    try:
+        os.posix_fallocate(fd, 0, nbytes)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM):
+            raise
+        # Writing reserves pages too. The lock keeps these zeros off what another process has grown and filled.
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+        try:
+            while (size := os.fstat(fd).st_size) < nbytes:
+                os.pwrite(fd, bytes(min(nbytes - size, 1 << 20)), size)
+        finally:
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
+
+
 class Segment:
-    """Zeroed bytes that can grow, with every page reserved: a sparse segment would end in SIGBUS.
+    """Zeroed bytes, with every page reserved: a sparse segment would end in SIGBUS.
+
+    The bytes lie in /dev/shm if they fit there, and otherwise in anonymous memory. A segment may reach other processes
+    before its size is known, so it holds a file of each kind until one process has chosen by its first `grow`. One
+    that will grow again must be `anonymous`, since /dev/shm may be full by then.
 
     An array made from `bytes` keeps its mapping alive, so it stays valid after `close`.
     """
 
-    _new_file = staticmethod(_shared_file)
+    def __init__(self, what: str, remedy: str = "Ask for less", *, anonymous: bool = False) -> None:
+        self._adopt([memory_file()] if anonymous else [_shared_file(), memory_file()], what, remedy)
 
-    def __init__(self, what: str, remedy: str = "Ask for less") -> None:
-        self._adopt(self._new_file(), what, remedy)
-
-    def _adopt(self, fd: int, what: str, remedy: str) -> None:
-        self._fd = fd
+    def _adopt(self, fds: list[int], what: str, remedy: str) -> None:
+        self._fds = fds
         self._what = what
         self._remedy = remedy
-        self._release = weakref.finalize(self, os.close, fd)
+        self._release = weakref.finalize(self, _close_all, fds)
         self.bytes = np.zeros(0, np.uint8)
 
-    def _require(self, nbytes: int) -> None:
-        require_shared_memory(self._what, nbytes, self._remedy)
-
-    def _reserve(self, nbytes: int) -> None:
-        try:
-            os.posix_fallocate(self._fd, 0, nbytes)
-        except OSError as error:
-            if error.errno == errno.ENOSPC:  # someone else took the room meanwhile
-                self._require(nbytes)
-            if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM):
-                raise
-            # Writing reserves pages too. The lock keeps these zeros off what another process has grown and filled.
-            fcntl.lockf(self._fd, fcntl.LOCK_EX)
+    def _choose_file(self, nbytes: int) -> None:
+        in_dev_shm, anonymous = self._fds
+        if not any(os.fstat(fd).st_size for fd in self._fds) and fits_in_dev_shm(nbytes):
             try:
-                while (size := os.fstat(self._fd).st_size) < nbytes:
-                    os.pwrite(self._fd, bytes(min(nbytes - size, 1 << 20)), size)
-            finally:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN)
+                _reserve(in_dev_shm, nbytes)
+            except OSError:  # Someone else took the room meanwhile.
+                os.ftruncate(in_dev_shm, 0)
+        unused = anonymous if os.fstat(in_dev_shm).st_size else in_dev_shm
+        self._fds.remove(unused)
+        os.close(unused)
 
     def grow(self, nbytes: int) -> np.ndarray:
-        """Maps at least `nbytes`. Any process may call it at any time: a segment never shrinks."""
+        """Map at least `nbytes`. Any process may call it at any time: a segment never shrinks."""
         if nbytes > len(self.bytes):
-            if nbytes > (size := os.fstat(self._fd).st_size):
-                self._require(nbytes - size)
-                self._reserve(nbytes)
-            self.bytes = np.frombuffer(mmap.mmap(self._fd, 0), np.uint8)
+            if not self._fds:
+                raise ValueError(f"{self._what} is closed")
+            if (more := nbytes - sum(os.fstat(fd).st_size for fd in self._fds)) > 0:
+                require_memory(self._what, more, self._remedy)
+            if len(self._fds) > 1:
+                self._choose_file(nbytes)
+            if nbytes > os.fstat(self._fds[0]).st_size:
+                _reserve(self._fds[0], nbytes)
+            self.bytes = np.frombuffer(mmap.mmap(self._fds[0], 0), np.uint8)
         return self.bytes
 
     def arrays(self, fields: Mapping[Any, Field], align: int = CACHE_LINE) -> dict[Any, np.ndarray]:
@@ -140,7 +152,6 @@ class Segment:
 
     def close(self) -> None:
         self._release()
-        self._fd = -1
         self.bytes = np.zeros(0, np.uint8)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -148,22 +159,13 @@ class Segment:
         twin.grow(len(self.bytes))[:] = self.bytes
         return twin
 
-    def __getstate__(self) -> tuple[Any, str, str]:
-        if self._fd < 0:
+    def __getstate__(self) -> tuple[list[Any], str, str]:
+        if not self._fds:
             raise ValueError(f"{self._what} is closed")
-        return reduction.DupFd(self._fd), self._what, self._remedy
+        return [reduction.DupFd(fd) for fd in self._fds], self._what, self._remedy
 
-    def __setstate__(self, state: tuple[Any, str, str]) -> None:
-        self._adopt(state[0].detach(), *state[1:])
-
-
-class PrivateSegment(Segment):
-    """A Segment for one process alone, which takes no room in /dev/shm."""
-
-    _new_file = staticmethod(memory_file)
-
-    def _require(self, nbytes: int) -> None:
-        require_memory(self._what, nbytes, self._remedy)
+    def __setstate__(self, state: tuple[list[Any], str, str]) -> None:
+        self._adopt([fd.detach() for fd in state[0]], *state[1:])
 
 
 class Shared(Generic[Views]):
