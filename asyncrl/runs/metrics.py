@@ -95,23 +95,31 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def episode_means(episodes: Iterable[Mapping[str, float]]) -> Row:
-    """Returns "mean_return", "mean_length" and the user's own "info/..." keys."""
+def counted_keys(episodes: Collection[Episode], summed: Iterable[str], earlier: Iterable[str] = ()) -> list[str]:
+    """Return the logged keys that count as 0 in an episode that lacks them: the `summed` ones, and flags."""
+    sums = {f"info/{key}" for key in summed}
+    names = sorted({*earlier, *(name for episode in episodes for name in episode if "/" in name)})
+    return [name for name in names if name in sums or all(episode.get(name, 0) in (0, 1) for episode in episodes)]
+
+
+def episode_means(episodes: Iterable[Episode], counted: Collection[str] = ()) -> Row:
+    """Return "mean_return", "mean_length" and each "info/..." key's mean over the episodes that have it or count it."""
     columns: dict[str, list[float]] = {"return": [], "length": []}
+    zeros = dict.fromkeys(counted, 0.0)
     for episode in episodes:
-        for name, value in episode.items():
+        for name, value in (zeros | episode).items():
             if name in columns or "/" in name:
                 columns.setdefault(name, []).append(value)
     means = {name: finite(sum(values) / len(values)) if values else None for name, values in columns.items()}
     return {name if "/" in name else f"mean_{name}": mean for name, mean in means.items()}
 
 
-def episode_scores(episodes: list[Episode]) -> Row:
+def episode_scores(episodes: list[Episode], summed: Iterable[str] = ()) -> Row:
     """Returns what an evaluation reports."""
     returns = [episode["return"] for episode in episodes]
     spread = {"std_return": float(np.std(returns or [0])), "returns": returns}
     cut = sum(episode.get("cut") == 1 for episode in episodes)
-    return {"episodes": len(episodes), **episode_means(episodes), **spread, "cut": cut}
+    return {"episodes": len(episodes), **episode_means(episodes, counted_keys(episodes, summed)), **spread, "cut": cut}
 
 
 def headlines(keys: Collection[str]) -> list[str]:
@@ -122,10 +130,12 @@ def headlines(keys: Collection[str]) -> list[str]:
 
 
 class Metrics:
-    def __init__(self, target: float | None, state: Progress | None) -> None:
+    def __init__(self, target: float | None, state: Progress | None, summed: Collection[str] = ()) -> None:
         """`state` is what `state()` returned before the run was resumed."""
         state = state or {"steps": 0, "seconds": 0.0, "episodes": 0, "recent": []}
         self.target = target
+        self._summed = summed
+        self._counted: list[str] = []  # These stay in the rows, at 0, when no recent episode has them.
         self.steps = state["steps"]
         self.episodes = state["episodes"]
         self.recent: deque[Episode] = deque(state["recent"], WINDOW)
@@ -216,12 +226,13 @@ class Metrics:
         """Each diagnostic is its mean since the last row, or as it was if there has been no update since."""
         self._means |= {name: total / count if count else None for name, (total, count) in self._sums.items()}
         self._sums = {}
+        self._counted = counted_keys(self.recent, self._summed, self._counted)
         return {
             "steps": self.steps,
             "seconds": self.seconds,
             "steps_per_second": self.steps / self.seconds if self.seconds else 0.0,
             "episodes": self.episodes,
-            **episode_means(self.recent),
+            **episode_means(self.recent, self._counted),
             "reached_target": self.reached_target,
             **({"rating": self.standing["rating"]} if "rating" in self.standing else {}),
             **self.gauges,

@@ -41,8 +41,9 @@ class Recorder:
         self.state = state
         self.restarts = restarts
         self.folder = folder
-        self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None)
-        self.advisor = Advisor(self.metrics, pick(EnvConfig, header.settings))
+        envs = pick(EnvConfig, header.settings)
+        self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None, envs.info_sum)
+        self.advisor = Advisor(self.metrics, envs)
         # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
         self._best = (resumed["best"][0], resumed["best"][1]) if resumed else NO_BEST
         self.attributes = dict(resumed.get("attributes", {})) if resumed else {}

@@ -59,7 +59,7 @@ class Referee:
         def episodes_of(members: list[int]) -> list[Episode]:
             return [each for game in games for each in game.episodes if each["env"] % agents in members]
 
-        row = episode_scores(episodes_of(counted))
+        row = episode_scores(episodes_of(counted), self.pool.options.info_sum)
         means = {name: episode_means(episodes_of(own))["mean_return"] for name, own in lineup.reported().items()}
         if self.pool.traits.names:
             row["games"] = len(games)
