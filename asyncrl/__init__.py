@@ -23,6 +23,7 @@ _MODULES = {
     "sampler.backends.atari": ["make_atari"],
     "sampler.collect": ["collect"],
     "sampler.vector": ["make_vec"],
+    "train.env_statistics": ["restore_wrappers"],
     "train.evaluate": ["evaluate", "load"],
     "train.results": ["Result", "Run"],
     "train.run": ["run"],

@@ -13,6 +13,7 @@ from asyncrl.runs.export import export
 from asyncrl.sampler.backends.atari import make_atari
 from asyncrl.sampler.collect import collect
 from asyncrl.sampler.vector import make_vec
+from asyncrl.train.env_statistics import restore_wrappers
 from asyncrl.train.evaluate import evaluate, load
 from asyncrl.train.results import Result, Run
 from asyncrl.train.run import run
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "make_atari",
     "make_vec",
+    "restore_wrappers",
     "run",
     "save",
     "vtrace",

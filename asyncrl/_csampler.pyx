@@ -22,6 +22,7 @@ import numpy as np
 from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.processes.child import BUSY, CALLS
 from asyncrl.core.spaces import nest
+from asyncrl.sampler.backends.masks import NAMES
 from asyncrl.sampler.backends.slots import as_reward, reset_result, step_result
 from asyncrl.sampler.layout import as_rows
 
@@ -74,6 +75,8 @@ cdef struct Episode:
     double score
     int64_t length
 
+cdef str MASK, MASKS
+MASK, MASKS = NAMES
 ENV_STATE = np.dtype({"names": ["row", "started"], "formats": ["i8", "?"], "itemsize": sizeof(EnvState)})
 
 
@@ -275,7 +278,7 @@ cdef class Stepper:
     cdef int64_t* busy
     cdef int64_t* calls
     cdef int64_t worker, first, number, position
-    cdef bint strict, is_batch, picks_infos, in_place
+    cdef bint strict, is_batch, picks_infos, in_place, watches_infos
     cdef object lent_row  # An env that writes in place has the rows from this one on.
 
     def __init__(self, SharedBuffers buffers, int64_t worker, shard):
@@ -289,6 +292,7 @@ cdef class Stepper:
         self.strict = buffers.layout.strict
         self.is_batch = self.backends[0].is_batch
         self.in_place = self.backends[0].in_place
+        self.watches_infos = self.backends[0].watches_infos
         self.steps = [backend.step for backend in self.backends]
         self.paths = None if self.is_batch else self.backends[0].paths
         self.action_tree = buffers.layout.action_tree
@@ -379,7 +383,8 @@ cdef class Stepper:
             slot.present[0] = True
             ended = slot.terminated[0] or slot.truncated[0]
             slot.acting[0] = not ended
-            self.count(env, slot, 1, ended and backend.life_lost)
+            slot.finished[0] = not (ended and backend.life_lost)
+            self.count(env, slot, 1)
             # Encoding makes a copy, so an env that reuses its arrays cannot overwrite these as it resets.
             if state.op == STEP_AND_RESET and ended:
                 self.encoder.add({"final_obs": obs, "final_info": info}, 0)
@@ -389,6 +394,9 @@ cdef class Stepper:
                 self.add_rollout_payload(finals, backend.report(info, [0] if slot.finished[0] else []))
             if ended and state.op != STEP:
                 obs, info = self.reset_single(env, state)
+        if self.watches_infos and isinstance(info, dict) and len(<dict>info):
+            if MASK in <dict>info or MASKS in <dict>info:
+                backend.watch(info)
         self.add_info_payload(state, info)
         return obs
 
@@ -424,7 +432,11 @@ cdef class Stepper:
             copy_from(step.terminated, slots.terminated, width)
             copy_from(step.truncated, slots.truncated, width)
             copy_from(step.present, slots.present, width)
-            self.count(env, slots, width, False)
+            if step.life_lost is None:
+                memset(slots.finished, 1, width)
+            else:
+                copy_from(~step.life_lost, slots.finished, width)
+            self.count(env, slots, width)
             info = step.info
             if state.op == ROLLOUT_STEP:
                 self.add_rollout_payload(step.finals, info)
@@ -445,8 +457,8 @@ cdef class Stepper:
         self.lent_row = row
         return 0
 
-    cdef inline int count(self, int64_t env, Slots slots, int64_t width, bint life_lost) except -1:
-        """Adds a step to the slots' episodes."""
+    cdef inline int count(self, int64_t env, Slots slots, int64_t width) except -1:
+        """Adds a step to the slots' episodes. `finished` comes in false where an ending would only be a lost life."""
         cdef Episode* so_far = self.so_far + self.buffers.starts[env]
         cdef Episode* finished = self.buffers.finished + self.buffers.starts[env]
         cdef int64_t i
@@ -458,7 +470,7 @@ cdef class Stepper:
                     raise Mismatch(f"its reward {fault}: {slots.reward[i]}", i)
         for i in range(width):  # with no branch, so that it is vectorised
             ended = slots.present[i] & (slots.terminated[i] | slots.truncated[i])
-            slots.finished[i] = ended & (not life_lost)
+            slots.finished[i] &= ended
             slots.first[i] = ended | (slots.first[i] & ~slots.present[i])
         for i in range(width):
             if slots.present[i]:

@@ -422,6 +422,7 @@ class Replay:
         """The memory may have been saved with any other replay settings, and any other number of envs."""
         timeline, alpha = self._timeline, self._config.priority_alpha
         self._drop_before(timeline.count)  # The saved memory has what the algorithm's constructor added, if it lasted.
+        timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
         timeline.restore(state, self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]

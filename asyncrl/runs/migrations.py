@@ -26,6 +26,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"workers": 1, "learners": 1, "threads": 1, "bf16": False, "graphs": "auto", "on_policy": False}),
     ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25, "env_digest": ""}),
     ("algo", {"frame_size": 84, "frame_stack": 4, "life_loss": False, "fire_on_reset": False}),
+    ("algo", {"fixed_skip": 4, "adapt_env": False}),
     ("algo", {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "action_std": 1.0}),
     ("algo", {"convs": ((16, 6, 3), (32, 4, 2)), "image_features": 128, "channels": "auto"}),
     ("algo", {"obs_limit": 10.0, "scale_one_hot": False, "pixel_floor": 0.1}),

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stdout
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -16,11 +15,11 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.rollout import Rollout
-from asyncrl.core.spaces import Leaf
 from asyncrl.sampler.backends.slots import step_result
 from asyncrl.sampler.collect import Collector, Leaves
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.pool import Pool
+from asyncrl.sampler.random_play import random_rollouts
 
 LENGTH = 8  # A rollout is this short, so that a slow env is not played for long past its time.
 SECONDS = 3.0  # The env is played for this long, or until this many episodes have ended:
@@ -28,55 +27,12 @@ EPISODES = 200
 PATIENCE = 30.0  # While none has ended, it is played for this many seconds,
 ENDLESS = 30_000  # or this many steps, which is above Atari's limit.
 REPEATED = 128  # This many rollouts are played again from the same seed.
-WIDEST = 1e6  # A Box action with a wider range than this is drawn near 0.
-
-
-def _random_box(leaf: Leaf, rng: np.random.Generator, rows: int) -> np.ndarray:
-    low, high = (bound.astype(float) for bound in leaf.bounds())
-    centre, wide = np.clip(0, low, high), high / 2 - low / 2 > WIDEST / 2
-    low, high = np.where(wide, np.maximum(low, centre - 1), low), np.where(wide, np.minimum(high, centre + 1), high)
-    if leaf.dtype.kind == "f":
-        return rng.uniform(low, high, (rows, leaf.size))
-    return rng.integers(low, high, (rows, leaf.size), endpoint=True)
-
-
-def _masks(pool: Pool) -> dict[int, int]:
-    """Maps the first of the discrete choices that each mask covers to that mask's leaf in the ring."""
-    if pool.mask:
-        return {0: pool.layout.mask_index}
-    sizes = [0 if leaf.kind == "Box" else sum(leaf.counts()) for leaf in pool.action_space.leaves]
-    masked = [role for role in pool.traits.roles if role.mask]
-    return {sum(sizes[: role.actions.start]): role.obs.start + role.layout().mask_index for role in masked}
-
-
-def _random_actions(pool: Pool, masks: dict[int, int], rng: np.random.Generator) -> Leaves:
-    draws = 1 + rng.random((pool.size, sum(pool.layout.choices)))
-    for start, index in masks.items():
-        draws[:, start : start + pool.obs[index].shape[1]] *= pool.obs[index]
-    choices = iter(np.hsplit(draws, np.cumsum(pool.layout.choices)))
-    actions = []
-    for leaf in pool.action_space.leaves:
-        if leaf.kind == "Box":
-            values = _random_box(leaf, rng, pool.size)
-        else:
-            values = np.stack([x.argmax(1) for x in islice(choices, leaf.size)], 1) + leaf.low.flatten()
-        actions.append(values.astype(leaf.dtype).reshape(-1, *leaf.shape))
-    return actions
 
 
 def _random_rollouts(pool: Pool, seed: int) -> Iterator[Rollout]:
-    collector, rng = Collector(pool, LENGTH, 1.0, next_obs=True), np.random.default_rng(seed)
-    (group,) = collector.groups
-    masks = _masks(pool)
+    collector = Collector(pool, LENGTH, 1.0, next_obs=True)
     collector.resume(seed)
-    while True:
-        collector.begin()
-        steps = []
-        for t in range(LENGTH):
-            collector.observe(t, group)
-            steps.append([x.copy() for x in group.obs])
-            collector.submit(group, _random_actions(pool, masks, rng))
-        yield collector.finish([np.stack(leaf) for leaf in zip(*steps, strict=True)], None, {})
+    return random_rollouts(collector, seed)
 
 
 def _digest(rollout: Rollout) -> list[int]:

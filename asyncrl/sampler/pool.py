@@ -15,10 +15,11 @@ from asyncrl.core.host import bind, cpu_count
 from asyncrl.core.processes.child import BUSY, Worker, dumps
 from asyncrl.core.processes.group import Group
 from asyncrl.core.shared.segment import Segment
+from asyncrl.sampler.backends.normalizers import Statistics
 from asyncrl.sampler.backends.slots import Options, Traits
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout
-from asyncrl.sampler.shard import Shard
+from asyncrl.sampler.shard import Shard, Sightings
 
 # A wait spins for longer than the parent takes between orders: waking an idle core costs more than a cheap step.
 SPIN_SECONDS = 300e-6
@@ -44,9 +45,10 @@ def _serve(
     first, end = shares[worker.rank : worker.rank + 2]
     shard = Shard(factories[first:end], options, first_number + first, worker, worker.cleanup)
     worker.send(shard.traits)
-    layout, starts, bounds, rows, spin, attributes, reported = pickle.loads(worker.channel.recv_bytes())
+    layout, starts, bounds, rows, spin, attributes, reported, statistics = pickle.loads(worker.channel.recv_bytes())
     shard.prepare(layout)
     shard.report_also(*reported)
+    shard.put_statistics(*statistics)
     for name, values in attributes.items():
         shard.answer("set_attr", (name, _share(values, first, end)))
     stepper = Stepper(make_buffers(layout, starts, bounds, rows), worker.rank, shard)
@@ -97,9 +99,10 @@ class Pool:
         self.closed = False
         self.needs_reset = True  # some worker's envs are new
         self._on_worker_error = on_worker_error
-        # A worker's replacement is given these two, so that it matches the others.
+        # A worker's replacement is given these three, so that it matches the others.
         self._attributes: dict[str, object] = {}
         self._reported: tuple[tuple[str, ...], bool] = ((), False)
+        self._statistics: tuple[Statistics, bool] = ({}, False)
         lanes = max(self.workers, 1)
         self._shares = [ceil_div(len(factories) * lane, lanes) for lane in range(lanes + 1)]  # split the factories
         self._group: Group | None = None
@@ -186,7 +189,8 @@ class Pool:
                 self.traits.require_same(message, (0, self._shares[rank]))
                 self.dispatcher.clear_lane(rank)
                 spin = SPIN_SECONDS if self.workers <= cpu_count() else 0
-                plan = self.layout, self.starts, self.bounds, self.rows, spin, self._attributes, self._reported
+                state = self._attributes, self._reported, self._statistics
+                plan = self.layout, self.starts, self.bounds, self.rows, spin, *state
                 self._group.send(rank, dumps(plan))
         return admitted
 
@@ -255,16 +259,19 @@ class Pool:
             self.ask("report_also", lambda *_: (info_keys, terminal_obs))
             self._reported = info_keys, terminal_obs
 
+    def new_statistics(self) -> list[Statistics]:
+        """Return what the normalising wrappers of each worker's envs have seen since `put_statistics`."""
+        return self.ask("new_statistics", lambda *_: ())
+
+    def put_statistics(self, statistics: Statistics, freeze: bool = False) -> None:
+        self._statistics = statistics, freeze
+        self.ask("put_statistics", lambda *_: self._statistics)
+
     def render_first(self) -> np.ndarray:
         return self.ask("render_first", lambda *_: (), first_only=True)[0]
 
-    def has_attr(self, name: str) -> bool:
-        """Tells whether the first env, or one of its wrappers, has an attribute."""
-        return self.ask("has_attr", lambda *_: (name,), first_only=True)[0]
-
-    def info_keys(self) -> set[str]:
-        """Returns the keys of the first env's info. It resets that env, so its episode is lost."""
-        return self.ask("info_keys", lambda *_: (), first_only=True)[0]
+    def sightings(self) -> Sightings:
+        return self.ask("sightings", lambda *_: (), first_only=True)[0]
 
     def reset(
         self, chosen: np.ndarray, rows: np.ndarray | None, op: Op, seeds: list[int | None], options: object = None

@@ -4,15 +4,25 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncrl.core.checks import Mismatch, WorkerError
 from asyncrl.core.processes.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
 from asyncrl.sampler.backends import Backend, Options, backend_for
+from asyncrl.sampler.backends.normalizers import Normalizers, Statistics
+from asyncrl.sampler.backends.stacks import FrameStack
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout
+
+
+class Sightings(NamedTuple):
+    """What an env has shown so far, while it is probed."""
+
+    mask: str  # The source of a mask in its infos.
+    frame_stack: int
+    steps_needed: int  # `frame_stack` holds once the env has taken this many.
 
 
 class Shard:
@@ -37,16 +47,20 @@ class Shard:
         self.status = worker.status if worker else np.zeros(STATUS_WORDS, np.int64)
         self.reset_arguments: dict[int, dict[str, Any]] = {}
         self.backends: list[Backend] = []
+        self.normalizers = Normalizers()
         self.close_errors: set[str] = set()
         with self._inside(0):
             self.traits = self._build(0).traits
+            self.stack = FrameStack(self.backends[0].env) if options.probing and options.inspects else None
 
     def _build(self, index: int) -> Backend:
         copies = len(self.factories)
         env = self.factories[index](**({"num_envs": copies} if self.options.batched else {}))
         if hasattr(env, "close"):
             self.cleanup.callback(self._close, index, env.close)
-        self.backends.append(backend_for(env, copies, self.options))
+        self.backends.append(backend_for(env, copies, self.first_number, self.options))
+        if self.options.strict:
+            self.backends[-1].adopt_wrappers(self.normalizers)
         return self.backends[-1]
 
     def _close(self, index: int, close: Callable[[], object]) -> None:
@@ -148,13 +162,6 @@ class Shard:
             self._enter(index)
             backend.set_attr(name, values[index] if isinstance(values, list) and not self.options.batched else values)
 
-    def has_attr(self, name: str) -> bool:
-        try:
-            self.backends[0].get_attr(name)
-        except AttributeError:
-            return False
-        return True
-
     def render_first(self) -> np.ndarray:
         self._enter(0)
         frame = self.backends[0].call("render")[0]
@@ -162,6 +169,12 @@ class Shard:
             raise ValueError(f"a video needs the env's render() to return an image, got {frame!r:.80}")
         return frame
 
-    def info_keys(self) -> set[str]:
-        with self._inside(0):
-            return set(self.backends[0].first_info())
+    def sightings(self) -> Sightings:
+        stack = (self.stack.frames, self.stack.steps_needed) if self.stack else (1, 0)
+        return Sightings(self.backends[0].seen_mask, *stack)
+
+    def new_statistics(self) -> Statistics:
+        return self.normalizers.news()
+
+    def put_statistics(self, statistics: Statistics, freeze: bool) -> None:
+        self.normalizers.put(statistics, freeze)

@@ -70,6 +70,9 @@ class EnvConfig:
     wrappers: tuple[str, ...] = setting((), "These wrap each env, the innermost first (`--wrapper module:Name`).")
     batched: bool = setting(False, "Each worker builds one vector env, by calling `factory(num_envs=k)`.")
     mask: str = setting("", "The action mask is read from `obs:KEY`, `info:KEY` or `method:NAME`.")
+    adapt_env: bool = constant(
+        True, "Whether masks and frame stacks are searched for, and a batched Atari id takes the Atari settings."
+    )
     info_last: tuple[str, ...] = setting((), "Each of these `info` keys logs its last value in an episode.")
     info_sum: tuple[str, ...] = setting((), "Each of these `info` keys logs its sum over an episode.")
     teams: Mapping[str, Any] | tuple[str, ...] = setting(
@@ -88,6 +91,7 @@ class AtariConfig:
     frame_stack: int = setting(4, "An observation is a stack of this many frames.", 1, 16)
     life_loss: bool = setting(False, "The learner takes a lost life as an episode's end. Scores are still whole games.")
     fire_on_reset: bool = setting(False, "FIRE is pressed at the start of each episode, which some games wait for.")
+    fixed_skip: int = constant(0, "The frames in a step, or 0 for the id's own.", 0)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.nets.native import lay_out, use_kernel
 from asyncrl.nets.policy import Policy
+from asyncrl.sampler.backends.masks import NO_MASK
 from asyncrl.sampler.layout import to_gymnasium
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import NetworkConfig, OptimizerConfig, ReplayConfig, RewardConfig, RunConfig
@@ -58,9 +59,10 @@ def build(
 ) -> Algorithm:
     """The constructor makes its modules on the CPU, and they are then moved to the placement's device."""
     run, device = pick(RunConfig, settings), placement.device
+    mask = settings.get("mask", "")
     encoder = partial(_encoder, model, spaces[0]) if model else None
     with device.working():
-        networks = Networks(pick(NetworkConfig, settings), spaces, settings.get("mask", ""), encoder)
+        networks = Networks(pick(NetworkConfig, settings), spaces, "" if mask == NO_MASK else mask, encoder)
         rewards = Rewards(pick(RewardConfig, settings), placement)
         configs = pick(OptimizerConfig, settings), pick(ReplayConfig, settings)
         context = Context(

@@ -1,9 +1,11 @@
 """The envs as a run sees them: Atari preprocessed, wrapped as the user asked, and with training's checks."""
 
+import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,24 +14,32 @@ from asyncrl.core.spaces import Leaf, Space
 from asyncrl.runs.metrics import Restarts
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, is_atari
+from asyncrl.sampler.backends.masks import INFO_MASKS
+from asyncrl.sampler.backends.offers import count_choices
 from asyncrl.sampler.backends.slots import Traits
+from asyncrl.sampler.backends.suites import with_true_scores
+from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
-from asyncrl.sampler.pool import Pool
+from asyncrl.sampler.pool import Pool, Replaced
+from asyncrl.sampler.random_play import random_rollouts
+from asyncrl.sampler.shard import Sightings
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import AtariConfig, EnvConfig, RunConfig
 from asyncrl.train import user_code
 
 Tasks = Sequence[EnvLike]
+# A new run waits this many steps and seconds for a mask in an info: from one env, from a game, and if it was named.
+ENV_PATIENCE, GAME_PATIENCE, NAMED_PATIENCE = (4, 1.0), (100, 1.0), (1000, 10.0)
 
 
 class Probe(NamedTuple):
-    """One env has shown this much of itself."""
+    """What one env has shown. `envs` are the ones that were probed, with any mask and frame stack that it had."""
 
+    envs: "Envs"
     spaces: tuple[Space, Space]
     mask: str
     agents: int
     warnings: list[str]
-    advice: list[str]
     restarts: Restarts
     traits: Traits
 
@@ -50,37 +60,58 @@ class Envs:
     def capped(self, max_episode_steps: int) -> "Envs":
         return replace(self, options=replace(self.options, max_episode_steps=max_episode_steps))
 
-    def probe(self, run: RunConfig, restarts: Restarts) -> Probe:
-        """Builds one env in a worker, since some simulators cannot be built twice in a process, or before a fork."""
+    def probe(self, run: RunConfig, restarts: Restarts, *, is_new: bool = True) -> Probe:
+        """Build one env in a worker, since some simulators cannot be built twice in a process, or before a fork.
+
+        The mask of a policy that `is_new` may show only after some steps. A trained one has its own already.
+        """
         options = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": restarts.on_worker_error}
-        with closing(self.open(1, min(run.workers, 1), first=0, **options)) as pool:
+        probing = replace(self, options=replace(self.options, probing=True))
+        with closing(probing.open(1, min(run.workers, 1), first=0, **options)) as pool:
             spaces = pool.observation_space, pool.action_space
-            warn_of = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
-            warn_of += normalizer_warnings(pool)
-            advice = [f"The env has an action mask that is not used: try --set mask={x}." for x in _unused_masks(pool)]
+            left_out = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
+            patience = self._patience(pool.traits) if is_new else (0, 0.0)
+            seen = _look_at(pool, *patience)
             pool.close(graceful=True)
-        return Probe(spaces, pool.mask, pool.traits.agents, warn_of, advice, restarts, pool.traits)
+        if patience == NAMED_PATIENCE and not seen.mask:
+            raise ValueError(f"mask={self.options.mask} was asked for, but no info had one. Have the reset give one.")
+        if seen.mask and _lacks_mask(self.options, pool.traits):
+            masked = replace(self, options=replace(self.options, mask=seen.mask))
+            return masked.probe(run, restarts, is_new=False)
+        envs = replace(self, frame_stack=max(self.frame_stack, seen.frame_stack if len(self.factories) == 1 else 1))
+        return Probe(envs, spaces, pool.mask or self.options.mask, pool.traits.agents, left_out, restarts, pool.traits)
+
+    def _patience(self, traits: Traits) -> tuple[int, float]:
+        if self.options.mask in INFO_MASKS and len(self.factories) == 1:
+            return NAMED_PATIENCE
+        if _lacks_mask(self.options, traits):
+            return GAME_PATIENCE if traits.names else ENV_PATIENCE
+        return 0, 0.0
 
 
-def _unused_masks(pool: Pool) -> list[str]:
-    is_masked = pool.mask or any(role.mask for role in pool.traits.roles)
-    if is_masked or all(leaf.kind == "Box" for leaf in pool.action_space.leaves):
-        return []
-    paths = [leaf.path for leaf in pool.observation_space.leaves if "action_mask" in leaf.path]
-    found = {"obs:" + ".".join(map(str, path[: path.index("action_mask") + 1])) for path in paths}
-    found |= {f"info:{key}" for key in pool.info_keys() & {"action_mask", "action_masks"}}
-    return sorted(found | {f"method:{name}" for name in ("action_mask", "action_masks") if pool.has_attr(name)})
+def _lacks_mask(options: Options, traits: Traits) -> bool:
+    """Tell whether some discrete actions have no mask, and should get one that an info offers."""
+    unmasked = any(count_choices(each.action_space) and not each.mask for each in traits.roles or [traits])
+    return unmasked and options.inspects and not options.mask
 
 
-def normalizer_warnings(pool: Pool) -> list[str]:
-    """gymnasium's normalising wrappers keep running statistics in each env, where no checkpoint holds them."""
-    texts = {
-        "obs_rms": "the statistics of the env's NormalizeObservation wrapper are not saved, so a resumed or evaluated "
-        "policy sees other inputs than it learnt on. Remove the wrapper, and set normalize_obs=true.",
-        "return_rms": "the env's NormalizeReward wrapper rescales the returns that are reported, by statistics that "
-        "are not saved. Remove the wrapper, and set normalize_returns=true.",
-    }
-    return [text for name, text in texts.items() if pool.has_attr(name)]
+def _look_at(pool: Pool, steps: int, seconds: float) -> Sightings:
+    """Play at random until an info has a mask or the patience runs out, and until a frame stack is sure."""
+    seen = pool.sightings()
+    if not (seen.steps_needed or steps or _lacks_mask(pool.options, pool.traits)):
+        return seen
+    collector = Collector(pool, 1, 1.0)
+    collector.resume()
+    rollouts, deadline = random_rollouts(collector, 0), time.monotonic() + seconds
+    with suppress(Replaced):
+        for step in count():
+            seen = pool.sightings()
+            waits = not seen.mask and step < steps and time.monotonic() < deadline
+            would_be_illegal = seen.mask and _lacks_mask(pool.options, pool.traits)
+            if would_be_illegal or not (waits or step < seen.steps_needed):
+                return seen
+            next(rollouts)
+    return seen._replace(frame_stack=1)
 
 
 def as_tasks(env: EnvLike | Tasks | None) -> Tasks:
@@ -88,10 +119,26 @@ def as_tasks(env: EnvLike | Tasks | None) -> Tasks:
 
 
 def is_atari_game(tasks: Tasks, settings: Settings) -> bool:
-    """An Atari id gets the native preprocessing, unless its RAM or its own vector env is asked for."""
+    """Tell whether the envs are Atari ids whose screens, and not their RAM, are the observations."""
     config = pick(EnvConfig, settings)
     specs = [find_spec(task) for task in tasks]
-    return all(map(is_atari, specs)) and config.env_kwargs.get("obs_type") != "ram" and not config.batched
+    screens = (
+        spec and is_atari(spec) and (spec.kwargs | dict(config.env_kwargs)).get("obs_type") != "ram" for spec in specs
+    )
+    return all(screens) and (config.adapt_env or not config.batched)
+
+
+def _atari_factory(task: EnvLike, config: EnvConfig, atari: AtariConfig) -> Factory:
+    """One game gets the native preprocessing, and a batch gets the same from ale-py."""
+    size, stack, lives, fire = atari.frame_size, atari.frame_stack, atari.life_loss, atari.fire_on_reset
+    if config.batched:
+        frames = {"img_height": size, "img_width": size, "stack_num": stack}
+        play = {"life_loss_info": lives, "use_fire_reset": fire, "reward_clipping": False}
+        return factory_for(task, {**frames, **play, **config.env_kwargs}, batched=True)
+    skip = atari.fixed_skip or None
+    return atari_factory(
+        task, config.env_kwargs, frame_skip=skip, size=size, stack=stack, life_loss=lives, fire_on_reset=fire
+    )
 
 
 def _wrapped(factory: Factory, wrappers: list[Callable[[Any], Any]], **kwargs: Any) -> Any:
@@ -109,17 +156,25 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
         raise ValueError("batched takes one env, and not a list")
     atari = pick(AtariConfig, settings) if is_atari_game(tasks, settings) else None
     if atari:
-        frames = partial(atari_factory, size=atari.frame_size, stack=atari.frame_stack, life_loss=atari.life_loss)
-        factories = [frames(task, config.env_kwargs, fire_on_reset=atari.fire_on_reset) for task in tasks]
+        factories = [_atari_factory(task, config, atari) for task in tasks]
     else:
         factories = [factory_for(task, config.env_kwargs, batched=config.batched) for task in tasks]
     if wrappers := [user_code.load(name) for name in config.wrappers]:
         factories = [partial(_wrapped, factory, wrappers) for factory in factories]
+    if config.batched:
+        factories = [partial(with_true_scores, factory) for factory in factories]
     options = Options(
-        batched=config.batched, strict=True, mask=config.mask, info_last=config.info_last, info_sum=config.info_sum
+        batched=config.batched,
+        strict=True,
+        mask=config.mask,
+        inspects=config.adapt_env,
+        info_last=config.info_last,
+        info_sum=config.info_sum,
+        teams=True,
+        game_state=game_state,
     )
-    options = replace(options, teams=True, game_state=game_state)
-    return Envs(factories, options, atari is not None, atari.frame_stack if atari and not wrappers else 1)
+    is_native = atari and not (wrappers or config.batched)
+    return Envs(factories, options, atari is not None, atari.frame_stack if atari and is_native else 1)
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:

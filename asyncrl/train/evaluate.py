@@ -25,8 +25,9 @@ from asyncrl.sampler.backends.slots import Traits
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
+from asyncrl.train import env_statistics
 from asyncrl.train.agent import host_state_restored
-from asyncrl.train.envs import as_tasks, envs_for, normalizer_warnings, space_difference
+from asyncrl.train.envs import as_tasks, envs_for, space_difference
 from asyncrl.train.games.lineup import Lineup, lineup_for
 from asyncrl.train.games.matches import Referee
 from asyncrl.train.games.players import PlayerLike, remembered_players
@@ -132,8 +133,8 @@ def evaluate(
         spaces = pool.observation_space, pool.action_space
         if not is_game and (difference := space_difference(spaces, spaces_in(saved), exact=True)):
             raise ValueError(difference)
-        for text in normalizer_warnings(pool):
-            warnings.warn(text, stacklevel=2)
+        env_statistics.compare(env_statistics.statistics_of(policy), pool.traits.normalizers)
+        env_statistics.hand_out(policy, pool, freeze=True)
         writer = (
             cleanup.enter_context(_video_writer(Path(video), pool.metadata.get("render_fps", 30))) if video else None
         )
@@ -189,6 +190,7 @@ def _keep_evaluating(setup: Setup, count: int, policies: dict[str, Policy], work
             steps, weights = worker.channel.recv()
             for team, state in split(from_bytes(weights), policies).items():
                 restore_policy(policies[team], state)
+                env_statistics.hand_out(policies[team], pool, freeze=True)
             scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
             worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
 

@@ -17,6 +17,7 @@ from asyncrl.runs.redaction import secret_defaults
 from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.runs.teams import joined, split
 from asyncrl.settings.resolve import fields_for
+from asyncrl.train import env_statistics
 from asyncrl.train.agent import build
 from asyncrl.train.envs import space_difference
 from asyncrl.train.games.opponents import Snapshots
@@ -52,7 +53,7 @@ class League:
             for number, (name, team) in enumerate(setup.teams.items()):
                 seed_globals(setup.run.seed, number)  # Every process builds a team alike, and no two teams are alike.
                 agent = build(setup.algorithm, team.settings, team.spaces, setup.model, self._placement(name))
-                self.agents[name] = _restored(agent, team)
+                self.agents[name] = _restored(agent, team, setup.probe.traits.normalizers)
         saved = setup.resumed
         size = setup.lineup.pool if setup.lineup else 0
         self.opponents = Snapshots(size, saved.get("teams", {}) if saved else (), saved["agent"] if saved else {})
@@ -146,13 +147,15 @@ class League:
         return header._replace(more={"teams": teams, "agents": tuple(lineup.names), "state_shape": setup.state_shape})
 
 
-def _restored(agent: Algorithm, team: TeamSetup) -> Algorithm:
+def _restored(agent: Algorithm, team: TeamSetup, statistics: tuple[str, ...]) -> Algorithm:
     if saved := team.resumed or team.initial:
         if difference := space_difference(team.spaces, spaces_in(saved), exact=False):
             raise ValueError(difference)
         if saved["head"] != agent.policy.head:
             raise ValueError(f"this algorithm cannot start from the weights of {saved['settings']['algo']}")
         state = saved["agent"]
+        env_statistics.compare(env_statistics.names_in(state["policy"]), statistics)
+        env_statistics.add_buffers(agent, env_statistics.names_in(state["policy"]))
         # Training may move to an env with other bounds, and its actions are then scaled to those.
         if space_difference(team.spaces, (team.spaces[0], spaces_in(saved)[1]), exact=True):
             scaling = {name: x.clone() for name, x in tensors_of(agent.policy).items() if name.startswith("decoder.")}
@@ -163,4 +166,7 @@ def _restored(agent: Algorithm, team: TeamSetup) -> Algorithm:
                 state = state | {"policy": state["policy"] | noise}
         (restore if team.resumed else restore_weights)(agent, state)
         agent.context.rewards.normalizer.forget_unless_adaptive()
+        if not team.resumed:
+            env_statistics.settle(agent.policy)
+    env_statistics.add_buffers(agent, statistics)
     return agent

@@ -10,6 +10,7 @@ from asyncrl.core.shared._coptim import increment
 from asyncrl.runs.metrics import Episode, Report, merged, numbered_from
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool, Replaced
+from asyncrl.train import env_statistics
 from asyncrl.train.actor import Actor, Table
 from asyncrl.train.games.contest import Contest
 from asyncrl.train.layout import Layout
@@ -34,12 +35,14 @@ class Loop:
         self.run = setup.run
         self.layout = layout
         self.pool = pool
+        self.first = first
         self.place = place
         self.peers = place.peers
         self.steps = place.steps
         self.report_at = 0.0  # Its caller may put off the next report until this time.
         self._all_steps = counters["steps"] if counters else np.array(place.steps)
         collector = Collector(pool, self.run.rollout, first.context.rewards.gamma, next_obs=first.needs_next_obs)
+        env_statistics.hand_out(first.policy, pool, freeze=False)
         collector.resume(place.seed)
         self.table = (
             Contest(league, collector)
@@ -75,6 +78,8 @@ class Loop:
             # The first rollout shows how many updates there are to spread, and gives the first row its diagnostics.
             is_first = self.steps == self.place.steps
             newest = self._start(rollout)
+            if self.pool.traits.normalizers:
+                env_statistics.share(self.first, self.pool, self.peers)
             idle = 0 if newest else idle + run.rollout
             if idle >= MOST_IDLE_STEPS:
                 raise ValueError(f"no team that learns ({', '.join(self.learners)}) has moved in {idle:,} steps")

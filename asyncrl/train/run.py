@@ -129,7 +129,7 @@ def run(
                 replay_start = setup.settings["replay_start"] if league.replays else None
                 warn_if_fruitless(first_state, training.state(), recorder.metrics, replay_start)
 
-        advice = recorder.advisor.advice(recorder.row(), league.first.advise) + setup.probe.advice
+        advice = recorder.advisor.advice(recorder.row(), league.first.advise)
         return result_of(handle, recorder, reason, advice)
 
 

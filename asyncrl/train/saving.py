@@ -20,6 +20,7 @@ from asyncrl.runs.plain import decode, encode
 from asyncrl.runs.redaction import redacted
 from asyncrl.train import user_code
 from asyncrl.train.agent import build, host_state_restored
+from asyncrl.train.env_statistics import add_buffers, names_in
 from asyncrl.train.state import OUTLINE, outline_of, policy_state, restore_policy
 from asyncrl.train.user_code import Model
 
@@ -54,6 +55,7 @@ def _built(algorithm: type[Algorithm], saved: Checkpoint, model: Model | None) -
     placement = Placement(agents=saved.get("agents", ()), state_shape=saved.get("state_shape", ()))
     with host_state_restored():
         policy = build(algorithm, saved["settings"] | {"native": False}, spaces_in(saved), model, placement).policy
+        add_buffers(policy, names_in(saved["agent"]["policy"]))
         restore_policy(policy, saved["agent"])
     lay_out(policy, for_kernel=False)
     remember_origin(policy, saved)

@@ -162,7 +162,8 @@ def resolve_setup(
     # The preset depends on the spaces, and those on the settings that build the env. So a draft comes first.
     share = local_share()
     atari = is_atari_game(tasks, stored | given)
-    gpu = atari and not algorithm.hogwild and (stored | given).get("device", "auto") == "auto" and cuda.gpu_in_sight()
+    may_take_gpu = not algorithm.hogwild and (stored | given).get("device", "auto") == "auto"
+    gpu = atari and may_take_gpu and cuda.gpu_in_sight()
     facts = Facts(None, atari, len(tasks), factory is not None, own_cores(), peers.size, gpu, secrets.randbelow(2**31))
     before, start = (each["settings"] if each else None for each in (resumed, initial))
     settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
@@ -175,7 +176,9 @@ def resolve_setup(
     earlier_restarts = resumed["restarts"] if resumed else 0
     with_state = sight_of(algorithm) == "state"
     envs = envs_for(tasks, draft, with_state)
-    probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts))
+    probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts), is_new=not saved)
+    if probe.traits.atari and not atari:  # A factory has built a batch of Atari games.
+        facts = facts._replace(atari=True, gpu=may_take_gpu and cuda.gpu_in_sight())
     lineup = _lineup(algorithm, probe, draft, given, stored)
     facts = facts._replace(
         teams=bool(lineup), spaces=lineup.spaces_of(next(iter(lineup.learning))) if lineup else probe.spaces
@@ -183,23 +186,25 @@ def resolve_setup(
     settings, preset_reason, guesses, chosen = settings_for(facts)
     if pick(EnvConfig, settings) != pick(EnvConfig, draft):  # The preset has a mask or a wrapper of its own.
         envs = envs_for(tasks, settings, with_state)
-        probe = envs.probe(pick(RunConfig, settings), probe.restarts)
+        probe = envs.probe(pick(RunConfig, settings), probe.restarts, is_new=not saved)
         lineup = _lineup(algorithm, probe, settings, given, stored)
+    if resumed and settings["adapt_env"] and probe.mask != settings["mask"]:
+        raise ValueError(f"the env now has a mask, {probe.mask}, and the run had none. Start a new run with --init.")
     settings |= {
-        "mask": probe.mask or settings["mask"],
+        "mask": probe.mask,
         "wrappers": tuple(map(user_code.name_of, settings["wrappers"])),
     }
 
     step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
     require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
     if peers.rank == 0:
-        for text in [*probe.warnings, *guesses, *([] if resumed else probe.advice)]:
+        for text in [*probe.warnings, *guesses]:
             warnings.warn(text, stacklevel=2)
     if resumed:
         learners = max(settings["workers"], 1) if algorithm.hogwild and not lineup else 1
         refuse_regrouping(resumed, lineup, probe.traits.names)
         resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
-    setup = Setup(settings, chosen, algorithm, factory, envs, probe, resumed, {})
+    setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {})
     if lineup:
         return _with_teams(setup, lineup, initial, given, facts)
     return replace(setup, teams={"": _team(settings, preset_reason, probe.spaces, given, resumed, initial)})

@@ -71,9 +71,8 @@ def test_a_sound_env_passes(check, words):
     assert SOUND[words][0] <= found["mean_return"] <= SOUND[words][1]
 
 
-def test_an_unused_mask_and_a_time_limit_that_terminates_get_notes(check):
-    assert "try --set mask=" in check(f"{ROOT}/tests/toy_games.py:Counters --set batched=true")["notes"][0]
-    assert "terminate at step 4" in check(f"{TOYS}:Auction --set mask=info:legal")["notes"][0]
+def test_a_time_limit_that_terminates_gets_a_note(check):
+    assert "terminate at step 4" in check(f"{TOYS}:Auction")["notes"][0]
 
 
 def test_the_env_is_closed(check, tmp_path):

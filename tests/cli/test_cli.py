@@ -6,7 +6,6 @@ import signal
 import termios
 from pathlib import Path
 
-import gymnasium as gym
 import pytest
 import torch
 from support import ROOT, TOYS, as_json, command, launched, wait_until
@@ -105,9 +104,6 @@ def test_the_summary_says_what_is_wrong_and_where_the_time_went(cli):
     def summary(env, *flags):
         return cli("run", env, "--seed=1", *flags)[1]
 
-    taxi = next(name for name in gym.registry if name.startswith("Taxi"))
-    assert "--set mask=info:action_mask" in summary(taxi, "--steps=1")
-    assert "action_mask" not in summary(taxi, "--steps=1", "--set=mask=info:action_mask")
     assert "No reward was ever seen" in summary(f"{TOYS}:Barren", "--steps=1")
     wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--set=action_floor=0", "--workers=0")
     assert "entropy is gone" in wild and ("not risen" in wild or "fell from" in wild)

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from stepping import one_rollout
+from support import ROOT
 
 from asyncrl import WorkerError, collect, make_vec
+from asyncrl.runs import checkpoint
 from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.atari import atari_factory, make_atari
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.pool import Pool
+from asyncrl.train.envs import envs_for
 
 gym.register_envs(ale_py)
 
@@ -33,6 +36,29 @@ def test_frames_are_within_one_grey_level_of_gymnasiums(game, size, stack):
             assert np.ravel(outcome).tolist() == their_outcome
             if their_outcome[1]:
                 got, expected = ours.step([0])[0], theirs.reset()[0]
+
+
+@pytest.mark.parametrize(
+    ("game", "kwargs"), [("Breakout-v4", {}), ("Breakout-v0", {}), ("ALE/Breakout-v5", {"frameskip": 3})]
+)
+def test_an_id_keeps_its_own_frame_skip_and_stickiness(game, kwargs):
+    theirs = gym.make(game, **kwargs)
+    ours = atari_factory(game, kwargs, noop_max=0)()
+    ours.reset(seed=3), theirs.reset(seed=3)
+    for action in np.random.default_rng(0).integers(4, size=60):
+        assert ours.step(action)[1:4] == theirs.step(action)[1:4]
+        assert ours.ale.getEpisodeFrameNumber() == theirs.unwrapped.ale.getEpisodeFrameNumber()
+        assert (ours.ale.getRAM() == theirs.unwrapped.ale.getRAM()).all()
+
+
+def test_an_older_run_keeps_its_four_frames():
+    settings = checkpoint.read(ROOT / "tests/fixtures/format-2-replay/breakout-dqn/latest.pt")["settings"]
+    env = envs_for(["Breakout-v4"], settings).factories[0]()
+    env.reset(seed=0)
+    start = env.ale.getEpisodeFrameNumber()
+    for _ in range(10):
+        env.step(0)
+    assert env.ale.getEpisodeFrameNumber() == start + 40
 
 
 def test_crop_and_a_frame_skip_of_one():
@@ -107,11 +133,11 @@ def test_bad_options_are_named():
         ("ALE/Pong-v5", {"env_kwargs": {"dificulty": 1}}, "'difficulty'"),
         ("ALE/Pong-v5", {"crop": (0, 300, 0, 160)}, "must fit"),
         ("ALE/Pong-v5", {"crop": (34, 194)}, "four numbers"),
+        ("ALE/Pong-v5", {"frame_skip": (3, 3)}, "frame_skip must be a number, or a range"),
     ):
         with pytest.raises((ValueError, RuntimeError), match=cause):
             make_atari(env, workers=0, **options)
-    with pytest.warns(UserWarning, match="skips 2 to 4 frames at random"):
-        envs = make_atari("Pong-v4", workers=0)
+    envs = make_atari("Pong-v4", workers=0)
     envs.reset()
     with pytest.raises(WorkerError, match=r"action 99 is not in .*Discrete\(6\)"):
         envs.step([99])

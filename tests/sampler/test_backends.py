@@ -188,7 +188,7 @@ def test_calls_reach_a_batched_env_and_a_game():
     with closing(Pool([Counters] * 3, 2, options=Options(batched=True))) as pool:
         pool.set_attr("bonus", [1, 2, 3])
         assert [each.tolist() for each in pool.call("bonus")] == [[1, 2], [3]]
-        assert (pool.info_keys(), pool.render_first().shape) == ({"legal", "stats"}, (8, 8, 3))
+        assert pool.render_first().shape == (8, 8, 3)
     with make_vec(Relay, num_envs=2, workers=0) as envs:
         envs.reset()
         envs.set_attr("bonus", [10, 20])
@@ -352,13 +352,6 @@ def test_any_agents_info_mask_is_used_and_the_other_agents_are_free(masked, mask
     for slot, agent in enumerate(Relay.possible_agents):
         masks = rollout.obs[1][rollout.present[:, slot], slot]
         assert np.unique(masks, axis=0).tolist() == [[0, 1] if agent == masked else [1, 1]]
-
-
-def test_a_mask_that_comes_late_is_warned_of_and_one_that_never_comes_is_refused():
-    with pytest.warns(UserWarning, match="'late' has an action_mask.*mask=info:action_mask"):
-        rollout_of([partial(MaskedRelay, "late")], 0, 6, lambda *_: [1] * 3)
-    with pytest.raises(WorkerError, match="no agent's info had one"):
-        rollout_of([Relay], 0, 6, lambda *_: [1] * 3, mask="info:action_mask")
 
 
 class Levels(BaseWrapper):

@@ -119,12 +119,12 @@ def test_a_wrong_mask_is_named(source, kwargs, cause):
         play(partial(Scripted, **kwargs), mask=source)
 
 
-def test_an_episode_has_the_info_keys_that_it_saw_and_sums_once_seen_count_as_0():
+def test_an_episode_has_the_info_keys_that_it_saw():
     end = {"terminated": True}
     steps = [end, {"info": {"won": 5, "a": {"b": 2}}}, {"info": {"won": np.True_, "a": {"b": [0.5]}}}, end, end]
     episodes = play(partial(Scripted, *steps), 5, info_last=("won",), info_sum=("a.b", "never")).episodes
     logged = [{key: value for key, value in episode.items() if "/" in key} for episode in episodes]
-    assert logged == [{}, {"info/won": 1, "info/a.b": 2.5}, {"info/a.b": 0}]
+    assert logged == [{}, {"info/won": 1, "info/a.b": 2.5}, {}]
     with pytest.raises(WorkerError, match=r"info\['won'\] must be one number"):
         play(partial(Scripted, {"info": {"won": "yes"}}), info_last=("won",))
 

@@ -5,7 +5,6 @@ import signal
 import warnings
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -118,38 +117,6 @@ def test_a_game_is_scored_whole_with_every_agent(tmp_path, episodes, games):
     train(Relay, 1, out=tmp_path)
     scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=episodes, workers=0)
     assert scores["episodes"] == 3 * games and scores["mean_length"] == pytest.approx(11 / 3)
-
-
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_a_wrapper_whose_statistics_are_not_kept_is_named(tmp_path, name):
-    with pytest.warns(UserWarning, match=f"{name}.* normalize_"):
-        train(lambda: gym.wrappers.TimeLimit(getattr(gym.wrappers, name)(Counter()), 9), out=tmp_path)
-    with pytest.warns(UserWarning, match=f"{name}.* normalize_"):
-        asyncrl.evaluate(tmp_path, env=Counter, wrappers=f"gymnasium.wrappers:{name}", episodes=1)
-
-
-class Hinted(Counter):
-    def action_masks(self):
-        return [True, True, False]
-
-
-def masked_dict():
-    space = gym.spaces.Dict(more=gym.spaces.Dict(action_mask=gym.spaces.MultiBinary(3)))
-    return gym.wrappers.TransformObservation(
-        Counter(), lambda obs: {"more": {"action_mask": np.int8([1, 1, 0])}}, space
-    )
-
-
-@pytest.mark.parametrize(
-    ("env", "source"),
-    [(masked_dict, "obs:more.action_mask"), (Hinted, "method:action_masks"), ("Taxi", "info:action_mask")],
-)
-def test_a_mask_that_is_not_used_is_named_before_training(env, source):
-    with pytest.warns(UserWarning, match=f"--set mask={source}"), pytest.raises(ZeroDivisionError):
-        train(env, callback=lambda row: 1 / 0)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(env, settings={"mask": source})
-    assert not [each for each in caught if "mask" in str(each.message)]
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,18 @@ from asyncrl.sampler.backends.slots import Backend, Options
 __all__ = ["Backend", "Options", "backend_for"]
 
 
-def backend_for(env: object, copies: int, options: Options) -> Backend:
-    """Returns the backend for what a factory built. `copies` is the `num_envs` that a batched factory was given."""
+def backend_for(env: object, copies: int, first: int, options: Options) -> Backend:
+    """Returns the backend for what a factory built.
+
+    `copies` is the `num_envs` that a batched factory was given, and `first` the number of the first of them.
+    """
     if isinstance(env, gym.vector.VectorEnv):
         if not options.batched:
             raise Mismatch(
                 f"its factory returned a vector env, {type(env).__name__}. Pass batched=True (--set batched=true), "
                 "with a factory that takes num_envs."
             )
-        return VectorBackend(env, copies, options)
+        return VectorBackend(env, copies, first, options)
     if options.batched:
         raise Mismatch(f"with batched=True its factory must return a gymnasium VectorEnv, got {env!r:.80}")
     if isinstance(env, gym.Env):

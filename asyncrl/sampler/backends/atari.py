@@ -1,6 +1,5 @@
 """Atari games with native preprocessing."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,11 +18,13 @@ from asyncrl.sampler.vector import VectorEnv, make_vec
 GAME_OPTIONS = (
     "mode",
     "difficulty",
+    "frameskip",
     "full_action_space",
     "max_num_frames_per_episode",
     "repeat_action_probability",
     "render_mode",
 )
+USUAL_SKIP = 4  # An id that skips no frames leaves that to its preprocessing, which skips this many.
 
 
 def is_atari(spec: EnvSpec | None) -> bool:
@@ -68,7 +69,7 @@ class Preprocessing:
     size: int | tuple[int, int] = 84
     crop: tuple[int, int, int, int] | None = None
     stack: int = 4
-    frame_skip: int = 4
+    frame_skip: int | tuple[int, int] = USUAL_SKIP  # As in ale-py, a pair is a range to draw from, without its end.
     noop_max: int = 30
     fire_on_reset: bool = False
     life_loss: bool = False
@@ -84,7 +85,10 @@ class Preprocessing:
         for side in np.ravel(self.size):
             whole("size", side)
         whole("stack", self.stack)
-        whole("frame_skip", self.frame_skip)
+        if np.shape(self.frame_skip) not in ((), (2,)) or (np.diff(np.ravel(self.frame_skip)) < 1).any():
+            raise ValueError(f"frame_skip must be a number, or a range as (least, most + 1); got {self.frame_skip!r}")
+        for skip in np.ravel(self.frame_skip):
+            whole("frame_skip", skip)
         whole("noop_max", self.noop_max, 0)
 
 
@@ -137,6 +141,10 @@ class Atari(gym.Env[np.ndarray, int]):
                 choose(self._game[name])
         self._frames = Frames(self.ale, *self._tables, self._options.stack)
 
+    def _skip(self) -> int:
+        skip = self._options.frame_skip
+        return int(self.np_random.integers(*skip) if isinstance(skip, tuple | list) else skip)
+
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict[str, Any]]:
         ale = self.ale
         if seed is not None or not hasattr(self, "_frames"):
@@ -149,7 +157,7 @@ class Atari(gym.Env[np.ndarray, int]):
                 ale.act(self._noop)
                 if ale.game_over():
                     ale.reset_game()
-        self._owed = sum(ale.act(fire) for fire in self._fire * self._options.frame_skip)  # paid with the next step
+        self._owed = sum(ale.act(fire) for fire in self._fire for _ in range(self._skip()))  # paid with the next step
         self._lives = ale.lives()
         self.life_lost = False
         self._frames.restart()
@@ -158,7 +166,7 @@ class Atari(gym.Env[np.ndarray, int]):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < len(self._actions) or isinstance(action, float | np.floating):
             raise Mismatch(f"the action {action} is not in its action space, {self.action_space}")
-        reward = self._frames.step(self._actions[action], self._options.frame_skip) + self._owed
+        reward = self._frames.step(self._actions[action], self._skip()) + self._owed
         self._owed = 0
         self._score += reward
         terminated = self.ale.game_over(False)
@@ -176,26 +184,28 @@ class Atari(gym.Env[np.ndarray, int]):
 
 
 def atari_factory(
-    env: EnvLike, env_kwargs: Mapping[str, Any] | None = None, *, sticky: float | None = None, **preprocessing: Any
+    env: EnvLike,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    sticky: float | None = None,
+    frame_skip: int | tuple[int, int] | None = None,
+    **preprocessing: Any,
 ) -> Factory:
-    options = Preprocessing(**preprocessing)
-    spec = find_spec(env)
+    spec, env_kwargs = find_spec(env), env_kwargs or {}
     if spec is None or not is_atari(spec):
         raise ValueError(f"{env!r} is not an Atari id, such as 'ALE/Pong-v5'")
-    for name in env_kwargs or {}:
+    for name in env_kwargs:
         if name not in GAME_OPTIONS:
             raise ValueError(unknown("Atari env argument", name, GAME_OPTIONS))
-    game = {**spec.kwargs, **(env_kwargs or {}), **({} if sticky is None else {"repeat_action_probability": sticky})}
+    game = {"repeat_action_probability": 0.25, **spec.kwargs, **env_kwargs}  # That is ale-py's default.
+    if sticky is not None:
+        game["repeat_action_probability"] = sticky
     if not 0 <= game["repeat_action_probability"] <= 1:
         raise ValueError(f"sticky must be from 0 to 1, got {game['repeat_action_probability']}")
-    if isinstance(skips := game.get("frameskip"), tuple):
-        warnings.warn(
-            f"{spec.id} skips {skips[0]} to {skips[1] - 1} frames at random, but here every step is "
-            f"{options.frame_skip} frames, as in {spec.name}NoFrameskip-v{spec.version}. For random dynamics use "
-            f"ALE/{spec.name}-v5.",
-            stacklevel=3,
-        )
-    return partial(Atari, game, options)
+    if frame_skip is None:
+        own = spec.kwargs.get("frameskip", 1)
+        frame_skip = env_kwargs.get("frameskip", USUAL_SKIP if own == 1 else own)
+    return partial(Atari, game, Preprocessing(frame_skip=frame_skip, **preprocessing))
 
 
 def make_atari(
@@ -204,7 +214,7 @@ def make_atari(
     size: int | tuple[int, int] = 84,
     crop: tuple[int, int, int, int] | None = None,
     stack: int = 4,
-    frame_skip: int = 4,
+    frame_skip: int | tuple[int, int] | None = None,
     noop_max: int = 30,
     sticky: float | None = None,
     fire_on_reset: bool = False,
@@ -212,22 +222,24 @@ def make_atari(
     env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> VectorEnv:
-    """Returns a vector env of Atari games, with uint8 observations [stack, height, width] and unclipped rewards.
+    """Return a vector env of Atari games, with uint8 observations [stack, height, width] and unclipped rewards.
 
     Args:
-        env: This is any ale-py id, such as "ALE/Pong-v5".
-        size: This is the size of a resized frame, as the side of a square or as (height, width).
-        crop: This is the part of the screen to keep before resizing, as (top, bottom, left, right) in pixels.
-        stack: This is the number of frames in an observation. The oldest comes first.
-        frame_skip: This is the number of emulator frames that each action is repeated for. The last two are max-pooled.
-        noop_max: Each game starts with a random number of no-op frames, from 1 to this. 0 turns them off.
-        sticky: This is the probability that a frame repeats the previous action. The default is the id's own.
-        fire_on_reset: If this is true, FIRE is pressed at the start of each episode.
-        life_loss: If this is true, a lost life terminates the episode. The next reset then carries on with the same
-            game. `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
-        env_kwargs: These may be ale-py's own mode, difficulty, full_action_space, max_num_frames_per_episode or
-            render_mode.
-        options: These are further arguments for `make_vec`, such as num_envs and workers.
+        env: Any ale-py id, such as "ALE/Pong-v5".
+        size: Size of a resized frame, as the side of a square or as (height, width).
+        crop: Part of the screen to keep before resizing, as (top, bottom, left, right) in pixels.
+        stack: Number of frames in an observation. The oldest comes first.
+        frame_skip: Emulator frames for each action, or as in ale-py a range to draw that number from. The last two are
+            max-pooled. The default is the id's own, or 4 for a NoFrameskip id.
+        noop_max: Most no-op frames at a game's start. Their number is drawn from 1 to this, and 0 turns them off.
+        sticky: Probability that a frame repeats the previous action. The default is the id's own.
+        fire_on_reset: Whether FIRE is pressed at the start of each episode.
+        life_loss: Whether a lost life terminates the episode. The next reset then carries on with the same game.
+            `info["score"]` is the whole game's so far, and `info["game_over"]` marks its end.
+        env_kwargs: Any of ale-py's mode, difficulty, frameskip, full_action_space, max_num_frames_per_episode,
+            repeat_action_probability and render_mode.
+        options: Further arguments for `make_vec`, such as num_envs and workers.
     """
-    preprocessing = Preprocessing(size, crop, stack, frame_skip, noop_max, fire_on_reset, life_loss)
-    return make_vec(atari_factory(env, env_kwargs, sticky=sticky, **vars(preprocessing)), **options)
+    frames: dict[str, Any] = {"size": size, "crop": crop, "stack": stack, "frame_skip": frame_skip}
+    starts: dict[str, Any] = {"noop_max": noop_max, "fire_on_reset": fire_on_reset, "life_loss": life_loss}
+    return make_vec(atari_factory(env, env_kwargs, sticky=sticky, **frames, **starts), **options)

@@ -1,6 +1,5 @@
 """A gymnasium VectorEnv, which steps many copies in one call. Nothing here loops over the copies."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +20,8 @@ from asyncrl.sampler.backends.slots import (
     reset_result,
     step_result,
 )
+from asyncrl.sampler.backends.suites import apart, is_atari_batch, scores_and_lives, seeded
+from asyncrl.sampler.backends.wrappers import layers
 from asyncrl.sampler.layout import Layout, as_rows
 
 BOOL = np.dtype(bool)
@@ -47,13 +48,13 @@ class VectorBackend(MultiSlotBackend):
     one that does not would restart every copy. With `metadata["can_be_absent"]`, its info says which slots are absent.
     """
 
-    def __init__(self, env: gym.vector.VectorEnv, copies: int, options: Options) -> None:
-        super().__init__(env, options)
+    def __init__(self, env: gym.vector.VectorEnv, copies: int, first: int, options: Options) -> None:
+        super().__init__(env, options, copies)
         if env.num_envs != copies:
             raise Mismatch(f"its factory was given num_envs={copies}, and returned {env.num_envs} envs")
         if "autoreset_mode" not in env.metadata:
             raise Mismatch('its metadata must say when it resets a copy, as in {"autoreset_mode": "NextStep"}')
-        self.num_slots = copies
+        self.first = first  # It is 0 once the copies have seeds of their own.
         self.mode = AutoresetMode(env.metadata["autoreset_mode"])
         self.marks_absence = bool(env.metadata.get("can_be_absent"))
         self.traits = Traits(
@@ -61,16 +62,19 @@ class VectorBackend(MultiSlotBackend):
             env.single_action_space,
             dict(env.metadata),
             env.render_mode,
-            options.mask,
+            self.mask_for(env.single_observation_space, env.single_action_space),
             can_be_absent=self.marks_absence or self.mode is AutoresetMode.NEXT_STEP,
             holds=self.marks_absence,
             autoreset_mode=self.mode,
+            atari=is_atari_batch(env.unwrapped),
         )
         self.acting = np.ones(copies, bool)
         self.lengths = np.zeros(copies, np.int64)  # counted only under max_episode_steps
 
     def prepare(self, layout: Layout) -> None:
         super().prepare(layout)
+        self.counts_scores = self.traits.atari and self.options.strict
+        self.log.is_used |= self.counts_scores
         # A wrapper's results are not its env's, so only the outermost object counts.
         self.in_place = hasattr(type(self.env), "write_into")
         if self.in_place and (layout.left_out or any(leaf.dtype == object for leaf in layout.ring)):
@@ -101,7 +105,9 @@ class VectorBackend(MultiSlotBackend):
     def _reset(self, chosen: np.ndarray, seed: Seed = None, options: Info | None = None) -> Info:
         if not chosen.all():
             options = {**(options or {}), "reset_mask": chosen.copy()}
-        obs, info = reset_result(self.env.reset(seed=self._env_seed(seed, chosen), options=options))
+        self.env, env_seed = seeded(self.env, seed, chosen) if seed is not None else (apart(self.env, self.first), None)
+        self.first = 0
+        obs, info = reset_result(self.env.reset(seed=env_seed, options=options))
         parts = self.layout.carried.split(obs, "its observation")
         chosen_rows_only = not chosen.all() and all(len(part) == chosen.sum() for part in parts)  # as from EnvPool
         if chosen_rows_only:
@@ -139,10 +145,17 @@ class VectorBackend(MultiSlotBackend):
 
         self.log.add(info, self.find)
         over = self.ended & self.present
+        life_lost = None
+        if self.counts_scores:
+            scores, life_lost = scores_and_lives(self.env.unwrapped, terminated, info)
+            terminated = terminated | life_lost
+            over &= ~life_lost
+            self.log.count("return", self.present, scores[self.present])
         if self.options.max_episode_steps:
             self.lengths += self.present
             cut = (self.lengths == self.options.max_episode_steps) & ~over
-            self.log.mark("cut", cut)
+            self.log.count("cut", cut)
+            life_lost = None if life_lost is None else life_lost & ~cut
             truncated = truncated | cut
             over |= cut
             self.lengths[over] = 0
@@ -155,7 +168,7 @@ class VectorBackend(MultiSlotBackend):
             self._reset(over)
         elif self.mask and not self.marks_absence:
             self.obs[self.layout.mask_index][~self.acting] = 1
-        return Step(rewards, terminated, truncated, self.present, report, finals)
+        return Step(rewards, terminated, truncated, self.present, report, finals, life_lost)
 
     def _flags(self, name: str, values: object) -> np.ndarray:
         return conform(name, values, (self.num_slots,), BOOL)
@@ -164,13 +177,16 @@ class VectorBackend(MultiSlotBackend):
         carried = self.layout.carried
         parts = zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
         leaves = [as_rows(leaf, part, self.num_slots) for leaf, part in parts]
+        if self.watches_infos and info:
+            self.watch(info)
         if self.mask:
             leaves.insert(self.layout.mask_index, self.mask.read(obs, info, self._mask_from, needs_mask))
         return leaves
 
     def _mask_from(self, method: str) -> Any:
-        masks = self.call(method)
-        return np.fromiter(masks, object) if hasattr(self.env.unwrapped, "call") else masks[0]
+        if hasattr(self.env.unwrapped, "call") and not any(hasattr(layer, method) for layer in layers(self.env)):
+            return np.fromiter(self.env.unwrapped.call(method), object)
+        return super().call(method)[0]
 
     def _finals(self, slots: np.ndarray, info: Info) -> tuple[np.ndarray, list[np.ndarray]] | None:
         if not len(slots):
@@ -214,23 +230,11 @@ class VectorBackend(MultiSlotBackend):
                 if len(slots):  # gymnasium keeps numpy's booleans in an array of objects
                     yield slots, np.array(values[slots].tolist()) if values.dtype == object else values[slots]
 
-    def first_info(self) -> Info:
-        info = reset_result(self.env.reset())[1]
-        return {key: value for key, value in info.items() if not (key[:1] == "_" and key[1:] in info)}
-
     def seed_from(self, seeds: list[int | None]) -> Seed:
         """Passes consecutive seeds as their first, since one number is the only form that most batched envs take."""
         first = seeds[0]
         usual = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
         return first if seeds == usual else seeds
-
-    def _env_seed(self, seed: Seed, chosen: np.ndarray) -> Seed | np.ndarray:
-        """ale-py takes an array, with a seed for each copy that it resets and -1 for none. Other envs take `seed`."""
-        ale_py = sys.modules.get("ale_py.vector_env")
-        if seed is None or not (ale_py and isinstance(self.env.unwrapped, ale_py.AtariVectorEnv)):
-            return seed
-        seeds = range(seed, seed + self.num_slots) if isinstance(seed, int) else seed
-        return np.array([-1 if each is None else each for each in seeds])[chosen]
 
     def who(self, number: int, slot: int | None) -> str:
         return f"the batch of envs from {number}" if slot is None else f"env {number + slot}"

@@ -1,8 +1,7 @@
 """PettingZoo's games: each possible agent is a slot, which is absent while the agent is out of the game."""
 
-import warnings
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from operator import getitem
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,7 +13,8 @@ from asyncrl.core.checks import Mismatch, conform
 from asyncrl.core.spaces import nest
 from asyncrl.sampler._cinfo import batch_infos
 from asyncrl.sampler.backends.infos import Found, locate
-from asyncrl.sampler.backends.masks import ActionMask, has_source
+from asyncrl.sampler.backends.masks import INFO_MASKS, NO_MASK, ActionMask, has_source, info_mask
+from asyncrl.sampler.backends.offers import count_choices, mask_in, offered_mask, takes
 from asyncrl.sampler.backends.roles import Role, side_by_side
 from asyncrl.sampler.backends.slots import (
     RESULT,
@@ -28,9 +28,8 @@ from asyncrl.sampler.backends.slots import (
     reset_result,
     step_result,
 )
-from asyncrl.sampler.layout import Layout, blank, describe
+from asyncrl.sampler.layout import Layout, blank
 
-INFO_MASK = "info:action_mask"
 NEEDED = np.array([True])
 Spaces: TypeAlias = tuple[gym.Space, gym.Space]  # An agent has these observations and actions.
 
@@ -49,17 +48,17 @@ class Game(MultiSlotBackend):
     state: np.ndarray | None  # The game's is read once in a step, if it is wanted.
 
     def __init__(self, env: Any, options: Options) -> None:
-        super().__init__(env, options)
         if not getattr(env, "possible_agents", None):
             raise Mismatch("it must list its possible_agents, since each of them gets a slot")
+        super().__init__(env, options, len(env.possible_agents))
         self.agents = list(env.possible_agents)
         self.slots = {agent: slot for slot, agent in enumerate(self.agents)}
-        self.num_slots = len(self.agents)
         spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in self.agents]
         distinct = [pair for slot, pair in enumerate(spaces) if spaces.index(pair) == slot]
         if len(distinct) > 1 and not options.teams:
             raise self._unequal(distinct[0], distinct[1], self.agents[spaces.index(distinct[1])])
-        roles = [Role(*pair, mask) for pair, mask in zip(distinct, self._masks_of(distinct), strict=True)]
+        masks = self._masks_of(distinct, [self.agents[spaces.index(pair)] for pair in distinct])
+        roles = [Role(*pair, mask) for pair, mask in zip(distinct, masks, strict=True)]
         whole = roles[0]
         if len(roles) > 1 or options.game_state:
             whole, roles = side_by_side(roles, self._state_space() if options.game_state else None)
@@ -88,20 +87,27 @@ class Game(MultiSlotBackend):
             "PadObservationsParallelV1 and PadActionSpaceParallelV1."
         )
 
-    def _masks_of(self, distinct: list[Spaces]) -> list[str]:
+    def _masks_of(self, distinct: list[Spaces], agents: list[Hashable]) -> list[str]:
         """A mask that was asked for goes to the roles that can have it, or to all if none can, which is an error."""
         asked = self.options.mask
-        discrete = [any(leaf.kind != "Box" for leaf in describe(actions).leaves) for _, actions in distinct]
-        fits = [flag and has_source(obs, asked) for flag, (obs, _) in zip(discrete, distinct, strict=True)]
+        if asked == NO_MASK:
+            return [""] * len(distinct)
+        offers = [self._own_mask(*pair, agent) for pair, agent in zip(distinct, agents, strict=True)]
+        fits = [count_choices(actions) and has_source(obs, asked) for obs, actions in distinct]
+        yields = len(distinct) > 1 and asked in INFO_MASKS  # It may be meant for only the roles that have no other.
         return [
-            asked if asked and (fit or not any(fits)) else self._own_mask(obs) if flag else ""
-            for fit, flag, (obs, _) in zip(fits, discrete, distinct, strict=True)
+            asked if asked and (fit or not any(fits)) and not (offer and yields) else offer
+            for fit, offer in zip(fits, offers, strict=True)
         ]
 
-    def _own_mask(self, observation_space: gym.Space) -> str:
-        if isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces:
-            return "obs:action_mask"
-        return INFO_MASK if "action_mask" in self.first_info() else ""
+    def _own_mask(self, observation_space: gym.Space, action_space: gym.Space, agent: Hashable) -> str:
+        if not count_choices(action_space):
+            return ""
+        if self.options.inspects:
+            source = offered_mask(self.env, observation_space, action_space, agent)
+        else:
+            source = mask_in(observation_space)[0]
+        return source or info_mask(self.first_info())
 
     def _state_space(self) -> gym.Space:
         self.first_info()
@@ -112,7 +118,7 @@ class Game(MultiSlotBackend):
 
     def prepare(self, layout: Layout) -> None:
         super().prepare(layout)
-        self.saw_info_mask = False
+        self.takes_agent: dict[str, bool] = {}  # by the name of a method that gives a mask
         self.obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         self.final_obs = [blank(leaf, self.num_slots) for leaf in layout.ring]
         self.readers = []
@@ -127,6 +133,10 @@ class Game(MultiSlotBackend):
                 for index, (leaf, rows) in enumerate(zip(own.ring, self.obs[role.obs], strict=True))
                 if (mask and index == own.mask_index) or (in_mask and leaf.path[: len(in_mask)] == in_mask)
             ]
+
+    @abstractmethod
+    def first_info(self) -> Info:
+        """Reset the env, and return all of its agents' infos in one."""
 
     @abstractmethod
     def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
@@ -180,13 +190,11 @@ class Game(MultiSlotBackend):
             value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
             for leaf, value in zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
         ]
-        if "action_mask" in info:
-            self._notice_info_mask(slot, unmasked=bool(layout.choices) and not mask)
-        elif mask and role.mask == INFO_MASK:  # In PettingZoo, an agent with no mask may take any action.
-            info = {"action_mask": np.ones(mask.size, np.int8)}
+        if self.watches_infos and info and layout.choices and (not mask or role.mask == self.options.mask):
+            self.watch(info)
         if mask:
             needed = NEEDED if into is self.obs else ~NEEDED
-            legal = mask.read(obs, info, lambda name: self.call(name, self.agents[slot])[0], needed)
+            legal = mask.read(obs, info, lambda name: self._mask_from(name, self.agents[slot]), needed)
             values.insert(layout.mask_index, legal[0])
         for rows, value in zip(into[role.obs], values, strict=True):
             rows[slot] = value
@@ -195,14 +203,14 @@ class Game(MultiSlotBackend):
                 self.state = conform("its state()", self.env.state(), into[-1].shape[1:], into[-1].dtype)
             into[-1][slot] = self.state
 
-    def _notice_info_mask(self, slot: int, unmasked: bool) -> None:
-        if self.options.strict and unmasked and not self.saw_info_mask:
-            warnings.warn(
-                f"agent {self.agents[slot]!r} has an action_mask in its info, but no agent had one after the first "
-                f"reset, so actions are not masked. To use it, pass --set mask={INFO_MASK}.",
-                stacklevel=1,
-            )
-        self.saw_info_mask = True
+    def _mask_from(self, name: str, agent: Hashable) -> Any:
+        """A method takes the agent, or else gives the mask of the agent to move, or a dict of every agent's."""
+        found = self.get_attr(name)
+        if callable(found):
+            if name not in self.takes_agent:
+                self.takes_agent[name] = takes(found, agent)
+            found = found(agent) if self.takes_agent[name] else found()
+        return found[agent] if isinstance(found, Mapping) and agent in found else found
 
     def _keep_as_final(self, slots: int | np.ndarray) -> None:
         for final, rows in zip(self.final_obs, self.obs, strict=True):
@@ -243,8 +251,6 @@ class Game(MultiSlotBackend):
         if self.options.max_episode_steps and self.lengths.max() == self.options.max_episode_steps:
             self._cut()
         if not np.count_nonzero(self.acting):
-            if self.options.mask == INFO_MASK and not self.saw_info_mask:
-                raise Mismatch(f"mask={INFO_MASK} was asked for, but no agent's info had one in a whole game")
             for slot in np.flatnonzero(self.moved).tolist():  # The game ended without telling these agents.
                 self.arrive(self.agents[slot], None, 0, True, False, {})
             if self.options.teams:
@@ -279,7 +285,7 @@ class Game(MultiSlotBackend):
     def _cut(self) -> None:
         """Truncates every agent's episode, because one of them has reached max_episode_steps."""
         arrived = self.acting & (self.lengths > 0)
-        self.log.mark("cut", arrived | self.moved)
+        self.log.count("cut", arrived | self.moved)
         self._keep_as_final(arrived)
         self.outcome.truncated[arrived] = True
         self.acting[:] = False

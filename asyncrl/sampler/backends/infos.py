@@ -8,7 +8,8 @@ import numpy as np
 from asyncrl.core.checks import Mismatch
 
 Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
-FLAGS = ("cut",)  # An episode logs "cut": 1.0 if max_episode_steps ended it.
+# An episode logs "cut": 1.0 if max_episode_steps ended it, and its "return" if the rewards are not the env's own.
+BUILT_IN = ("cut", "return")
 
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
@@ -24,13 +25,14 @@ def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
 
 
 class EpisodeLog:
-    """Keeps, for each slot's episode, the last value of some info keys, the sum of others, and its FLAGS."""
+    """Keeps, for each slot's episode, the last value of some info keys, the sum of others, and what is BUILT_IN."""
 
     def __init__(self, last: Sequence[str], summed: Sequence[str], slots: int) -> None:
         self.keys = [*last, *summed]
-        self.summed = np.array([False] * len(last) + [True] * len(summed) + [False] * len(FLAGS))
-        self.values = np.zeros((slots, len(self.summed)))
-        self.seen = np.zeros((slots, len(self.summed)), bool)
+        self.first_summed = len(last)
+        self.is_used = bool(self.keys)
+        self.values = np.zeros((slots, len(self.keys) + len(BUILT_IN)))
+        self.seen = np.zeros(self.values.shape, bool)
 
     def add(self, info: Any, find: Callable[[Any, str], Iterator[Found]]) -> None:
         for index, key in enumerate(self.keys):
@@ -39,18 +41,18 @@ class EpisodeLog:
                 values = np.asarray(found)
                 if values.size != (shape[0] if shape else 1) or values.dtype.kind not in "biuf":
                     raise Mismatch(f"its info[{key!r}] must be one number to be logged, got {found!r:.80}")
-                before = self.values[slots, index] if self.summed[index] else 0
+                before = self.values[slots, index] if index >= self.first_summed else 0
                 self.values[slots, index] = before + values.reshape(shape)
                 self.seen[slots, index] = True
 
-    def mark(self, flag: str, slots: int | np.ndarray) -> None:
-        index = len(self.keys) + FLAGS.index(flag)
-        self.values[slots, index] = 1
+    def count(self, name: str, slots: int | slice | np.ndarray, amounts: Any = 1) -> None:
+        index = len(self.keys) + BUILT_IN.index(name)
+        self.values[slots, index] += amounts
         self.seen[slots, index] = True
 
     def take(self, slots: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns and clears the values and their seen flags, each [slots, keys]. A summed key, once seen, stays so."""
+        """Returns and clears the values and their seen flags, each [slots, keys]."""
         taken = self.values[slots], self.seen[slots]
         self.values[slots] = 0
-        self.seen[slots] &= self.summed
+        self.seen[slots] = False
         return taken

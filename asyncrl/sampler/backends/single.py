@@ -17,7 +17,8 @@ class Single(Backend):
 
     def __init__(self, env: gym.Env, options: Options) -> None:
         super().__init__(env, options)
-        self.traits = Traits(env.observation_space, env.action_space, dict(env.metadata), env.render_mode, options.mask)
+        spaces = env.observation_space, env.action_space
+        self.traits = Traits(*spaces, dict(env.metadata), env.render_mode, self.mask_for(*spaces))
         self.length = 0
 
     def prepare(self, layout: Layout) -> None:
@@ -26,15 +27,16 @@ class Single(Backend):
         if self.mask:  # observations become (observation, mask)
             self.paths = [(0, *path) for path in self.paths]
             self.paths.insert(layout.mask_index, (1,))
-        plain = not (self.mask or self.options.logged)
+        plain = not (self.mask or self.log.is_used)
         self.reset = self.env.reset if plain else self._reset
         self.step = self.env.step if plain else self._step
 
     def _reset(self, **arguments: Any) -> tuple[Any, Info]:
-        if arguments.get("seed") is not None or not self.life_lost:
+        is_new_game = arguments.get("seed") is not None or not self.life_lost
+        obs, info = reset_result(self.env.reset(**arguments))
+        if is_new_game:  # A wrapper may have taken steps in the reset, and those do not count.
             self.length = 0
             self.log.take([0])
-        obs, info = reset_result(self.env.reset(**arguments))
         return self._with_mask(obs, info, needed=True), info
 
     def _step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
@@ -44,7 +46,7 @@ class Single(Backend):
         if self.length == self.options.max_episode_steps and (self.life_lost or not (terminated or truncated)):
             truncated = True
             self.life_lost = False
-            self.log.mark("cut", 0)
+            self.log.count("cut", 0)
         return self._with_mask(obs, info, needed=not (terminated or truncated)), reward, terminated, truncated, info
 
     def _with_mask(self, obs: Any, info: Info, needed: bool) -> Any:
@@ -55,9 +57,6 @@ class Single(Backend):
     def find(self, info: Any, key: str) -> Iterator[Found]:
         if found := locate(info, key):
             yield 0, getitem(*found)
-
-    def first_info(self) -> Info:
-        return reset_result(self.env.reset())[1]
 
     def get_attr(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)

@@ -1,9 +1,9 @@
 """The interface that the sampler needs from every env backend."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -11,9 +11,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch
-from asyncrl.sampler.backends.infos import FLAGS, EpisodeLog, Found
-from asyncrl.sampler.backends.masks import ActionMask
+from asyncrl.sampler.backends.infos import BUILT_IN, EpisodeLog, Found
+from asyncrl.sampler.backends.masks import NO_MASK, REMEDY, ActionMask, info_mask
+from asyncrl.sampler.backends.normalizers import Normalizers, meter_rewards, normalizers_in
+from asyncrl.sampler.backends.offers import offered_mask
 from asyncrl.sampler.backends.roles import Role
+from asyncrl.sampler.backends.wrappers import layers
 from asyncrl.sampler.layout import Layout
 
 Seed: TypeAlias = int | list[int | None] | None
@@ -29,18 +32,19 @@ class Options:
 
     batched: bool = False  # each worker calls its first factory as factory(num_envs=k)
     strict: bool = False  # leaves out variable-size observations, and refuses values that a network cannot take
-    mask: str = ""  # where the action mask is: obs:KEY, info:KEY or method:NAME
+    mask: str = ""  # obs:KEY, info:KEY, method:NAME or none; a game's may also be in its observations or first infos
+    inspects: bool = False  # Any env is searched for a mask, unless `mask` names one, and for a frame stack.
+    probing: bool = False  # The env is played only to learn about it, so a mask in its info is noted and not refused.
     info_last: tuple[str, ...] = ()  # info keys whose last value an episode logs, as "info/KEY"; dots nest
     info_sum: tuple[str, ...] = ()  # info keys whose sum over an episode is logged in the same way
-    max_episode_steps: int | None = None  # truncates an episode at this length, and makes episodes log their FLAGS
+    max_episode_steps: int | None = None  # truncates an episode at this length
     teams: bool = False  # allows a game's agents to have unequal spaces, and makes each game report its RESULT
     game_state: bool = False  # adds a game's `state()` to each observation, as the ring's last leaf
 
     @property
     def logged(self) -> list[str]:
-        """The keys that an episode may have besides its return and length, in the order of an EpisodeLog."""
-        keys = [f"info/{key}" for key in (*self.info_last, *self.info_sum)]
-        return [*keys, *FLAGS] if self.max_episode_steps else keys
+        """The keys that an episode may log, in the order of an EpisodeLog."""
+        return [*(f"info/{key}" for key in (*self.info_last, *self.info_sum)), *BUILT_IN]
 
 
 class Traits(NamedTuple):
@@ -57,9 +61,11 @@ class Traits(NamedTuple):
     autoreset_mode: AutoresetMode | None = None  # None if the backend supports every mode
     names: tuple[str, ...] = ()  # a game's possible agents
     roles: tuple[Role, ...] = ()  # and the role of each
+    normalizers: tuple[str, ...] = ()  # the names of the statistics that its wrappers keep
+    atari: bool = False  # a batch of Atari games, however it was built
 
     def require_same(self, other: "Traits", numbers: tuple[int, int]) -> None:
-        for name in ("observation_space", "action_space", "agents", "mask", "autoreset_mode", "roles"):
+        for name in ("observation_space", "action_space", "agents", "mask", "autoreset_mode", "roles", "normalizers"):
             ours = getattr(self, name)
             theirs = getattr(other, name)
             if ours != theirs:
@@ -73,31 +79,57 @@ class Backend(ABC):
     traits: Traits
     is_batch = False
     in_place = False  # The env writes its results into the shared arrays that its backend's `lend` is given.
-    num_slots = 1
     life_lost = False  # The last episode ended with a lost life, so the game and its score carry on.
     info_keys: Sequence[str] = ()  # the keys of each step's info that a rollout records
+    seen_mask = ""  # While probing, the source of a mask that an info has had.
     terminal_obs = False  # A rollout wants the last observations of terminated episodes, as of truncated ones.
 
-    def __init__(self, env: Any, options: Options) -> None:
+    def __init__(self, env: Any, options: Options, num_slots: int = 1) -> None:
         self.env = env
         self.options = options
+        self.num_slots = num_slots
+        self.log = EpisodeLog(options.info_last, options.info_sum, num_slots)
+        self.log.is_used |= bool(options.max_episode_steps)
 
     def prepare(self, layout: Layout) -> None:
         """Takes the pool's layout. It is called once, before the first reset."""
         self.layout = layout
         self.mask = ActionMask(self.traits.mask, layout, self.traits.action_space) if self.traits.mask else None
-        self.log = EpisodeLog(self.options.info_last, self.options.info_sum, self.num_slots)
+        self.watches_infos = self.options.probing or (self.options.inspects and not (self.options.mask or self.mask))
+
+    def adopt_wrappers(self, normalizers: Normalizers) -> None:
+        """Let gymnasium's normalising wrappers share statistics, and keep their rewards out of reported returns."""
+        found = normalizers_in(self.env)
+        if found and self.traits.names:
+            text = "Remove it: the settings normalize_obs and normalize_returns do the same for each team."
+            raise Mismatch(f"a {type(found[0].wrapper).__name__} inside a game cannot be shared or saved. {text}")
+        self.traits = self.traits._replace(normalizers=normalizers.adopt(found))
+        if not self.traits.atari:  # The emulator itself gives those scores.
+            self.log.is_used |= meter_rewards(found, partial(self.log.count, "return"))
+
+    def mask_for(self, observation_space: gym.Space, action_space: gym.Space) -> str:
+        """Return the source of the mask to obey, or ""."""
+        if self.options.mask == NO_MASK:
+            return ""
+        # The search may add the very method that the options name.
+        offered = offered_mask(self.env, observation_space, action_space) if self.options.inspects else ""
+        return self.options.mask or offered
+
+    def watch(self, info: Info) -> None:
+        """Look for a mask in an info, of an env that is played without one."""
+        if not (source := info_mask(info)):
+            return
+        self.seen_mask = source
+        if not self.options.probing:
+            text = f"which it lacked when the run began. Start a run with mask={source}"
+            raise Mismatch(f"its info has an action mask, {text if self.layout.choices else 'but Box actions'}{REMEDY}")
 
     @abstractmethod
     def find(self, info: Any, key: str) -> Iterator[Found]:
         """Yields the values of a key in a step's info, for the slots whose transition the step completed."""
 
-    @abstractmethod
-    def first_info(self) -> Info:
-        """Resets the env and returns its info, to show which keys it has."""
-
     def report(self, info: Any, finished: Sequence[int] | np.ndarray) -> InfoValues | None:
-        logged = self.log.take(finished) if len(finished) and self.options.logged else None
+        logged = self.log.take(finished) if len(finished) and self.log.is_used else None
         picked = [(key, *found) for key in self.info_keys for found in self.find(info, key)]
         return (logged, picked) if logged or picked else None
 
@@ -109,20 +141,9 @@ class Backend(ABC):
         """Names the env, or one of its slots, for an error message. `number` is the index of the env's factory."""
         return f"env {number}"
 
-    def _layers(self) -> Iterator[Any]:
-        """Yields the env's wrappers, outermost first, and then the env. A simulator inside that is not included."""
-        kinds: list[type] = [gym.vector.VectorEnv]
-        if pettingzoo := sys.modules.get("pettingzoo"):
-            kinds += [pettingzoo.AECEnv, pettingzoo.ParallelEnv]
-        env = self.env
-        while isinstance(env, tuple(kinds)):
-            yield env
-            env = vars(env).get("aec_env", vars(env).get("env"))  # PettingZoo's conversions use either name.
-        yield self.env.unwrapped
-
     def _owners(self, name: str) -> Iterator[Any]:
         """Yields the layers that have an attribute, outermost first, and last the unwrapped env in any case."""
-        yield from (env for env in self._layers() if name in dir(env))
+        yield from (env for env in layers(self.env) if name in dir(env))
         yield self.env.unwrapped
 
     def get_attr(self, name: str) -> Any:
@@ -148,6 +169,7 @@ class Step(NamedTuple):
     present: np.ndarray
     info: Info | InfoValues | None  # batched as gymnasium does it, or InfoValues in a rollout
     finals: tuple[np.ndarray, list[np.ndarray]] | None = None  # slots that ended, and their last observations
+    life_lost: np.ndarray | None = None  # These have terminated, but their games and scores carry on.
 
 
 class MultiSlotBackend(Backend):

@@ -1,0 +1,70 @@
+"""Recognising an observation that is a stack of frames, so that a replay memory can store each frame once."""
+
+import sys
+from itertools import combinations
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from asyncrl.sampler.backends.suites import is_ale
+from asyncrl.sampler.backends.wrappers import copies_in, layers, tap
+from asyncrl.sampler.layout import describe
+
+# Each of these takes one step of its env for each of its own, and passes the observation on unchanged.
+PASSIVE = (
+    gym.Wrapper,
+    gym.ActionWrapper,
+    gym.RewardWrapper,
+    wrappers.NormalizeReward,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.RecordVideo,
+    wrappers.RenderCollection,
+    wrappers.TimeLimit,
+    gym.vector.SyncVectorEnv,
+    gym.vector.VectorWrapper,
+    gym.vector.VectorActionWrapper,
+    gym.vector.VectorRewardWrapper,
+    wrappers.vector.NormalizeReward,
+    wrappers.vector.RecordEpisodeStatistics,
+)
+
+
+def _acts_as(layer: Any, kind: Any) -> bool:
+    return type(layer).step is kind.step and type(layer).reset is kind.reset
+
+
+class FrameStack:
+    """Finds whether each of an env's observations is the last one with its oldest frame dropped and a new one added.
+
+    FrameStackObservation keeps the arrays that it is given. If its env reuses them, the older frames change, which only
+    some steps can show. So `frames` holds once the env has taken `steps_needed` steps.
+    """
+
+    def __init__(self, env: Any) -> None:
+        chain = [*layers(env), *(layer for copy in copies_in(env)[:1] for layer in layers(copy))]
+        source = next((each for each in chain if not any(_acts_as(each, kind) for kind in PASSIVE)), None)
+        self._size = 1
+        self._seen: list[Any] = []
+        self.steps_needed = 0
+        if source is not None and is_ale(source) and _acts_as(source, sys.modules["ale_py.vector_env"].AtariVectorEnv):
+            self._size = source.single_observation_space.shape[0]
+        elif source is not None and _acts_as(source, wrappers.FrameStackObservation):
+            self._size = self.steps_needed = source.stack_size
+            self._space = describe(source.env.observation_space)
+            tap(source.env, self._see, "reset", "step")
+
+    def _see(self, result: Any) -> None:
+        if len(self._seen) <= self._size:
+            self._seen.append(result[0])
+
+    @property
+    def frames(self) -> int:
+        for first, second in combinations(self._seen, 2):
+            ours, theirs = (self._space.split(obs, "its observation")[0] for obs in (first, second))
+            if ours is theirs or np.may_share_memory(ours, theirs):
+                return 1
+        return self._size
