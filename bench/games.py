@@ -42,14 +42,14 @@ def train(name: str, env: str, seed: int, steps: int, cpu_seconds: float = np.in
 def speaker_listener(seed: int) -> None:
     folder = train("speaker_listener", "mpe2.simple_speaker_listener_v4:parallel_env", seed, 2_000_000)
     for label, players in (("trained", {}), ("random", {"speaker": "random", "listener": "random"})):
-        scores = asyncrl.evaluate(folder, episodes=GAMES, checkpoint="latest", deterministic=False, players=players)
+        scores = asyncrl.evaluate(folder, episodes=GAMES // 2, players=players)
         print(f"  {label} pair: {scores['mean_return']:.1f} for each agent, over {scores['games']} games")
 
 
 def simple_tag(seed: int) -> None:
     folder = train("simple_tag", "mpe2.simple_tag_v4:parallel_env", seed, 1_000_000, **POOL)
-    for at_random, games in ((["agent"], 900), (["adversary"], 300), (["agent", "adversary"], 1200)):
-        scores = asyncrl.evaluate(folder, episodes=games, players=dict.fromkeys(at_random, "random"))
+    for at_random in (["agent"], ["adversary"], ["agent", "adversary"]):
+        scores = asyncrl.evaluate(folder, episodes=300, deterministic=True, players=dict.fromkeys(at_random, "random"))
         means = ", ".join(f"{team} {scores[f'{team}/mean_return']:.1f}" for team in ("adversary", "agent"))
         error = scores["std_return"] / scores["games"] ** 0.5
         print(f"  {' and '.join(at_random)} at random: {means}, over {scores['games']} games (error {error:.1f})")

@@ -109,13 +109,14 @@ def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more
 def evaluate(flags: argparse.Namespace) -> str:
     from asyncrl.runs.folder import runs_in
 
+    if flags.stochastic and flags.deterministic:
+        raise ValueError("--stochastic cannot be combined with --deterministic")
     if flags.episodes is None:
         flags.episodes = 20 if flags.against is None else 400
     names = "episodes", "seed", "checkpoint", "env", "video", "algo", "model", "max_episode_steps", "against"
     options = {name: value for name in names if (value := getattr(flags, name)) is not None}
-    options |= {"deterministic": not flags.stochastic, "env_kwargs": dict(flags.env_arg), "wrappers": flags.wrapper}
-    options["players"] = dict(flags.player)
-    way = "sampled actions" if flags.stochastic else "greedy; --stochastic samples actions"
+    options |= {"env_kwargs": dict(flags.env_arg), "wrappers": flags.wrapper, "players": dict(flags.player)}
+    options["deterministic"] = flags.deterministic or (False if flags.stochastic else None)
 
     def scores_of(path: Path) -> Row:
         with closing(Progress(first_line=1.0)) as progress:
@@ -125,11 +126,14 @@ def evaluate(flags: argparse.Namespace) -> str:
         others = "".join(f", {name} {score(value)}" for name, value in scores.items() if "/" in name)
         cut = f", {scores['cut']} of them cut short at --max-episode-steps" if scores["cut"] else ""
         spread = f"{score(scores['mean_return'])} ± {score(scores['std_return'])}"
+        way = f"{scores['actions']} actions"
         if "wins" in scores:
             low, high = scores["interval"]
             counts = "{wins} wins, {draws} draws and {losses} losses: {win_rate:.1%} of the points".format_map(scores)
-            return f"{counts} (95% interval {low:.1%} to {high:.1%})\nmean return {spread}{cut}{others} ({way})"
-        return f"mean return {spread} over {scores['episodes']} episodes{cut}{others} ({way})"
+            interval = f"95% interval {low:.1%} to {high:.1%}, from {scores['independent_games']} independent games"
+            return f"{counts} ({interval})\nmean return {spread}{cut}{others} ({way})"
+        unit = "games" if "games" in scores else "episodes"
+        return f"mean return {spread} over {scores['episodes']} {unit}{cut}{others} ({way})"
 
     if (paths := runs_in(flags.run)) in ([], [flags.run]):
         scores = scores_of(flags.run)

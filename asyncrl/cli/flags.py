@@ -79,10 +79,11 @@ def parser() -> argparse.ArgumentParser:
 
     score = command("eval", "This scores a trained policy.")
     score("run", type=Path, metavar="DIR", help="This is a run folder, a folder of them, or a checkpoint file.")
-    score("--episodes", type=int, metavar="N", help="The policy plays N episodes: 20, or in a match 400 games.")
+    score("--episodes", type=int, metavar="N", help="Episodes or games to play: 20, or in a match 400.")
     score("--seed", type=int, default=0, metavar="N", help="This seeds the envs. It is 0 by default.")
     score("--checkpoint", choices=("best", "latest"), default="latest", help="The default is the latest.")
-    score("--stochastic", action="store_true", help="The policy samples its actions instead of taking the best.")
+    score("--stochastic", action="store_true", help="Sample every action. By default a policy acts as it learnt to.")
+    score("--deterministic", action="store_true", help="Take the best action.")
     score("--env", metavar="ENV", help="This env, which must have the same spaces, replaces the run's.")
     score("--env-arg", **pairs, help="The env gets this keyword argument, on top of the run's own.")
     score("--video", type=Path, metavar="FILE", help="The first episode is recorded in this .mp4 or .gif file.")

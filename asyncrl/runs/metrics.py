@@ -16,7 +16,7 @@ from asyncrl.core.checks import WorkerError
 
 Row: TypeAlias = dict[str, Any]  # The keys are partly the user's, and a value is a number, a flag or None.
 Episode: TypeAlias = dict[str, float]
-WINDOW = 100  # A mean return is taken over this many episodes.
+WINDOW = 100  # A mean return is taken over this many episodes, or games.
 PHASES = ("env", "inference", "learning", "waiting")
 
 
@@ -129,16 +129,39 @@ def headlines(keys: Collection[str]) -> list[str]:
     return [*(key for key in ("rating", "win_rate") if key in keys), *named]
 
 
+class Games:
+    """Counts the episodes of one game's agents as one, since they are not independent.
+
+    An env has `agents` slots, and the episodes of `learning` of them are reported.
+    """
+
+    def __init__(self, agents: int, learning: int) -> None:
+        self.agents = agents
+        self.learning = learning
+        self._ended: dict[int, set[int]] = {}  # by env: the agents that have had their episode in its last game
+
+    def is_first(self, episode: Episode) -> bool:
+        """Take in an episode, and tell whether it is the first of its game to end."""
+        if self.learning == 1:
+            return True
+        env, agent = divmod(int(episode["env"]), self.agents)
+        if is_first := agent in self._ended.get(env, {agent}):
+            self._ended[env] = set()
+        self._ended[env].add(agent)
+        return is_first
+
+
 class Metrics:
-    def __init__(self, target: float | None, state: Progress | None, summed: Collection[str] = ()) -> None:
+    def __init__(self, target: float | None, state: Progress | None, games: Games, summed: Collection[str]) -> None:
         """`state` is what `state()` returned before the run was resumed."""
         state = state or {"steps": 0, "seconds": 0.0, "episodes": 0, "recent": []}
         self.target = target
+        self._games = games
         self._summed = summed
         self._counted: list[str] = []  # These stay in the rows, at 0, when no recent episode has them.
         self.steps = state["steps"]
         self.episodes = state["episodes"]
-        self.recent: deque[Episode] = deque(state["recent"], WINDOW)
+        self.recent: deque[Episode] = deque(state["recent"], WINDOW * games.learning)
         self.on_task = state.get("on_task", len(self.recent))  # The last this many episodes are of the present task.
         self.standing = state.get("standing", Standing()).copy()
         self._task_changed_at = -math.inf
@@ -158,13 +181,15 @@ class Metrics:
         self._task_changed_at = time.monotonic()
         self._renewed = set()
 
-    def _count_on_task(self, report: Report) -> None:
+    def _count(self, report: Report) -> None:
+        firsts = list(map(self._games.is_first, report.episodes))
+        self.episodes += sum(firsts)
         if self._renewed is None:
-            self.on_task += len(report.episodes)
+            self.on_task += sum(firsts)
         elif report.ended > self._task_changed_at:
-            for episode in report.episodes:
+            for episode, is_first in zip(report.episodes, firsts, strict=True):
                 env = report.learner, episode["env"]
-                self.on_task = self.on_task + 1 if env in self._renewed else 0
+                self.on_task = self.on_task + is_first if env in self._renewed else 0
                 self._renewed.add(env)
 
     def _note_standing(self, report: Report) -> None:
@@ -178,13 +203,12 @@ class Metrics:
             standing["totals"] = min(totals), max(totals)
 
     def add(self, report: Report) -> None:
-        self._count_on_task(report)
+        self._count(report)
         self._note_standing(report)
         self.steps = max(self.steps, report.steps)
-        self.episodes += len(report.episodes)
         self.began = min(self.began, report.began)
         self.ended = max(self.ended, report.ended)
-        self.recent.extend(report.episodes[-WINDOW:])
+        self.recent.extend(report.episodes)
         self.rewarded |= report.rewarded
         self.gauges |= {name: finite(value) for name, value in report.gauges.items()}
         self.gauges |= {name: max(value, self.gauges.get(name) or 0) for name, value in report.peaks.items()}

@@ -11,7 +11,7 @@ import torch
 from asyncrl.runs.advice import Advisor
 from asyncrl.runs.checkpoint import NO_BEST, AgentState, Checkpoint, Header
 from asyncrl.runs.folder import BEST, LATEST, RunFolder
-from asyncrl.runs.metrics import WINDOW, Metrics, Report, Restarts, Row
+from asyncrl.runs.metrics import WINDOW, Games, Metrics, Report, Restarts, Row
 from asyncrl.runs.plain import encode, lost_keys
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
@@ -35,6 +35,7 @@ class Recorder:
         resumed: Checkpoint | None,
         restarts: Restarts,
         folder: RunFolder | None,
+        games: Games,
     ) -> None:
         self.config = pick(RunConfig, header.settings)
         self.header = header
@@ -42,7 +43,7 @@ class Recorder:
         self.restarts = restarts
         self.folder = folder
         envs = pick(EnvConfig, header.settings)
-        self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None, envs.info_sum)
+        self.metrics = Metrics(self.config.target_return, resumed["monitor"] if resumed else None, games, envs.info_sum)
         self.advisor = Advisor(self.metrics, envs)
         # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
         self._best = (resumed["best"][0], resumed["best"][1]) if resumed else NO_BEST

@@ -68,7 +68,7 @@ def evaluate(
     episodes: int = 20,
     seed: int = 0,
     checkpoint: str = "latest",
-    deterministic: bool = True,
+    deterministic: bool | None = None,
     env: EnvLike | Sequence[EnvLike] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     model: Model | str | None = None,
@@ -81,19 +81,20 @@ def evaluate(
     against: PlayerLike | None = None,
     players: Mapping[str, PlayerLike] | None = None,
 ) -> Row:
-    """Plays whole episodes with a run's policy, on its own env with its own arguments and wrappers.
+    """Play whole episodes with a run's policy, on its own env with its own arguments and wrappers.
 
-    The result has "episodes", "mean_return", "std_return", "mean_length", "returns", "cut" and any "info/..." keys.
-    A game adds "games" and each "TEAM/mean_return". A match adds "wins", "draws", "losses", "win_rate", in which a
-    draw counts as half, and its 95% "interval".
+    The result has "episodes", "mean_return", "std_return", "mean_length", "returns", "cut", any "info/..." keys, and
+    in "actions" how the policy acted: "sampled", "greedy" or "mean". A game adds each "TEAM/mean_return". A match adds
+    "wins", "draws", "losses", "win_rate", in which a draw counts as half, and its 95% "interval" from the
+    "independent_games".
 
     Args:
-        run: This is a run folder, a checkpoint file, or a `Policy`.
-        episodes: This many episodes are shared out in advance over up to 8 envs. In a game each agent has its own
-            episode, and the number is rounded up to whole games. In a match this counts games, half on each side.
+        run: A run folder, a checkpoint file, or a `Policy`.
+        episodes: Episodes to play. A game counts as one, with the mean of its agents. A match has half on each side.
         seed: This seeds the envs, and the policy's sampling.
         checkpoint: The checkpoint to read in a folder: "latest" or "best".
-        deterministic: The policy takes its best action if this is true, and otherwise samples one.
+        deterministic: True for the best action, and False to sample one. By default a policy acts as it learnt to:
+            probabilities over discrete actions are sampled, Q-values are greedy, and a Box takes the mean.
         env: This env, which must have the same spaces, replaces the run's. It is needed if that has no name.
         env_kwargs: These arguments go on top of the run's own.
         model: Pass the run's own model again if it had one that cannot be found by its name.
@@ -191,7 +192,7 @@ def _keep_evaluating(setup: Setup, count: int, policies: dict[str, Policy], work
             for team, state in split(from_bytes(weights), policies).items():
                 restore_policy(policies[team], state)
                 env_statistics.hand_out(policies[team], pool, freeze=True)
-            scores = Referee(pool, lineup, own.__getitem__, True).scores(run.eval_episodes, run.seed)
+            scores = Referee(pool, lineup, own.__getitem__, None).scores(run.eval_episodes, run.seed)
             worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
 
 

@@ -19,7 +19,7 @@ from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
 from asyncrl.runs.folder import SETTINGS, PathLike, open_run
-from asyncrl.runs.metrics import Restarts, Row
+from asyncrl.runs.metrics import Games, Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
 from asyncrl.runs.redaction import hidden_in_errors
@@ -118,7 +118,9 @@ def run(
         keeps_replay = league.replays and setup.settings["save_replay"]
         replays = replay_files(path if keeps_replay else None, setup.resumed, setup.settings, setup.envs.frame_stack)
         training = (Supervisor if layout.processes else Trainer)(league, layout, restarts, replays)
-        recorder = Recorder(league.header(layout, launch), training.state, setup.resumed, restarts, folder)
+        agents = setup.probe.agents
+        games = Games(agents, sum(map(len, setup.lineup.learning.values())) if setup.lineup else agents)
+        recorder = Recorder(league.header(layout, launch), training.state, setup.resumed, restarts, folder, games)
         handle = Run(training, recorder)
         last.push(lambda kind, error, _: _attach_result(error, handle, recorder))
         reason = "target_return" if recorder.metrics.reached_target else "steps"

@@ -94,7 +94,8 @@ def test_lists_and_numbers_as_people_type_them(cli, tmp_path):
     assert status == 0 and [key for key in json.loads(out) if "/" in key] == ["info/lost_sales", "info/stock"]
     assert "warning: no episode's info has had 'stok'" in err and "warning: the setting convs has no effect" in err
     assert "target_return = -100.0" in (tmp_path / "settings.toml").read_text()
-    assert "(greedy; --stochastic" in cli("eval", tmp_path, "--episodes=1")[1]
+    assert "(sampled actions)" in cli("eval", tmp_path, "--episodes=1")[1]
+    assert "(greedy actions)" in cli("eval", tmp_path, "--episodes=1", "--deterministic")[1]
     assert "1 of them cut short" in cli("eval", tmp_path, "--episodes=1", "--max-episode-steps=5")[1]
     status, _, err = cli("eval", tmp_path, "--video", tmp_path / "film.gif")
     assert status == 2 and "takes no argument 'render_mode'" in err

@@ -5,6 +5,7 @@ import signal
 import warnings
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -19,7 +20,7 @@ from asyncrl.cli import main
 from asyncrl.runs.metrics import read_metrics
 from asyncrl.runs.plot import curves_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:the setting")
+pytestmark = pytest.mark.filterwarnings("ignore:the setting", "ignore:no episode ended")
 SMALL = {"num_envs": 4, "rollout": 10, "hidden": 8, "epochs": 1, "minibatches": 1, "log_seconds": 0}
 
 
@@ -112,11 +113,38 @@ def test_a_hogwild_workers_replacement_gets_what_a_callback_has_set():
     assert wages == [3] * 4
 
 
-@pytest.mark.parametrize(("episodes", "games"), [(1, 1), (3, 1), (4, 2), (30, 10)])
-def test_a_game_is_scored_whole_with_every_agent(tmp_path, episodes, games):
+@pytest.mark.parametrize("games", [1, 10])
+def test_a_game_is_scored_whole_and_counts_as_one_episode(tmp_path, games):
     train(Relay, 1, out=tmp_path)
-    scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=episodes, workers=0)
-    assert scores["episodes"] == 3 * games and scores["mean_length"] == pytest.approx(11 / 3)
+    scores = asyncrl.evaluate(tmp_path, env=Relay, episodes=games, workers=0)
+    assert scores["episodes"] == len(scores["returns"]) == games and scores["mean_length"] == pytest.approx(11 / 3)
+    assert (scores["mean_return"], scores["std_return"]) == pytest.approx(
+        (np.mean(scores["returns"]), np.std(scores["returns"]))
+    )
+
+
+@over_layouts()
+def test_a_target_needs_100_games_however_many_agents_they_have(layout):
+    result = asyncrl.run(Relay, steps=10**9, target_return=-1, settings=layout)
+    assert result.episodes >= 100 and abs(result.steps / 11 - result.episodes) <= 10  # A game has 11 steps.
+
+
+class Pushed(Counter):
+    action_space = gym.spaces.Box(-1, 1, ())
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "way"), [("ppo", Counter, "sampled"), ("pqn", Counter, "greedy"), ("ppo", Pushed, "mean")]
+)
+def test_a_policy_is_scored_as_it_learnt_to_act(algo, env, way):
+    """The env has no chance in it, and pays the action."""
+    result = train(partial(env, 50), 1, settings={"eval_episodes": 20, "lr": 0}, algo=algo)
+    learnt, best, sampled = (
+        asyncrl.evaluate(result.policy, env=partial(env, 50), deterministic=x, seed=1) for x in (None, True, False)
+    )
+    assert learnt == (sampled if way == "sampled" else best) and learnt["actions"] == way
+    assert sampled["actions"] == "sampled" != best["actions"] and sampled["returns"] != best["returns"]
+    assert result.metrics["eval_return"] == pytest.approx(learnt["mean_return"])
 
 
 @pytest.mark.parametrize(
@@ -185,6 +213,7 @@ def test_the_clock_does_not_decide_the_best_checkpoint(tmp_path, algo):
     torch.testing.assert_close(often["agent"]["policy"], seldom["agent"]["policy"], atol=0, rtol=0)
 
 
+@pytest.mark.filterwarnings("always")
 def test_a_run_that_made_no_update_or_saw_no_episode_end_says_so(capsys):
     flags = "--env-arg=length=999", "--algo=dqn", "--steps=300", "--workers=0"
     with warnings.catch_warnings(action="always"):

@@ -44,7 +44,7 @@ class Contest(Router):
             seats = Seats(setup.seats_of(team, place.envs), role)
             if team in lineup.players:
                 players.append(
-                    (seats, player_for(lineup.players[team], team, role, place.seed + index, False, league.device))
+                    (seats, player_for(lineup.players[team], team, role, place.seed + index, None, league.device))
                 )
                 continue
             actors[team] = TeamActor(league.agents[team], collector, seats, self._first_game)

@@ -34,7 +34,7 @@ class Player(Protocol):
 class PolicyPlayer:
     """It plays `policy` itself, and keeps an LSTM's state for each slot."""
 
-    def __init__(self, policy: Policy, deterministic: bool, device: Device = CPU) -> None:
+    def __init__(self, policy: Policy, deterministic: bool | None, device: Device = CPU) -> None:
         self.policy = policy
         self.deterministic = deterministic
         self.device = device
@@ -49,7 +49,7 @@ class PolicyPlayer:
         outputs, state = policy.predict(device.upload(obs), state)
         if state is not None:
             self._states.update(zip(slots.tolist(), state, strict=True))
-        raw = policy.distribution.mode(outputs) if self.deterministic else policy.distribution.sample(outputs)[0]
+        raw = policy.distribution.play(outputs, self.deterministic)
         return [x.numpy() for x in device.download(policy.decoder.forward(raw))]
 
 
@@ -69,8 +69,8 @@ class RandomPlayer:
         self.split = role.layout().actions.split
         self.masked = bool(role.mask)
         self.space = batch_space(role.action_space, 1)  # This is a copy, so the env's own generator is left alone.
-        self.space.seed(seed)
-        self.generator = np.random.default_rng(seed)
+        self.generator = np.random.default_rng([seed, 1])  # The seed alone would repeat the draws of an env.
+        self.space.seed(int(self.generator.integers(2**31)))
 
     def move(self, obs: Leaves, slots: np.ndarray, first: np.ndarray) -> Leaves:
         actions, start = [], 0
@@ -163,7 +163,7 @@ def loaded(player: PlayerLike, team: str, agent: str, role: Role) -> PlayerLike:
 
 
 def player_for(
-    player: PlayerLike, team: str, role: Role, seed: int, deterministic: bool, device: Device = CPU
+    player: PlayerLike, team: str, role: Role, seed: int, deterministic: bool | None, device: Device = CPU
 ) -> Player:
     """`player` is what `loaded` has returned."""
     if isinstance(player, Policy):

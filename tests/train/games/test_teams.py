@@ -109,7 +109,7 @@ def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, capsys, algo):
     result = train(f"{GAMES}:Signal", 12_000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
     assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in capsys.readouterr().err
     assert {"caller/entropy", "runner/entropy", "caller/mean_return"} < set(result.metrics)
-    scores = asyncrl.evaluate(tmp_path, episodes=90, checkpoint="latest")
+    scores = asyncrl.evaluate(tmp_path, episodes=30, checkpoint="latest")
     assert scores["games"] == 30 and scores["runner/mean_return"] > 1.7  # Guessing earns 1, and the best is 7 / 3.
     assert same_weights(asyncrl.load(tmp_path, team="runner", checkpoint="latest"), result.policies["runner"])
     assert asyncrl.load(f"{tmp_path}@caller_0").act(2)[0] in range(3)
@@ -143,7 +143,7 @@ def made():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_team_has_exactly_its_own_steps_returns_and_normaliser(made, workers):
     result = train(Relay, 11 * 4 * 3, {"teams": "early,whole,late"}, workers, algo=Eager)
-    assert (result.steps, result.episodes) == (11 * 4 * 3, 3 * 4 * 3)
+    assert (result.steps, result.episodes) == (11 * 4 * 3, 4 * 3)
     for number, (team, length) in enumerate({"early": 2, "whole": 6, "late": 3}.items()):
         assert result.metrics[f"{team}/mean_return"] == (number + 1) * length
         normalizer = result.policies[team].encoder.inputs[0]
@@ -229,13 +229,13 @@ def test_a_runs_fixed_players_are_remembered_or_asked_for(tmp_path):
 
 def test_an_agent_that_never_moves_is_scored_and_the_newest_weights_are_the_best_in_a_zero_sum_game(tmp_path):
     result = train(Fold, 120, out=tmp_path / "fold")
-    assert (result.mean_return, result.episodes) == (0, 240) and "--set pool=8" in result.advice[0]
+    assert (result.mean_return, result.episodes) == (0, 120) and "--set pool=8" in result.advice[0]
     scores = asyncrl.evaluate(tmp_path / "fold", env=Fold, episodes=4)
-    assert (scores["returns"], scores["player_1/mean_return"], scores["mean_length"]) == ([3, -3] * 2, 3, 0.5)
+    assert (scores["returns"], scores["player_1/mean_return"], scores["mean_length"]) == ([0] * 4, 3, 0.5)
     for name, env in {"zero-sum": Kuhn, "rivals": partial(Signal, wage=1)}.items():
         steps = train(env, 1200, {"lr": 0}, out=tmp_path / name).steps
         assert read_run(tmp_path / name, "best")["monitor"]["steps"] == steps
-    steps = train(Signal, 1200, {"lr": 0}, out=tmp_path / "friends").steps
+    steps = train(Signal, 3000, {"lr": 0}, out=tmp_path / "friends").steps
     assert read_run(tmp_path / "friends", "best")["monitor"]["steps"] < steps
 
 
@@ -285,14 +285,31 @@ def test_a_match_takes_each_side_equally(tmp_path, capsys):
     assert main(["eval", str(tmp_path), "--against", "random", "--episodes", "9", "--json"]) == 0
     scores = json.loads(capsys.readouterr().out)
     assert [scores[key] for key in ("wins", "draws", "losses", "first/win_rate", "second/win_rate")] == [5, 0, 5, 1, 0]
-    assert scores["interval"] == pytest.approx([0.2366, 0.7634], abs=1e-4)
+    assert wilson_interval(0.5, 10) == pytest.approx([0.2366, 0.7634], abs=1e-4)
     assert wilson_interval(1.0, 20) == pytest.approx([0.8389, 1], abs=1e-4)
-    assert main(["eval", str(tmp_path), "--against", str(tmp_path), "--episodes", "20"]) == 0
-    out, err = capsys.readouterr()
-    assert out.startswith("10 wins, 0 draws and 10 losses: 50.0% of the points") and "went alike" in err
+    assert main(["eval", str(tmp_path), "--against", str(tmp_path), "--episodes", "20", "--deterministic"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("10 wins, 0 draws and 10 losses: 50.0% of the points (95% interval 9.5% to 90.5%, from 2 ")
     train(Relay, 1, out=tmp_path / "three")
     with pytest.raises(ValueError, match="a match needs a game of two sides"):
         asyncrl.evaluate(tmp_path / "three", env=Relay, against="random")
+
+
+@pytest.mark.parametrize(
+    ("game", "algo", "independent"), [(Nim, "ppo", 40), (Nim, "pqn", 2), (Kuhn, "pqn", 40), (Relay, "pqn", 2)]
+)
+def test_a_match_counts_a_game_that_is_played_over_and_over_once(game, algo, independent):
+    teams = {"teams": {"ours": ["early", "late"], "theirs": ["whole"]}} if game is Relay else {}
+    policy = train(game, 1, teams, algo=algo).policy
+    scores = asyncrl.evaluate(policy, env=game, against=policy, episodes=40, workers=0)
+    assert (scores["games"], scores["independent_games"]) == (40, independent)
+    assert scores["interval"] == wilson_interval(scores["win_rate"], independent)
+
+
+def test_a_fixed_player_acts_as_it_learnt_to():
+    greedy = train(Nim, 1, algo="pqn").policy
+    runs = [train(Nim, 600, players={"second": player}) for player in (greedy, lambda obs: greedy.act(obs)[0])]
+    assert same_weights(runs[0].policy, runs[1].policy)
 
 
 def test_the_rating_finds_the_true_lead_and_the_pool_stays_small_and_spread():
