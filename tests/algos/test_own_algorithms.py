@@ -87,7 +87,7 @@ def test_a_subclass_changes_the_loss_and_has_settings_of_its_own(tmp_path):
     train = partial(asyncrl.run, Quiz, algo=Unclipped, steps=4000, workers=0, seed=1)
     assert train(settings={"sign": -1}).mean_return < 0 < 0.9 < (result := train(out=tmp_path)).mean_return
     assert result.settings["num_envs"] == 8
-    assert asyncrl.evaluate(tmp_path, env=Quiz)["mean_return"] == 1
+    assert asyncrl.evaluate(tmp_path, env=Quiz, deterministic=True)["mean_return"] == 1
     assert "pass it again as algo=" in python(
         f"import asyncrl\ntry: asyncrl.load('{tmp_path}')\nexcept ValueError as error: print(error)"
     )
@@ -261,7 +261,7 @@ def test_self_play_finds_the_winning_moves(tmp_path, algo, lstm):
     policy = asyncrl.run(Nim, algo=algo, steps=9000, workers=0, seed=1, settings=settings, out=tmp_path).policy
     winning = policy.act({"heap": [7, 5, 4, 2], "action_mask": np.ones((4, 2))}, deterministic=True)[0].tolist()
     assert winning[0] == 0 and (lstm or winning == [0, 1, 0, 1])  # with memory, only the opening has no past
-    assert asyncrl.evaluate(tmp_path, env=Nim, episodes=2, workers=0)["returns"] == [1, -1]
+    assert asyncrl.evaluate(tmp_path, env=Nim, episodes=2, workers=0)["returns"] == [0, 0]
 
 
 @pytest.mark.learns

@@ -24,7 +24,7 @@ def test_quantile_dqn_trains_resumes_and_evaluates_to_what_it_trained_to(tmp_pat
     settings = {"epsilon_steps": 1000, "replay_start": 100, "lr": 3e-3}
     asyncrl.run(Quiz, algo=QUANTILES, steps=1500, workers=0, seed=1, settings=settings, out=tmp_path)
     result = asyncrl.run(Quiz, resume=tmp_path, steps=3000)
-    assert result.mean_return > 0.9 and asyncrl.evaluate(tmp_path, env=Quiz)["mean_return"] == 1
+    assert result.mean_return > 0.9 and asyncrl.evaluate(tmp_path, env=Quiz, deterministic=True)["mean_return"] == 1
     policy = asyncrl.load(tmp_path, checkpoint="latest")
     assert policy.network.shape == (3, 8)
     assert policy.value(CUES["box"][1](0)) == pytest.approx(1, abs=0.2)

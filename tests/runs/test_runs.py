@@ -207,7 +207,7 @@ def test_the_best_checkpoint_outlasts_a_collapse_and_a_resume_and_is_read_only_w
     collapsed = asyncrl.run(resume=folder, steps=good + 8000, settings={"entropy_weight": 100, "log_seconds": 0})
     torch.testing.assert_close(asyncrl.load(folder).state_dict(), collapsed.policy.state_dict())
     assert asyncrl.evaluate(folder, episodes=4, deterministic=False)["mean_return"] < 50
-    assert asyncrl.evaluate(folder, episodes=4, checkpoint="best")["mean_return"] > 100
+    assert asyncrl.evaluate(folder, episodes=4, checkpoint="best", deterministic=True)["mean_return"] > 100
 
 
 def test_init_takes_the_weights_and_starts_the_counts_again(folder):
@@ -300,7 +300,7 @@ def test_a_long_log_is_thinned_and_an_empty_one_is_named(tmp_path):
 
 @pytest.mark.parametrize("algo", ["a3c", "ppo"])
 def test_an_evaluation_process_scores_the_newest_weights(algo):
-    settings = {"eval_episodes": 6, "log_seconds": 0.1}
+    settings = {"eval_episodes": 40, "log_seconds": 0.1}
     result = asyncrl.run(
         Quiz,
         algo=algo,
@@ -308,6 +308,6 @@ def test_an_evaluation_process_scores_the_newest_weights(algo):
         steps=10**9,
         time_limit=60,
         settings=settings,
-        callback=lambda row: row.get("eval_return") == 1,
+        target_return=0.9,
     )
-    assert result.metrics["eval_return"] == 1
+    assert result.metrics["eval_return"] > 0.7

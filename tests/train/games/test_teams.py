@@ -235,8 +235,9 @@ def test_an_agent_that_never_moves_is_scored_and_the_newest_weights_are_the_best
     for name, env in {"zero-sum": Kuhn, "rivals": partial(Signal, wage=1)}.items():
         steps = train(env, 1200, {"lr": 0}, out=tmp_path / name).steps
         assert read_run(tmp_path / name, "best")["monitor"]["steps"] == steps
-    steps = train(Signal, 3000, {"lr": 0}, out=tmp_path / "friends").steps
-    assert read_run(tmp_path / "friends", "best")["monitor"]["steps"] < steps
+    train(Signal, 1800, {"lr": 0, "log_steps": 72}, out=tmp_path / "friends")
+    means = [row["mean_return"] for row in read_metrics(tmp_path / "friends/metrics.jsonl") if row["episodes"] >= 100]
+    assert read_run(tmp_path / "friends", "best")["best"] == (100, max(means)) and max(means) > means[-1]
 
 
 class Endless(Relay):
