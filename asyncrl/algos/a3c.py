@@ -38,7 +38,6 @@ class A3C(ActorCritic):
             "num_envs": 32,
             "rollout": 64,
             "gamma": 0.998,
-            "horizon": 2.0,
             "lam": 0.98,  # With one update for each rollout the critic stays noisy, so it is trusted little.
             "lr": 4e-3,
             "lr_decay": 2_000_000,

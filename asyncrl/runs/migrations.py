@@ -22,7 +22,7 @@ OLD_MOMENTS = "old_format"  # This key marks an optimizer's state that `with_pre
 # A new key needs one more line, with the value that leaves an older run as it was.
 ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"model": "", "target_return": None, "time_limit": None, "native": True, "wandb": False}),
-    ("algo", {"log_steps": 0, "checkpoint_steps": 0, "wrappers": (), "batched": False, "horizon": 0.0}),
+    ("algo", {"log_steps": 0, "checkpoint_steps": 0, "wrappers": (), "batched": False}),
     ("algo", {"workers": 1, "learners": 1, "threads": 1, "bf16": False, "graphs": "auto", "on_policy": False}),
     ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25, "env_digest": ""}),
     ("algo", {"frame_size": 84, "frame_stack": 4, "life_loss": False, "fire_on_reset": False}),
@@ -52,7 +52,7 @@ def with_present_keys(settings: Settings) -> Settings:
     """Say in today's keys what a run's settings of format 1 or 2 say. Those of the present format stay as they are."""
     if "stored_format" in settings:
         return settings
-    settings = {key: value for key, value in settings.items() if key not in ("target_device", "zero_values")}
+    settings = {key: value for key, value in settings.items() if key not in ("target_device", "zero_values", "horizon")}
     if halving := settings.pop("lr_halving_steps", 0):
         settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving
     if (settings.pop("noise_limit", 0), settings.get("action_std")) == (1, 0.6):

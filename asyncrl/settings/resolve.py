@@ -124,8 +124,6 @@ def resolve(
     fields = fields_for(algorithm)
     values = {name: field.default for name, field in fields.items()}
     _check_presets(algorithm, {**other_fields, **fields})
-    if "gamma" in given and given["gamma"] != (resumed or {}).get("gamma"):
-        given = {"horizon": 0.0} | given  # A discount that the user has chosen does not adapt.
     given = _with_checkpoint(algorithm, given, resumed, initial)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
@@ -275,8 +273,6 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
     }
     unused = {key: f"{name} does not use it" for key in values if key not in SHARED}
     unused |= {key: reason for part, (keys, reason) in needs.items() if part not in parts for key in keys}
-    if "replay" in parts and values["horizon"]:
-        unused["horizon"] = f"{name} has a replay memory, whose transitions are discounted by gamma"
     if not values["pool"]:
         unused.setdefault("pool_share", "pool is 0")
     return {key: reason for key, reason in unused.items() if key not in own_fields(algorithm)}

@@ -135,12 +135,6 @@ class NetworkConfig:
 @dataclass(frozen=True)
 class RewardConfig:
     gamma: float = setting(0.99, "This is the discount factor.", 0, 1)
-    horizon: float = setting(
-        0.0,
-        "If this is above 0, the discount adapts to 1 − 1 / (`horizon` × the mean episode length), and stays between "
-        "0.9 and `gamma`. Giving `gamma` yourself turns it off.",
-        0,
-    )
     normalize_returns: bool = setting(
         False, "Rewards are divided by the root mean square of the discounted return, and then clipped to ±10."
     )
@@ -197,6 +191,7 @@ FIXED_BY_WEIGHTS = [
 REMOVED = {
     "target_device": "Leave it out: a target network is on the trainer's device.",
     "zero_values": "Leave it out: the critic starts at 0 whenever there is a floor under rare actions.",
+    "horizon": "Leave it out: the discount is always gamma.",
     "noise_limit": "Give action_std=auto, which is at most 1 / √(the number of actions), or a number.",
     "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
 }

@@ -86,15 +86,13 @@ class Learner:
                 batch = with_portion(batch, self.share)
             if not waits:
                 self._update_normalizers(batch)
-            batch = context.rewards.prepare(batch, rollout)
+            batch = context.rewards.prepare(batch)
             for replay in context.replays:
                 replay.record(batch, rollout, self.actor.states, self._follows)
                 replay.count(count, min(steps / context.total_steps, 1))
             for optimizer in context.optimizers:
                 optimizer.refresh(self._made)
             rates = [optimizer.schedule(steps, context.total_steps, newest) for optimizer in context.optimizers]
-        if context.rewards.config.horizon:
-            self.stats.add({"gamma": context.rewards.adapted_gamma})
         if rates:
             self.stats.add({"lr": rates[0]})
         self._updates = self._learn(batch, acting_versions, waits)

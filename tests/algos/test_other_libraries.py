@@ -160,10 +160,10 @@ def test_the_start_up_lines_name_the_departures_that_are_on(capsys):
         assert (result.policy.decoder[0].reach == 1) == ("preset" in settings)
         return capsys.readouterr().err
 
-    names = "V-trace", "steer_kl", "horizon", "SOAP", "weight decay", "bound penalty"
-    default, changed = start_up({}), start_up({"optimizer": "adam", "gamma": 0.9})
+    names = "V-trace", "steer_kl", "SOAP", "weight decay", "bound penalty"
+    default, changed = start_up({}), start_up({"optimizer": "adam"})
     assert [name for name in names if name not in default] == []
-    assert [name for name in names if name not in changed] == ["horizon", "SOAP"]
+    assert [name for name in names if name not in changed] == ["SOAP"]
     assert "unlike" not in start_up({"preset": "sb3"}) + start_up({"preset": "cleanrl"})
 
 

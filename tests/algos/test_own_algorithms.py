@@ -15,7 +15,7 @@ from toy_games import Counters, Nim, Relay
 from toys import Counter, Quiz
 
 import asyncrl
-from asyncrl.algos import BUILT_IN, PPO, setting
+from asyncrl.algos import A3C, BUILT_IN, PPO, setting
 from asyncrl.runs.metrics import read_metrics
 
 TD3 = f"{ROOT}/examples/td3.py:TD3"
@@ -297,21 +297,13 @@ def test_a_callback_reaches_the_envs_and_the_policy(algo, workers):
     assert seen[0][0] == (40,) * (8 if (algo, workers) == ("a3c", 2) else 4) and seen[0][1] in range(3)
 
 
-@pytest.mark.parametrize(
-    ("length", "settings", "gamma"),
-    [
-        (8, {}, 1 - 1 / 16),
-        (2, {}, 0.9),
-        (10**6, {}, 0.998),
-        (8, {"gamma": 0.99}, 0.99),
-        (8, {"horizon": 4}, 1 - 1 / 32),
-    ],
-)
-def test_the_discount_follows_the_episodes_length_unless_it_is_given(length, settings, gamma):
-    class Watched(PPO):
+@pytest.mark.parametrize("length", [1, 8, 10**6])
+@pytest.mark.parametrize("algo", [PPO, A3C])
+def test_the_discount_is_gamma_however_long_the_episodes_are(algo, length):
+    class Watched(algo):
         def learn(self, rollout):
-            seen.append(rollout.discounts.max().item())
+            seen.update(rollout.discounts.unique().tolist())
 
-    seen = []
-    asyncrl.run(partial(Counter, length), algo=Watched, steps=1, workers=0, settings=settings)
-    assert seen == pytest.approx([gamma])
+    seen = {0}
+    asyncrl.run([partial(Counter, length), Counter], algo=Watched, steps=2000, workers=0)
+    assert sorted(seen) == pytest.approx([0, 0.998])

@@ -47,6 +47,33 @@ def test_catch(algo):
     train("asyncrl/Catch-v0", algo, 300_000, 0.9)
 
 
+class Patience(gym.Env):
+    """Any first action but the last ends the episode with 1. The last one pays `prize` after `wait` steps."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+
+    def __init__(self, actions, wait, prize):
+        self.action_space, self.wait, self.prize = gym.spaces.Discrete(actions), wait, prize
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        quits = self.t == 1 and action < self.action_space.n - 1
+        reward = 1 if quits else self.prize * (self.t == self.wait)
+        return np.float32([self.t / self.wait]), reward, bool(reward), False, {}
+
+
+@pytest.mark.learns
+@pytest.mark.parametrize(
+    ("algo", "actions", "wait", "prize"), [("ppo", 2, 30, 2), ("ppo", 8, 10, 1.2), ("a3c", 4, 20, 2)]
+)
+def test_a_later_and_larger_reward_is_worth_the_wait(algo, actions, wait, prize):
+    train(partial(Patience, actions, wait, prize), algo, 150_000, 1 + 0.7 * (prize - 1))
+
+
 def learnt_values(env, algo, obs, **settings):
     small = {"gamma": 0.9, "lr": 3e-3, "lr_decay": True, "num_envs": 8, "rollout": 7, "epochs": 1, "batch_size": 32}
     return train(env, algo, 20_000, **QUICK, **small, **settings).policy.value(np.array(obs, np.float32)[:, None])

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import socket
-from functools import partial
 
 import gymnasium as gym
 import pytest
 import torch
 from parts import BOX, PLAIN_STEP, algorithm, learn, rollout, weights
 from support import ROOT, TOYS, as_json, command, descendants, launched, processes, wait_until
-from toys import Counter, Slow
+from toys import Slow
 
 import asyncrl
 from asyncrl.core.host import alive
@@ -156,11 +155,3 @@ def test_an_optimizer_that_would_not_average_its_gradients_is_refused():
 
     with pytest.raises(asyncrl.WorkerError, match="sgd would not average its gradients"):
         on_two_ranks(lambda rank: asyncrl.run(Slow, algo=Own, workers=0, seed=1))
-
-
-def test_ranks_agree_on_the_discount():
-    def train(rank):
-        settings = {"num_envs": 2, "rollout": 40, "epochs": 1}
-        return asyncrl.run(partial(Counter, 40 if rank else 10), steps=1, workers=0, settings=settings).metrics["gamma"]
-
-    assert on_two_ranks(train) == pytest.approx([1 - (8 + 2) / 160 / 2] * 2)

@@ -41,16 +41,6 @@ def test_a_presets_wrapper_and_mask_reach_the_envs():
     assert result.mean_return >= 400 and result.policy.mask_source == "info:legal"
 
 
-def test_horizon_lasts_through_a_resume_beside_a_replay_memory(tmp_path):
-    class Both(PPO):
-        def __init__(self, config, context):
-            super().__init__(config, context)
-            self.replay = context.replay()
-
-    train(algo=Both, out=tmp_path)
-    assert train(algo=Both, steps=96, resume=tmp_path).metrics["gamma"] < 0.95
-
-
 def test_init_takes_no_steered_learning_rate_and_no_temperature(tmp_path):
     train(steps=256, settings={"steer_kl": 1e-12, "epochs": 2}, out=tmp_path / "ppo")
     assert train(steps=1, init=tmp_path / "ppo", settings={"lr": 0.01}).metrics["lr"] == pytest.approx(0.01)

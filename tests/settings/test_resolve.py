@@ -77,7 +77,6 @@ def test_hogwilds_learning_rate_falls_with_its_workers_unless_it_is_given():
 
 def test_values_that_follow_from_others():
     assert [values(PPO, {"optimizer": name})["eps"] for name in ("rmsprop", "adam", "soap")] == [1e-10, 1e-6, 3e-5]
-    assert [values(PPO, given)["horizon"] for given in ({}, {"gamma": 0.9}, {"gamma": 0.9, "horizon": 3})] == [2, 0, 3]
     known = facts(), facts(image(3, 16, 16)), facts(own_model=True), facts(spaces.Dict(a=image(3, 16, 16), b=TWO))
     assert [values(PPO, facts=each)["hidden"] for each in known] == [(64, 64), (), (), (64, 64)]
     assert values(PPO, facts=facts(tasks=3))["num_envs"] == 33
@@ -89,8 +88,6 @@ def test_a_resumed_run_keeps_its_values_and_a_newer_key_takes_no_preset():
     older = {key: value for key, value in saved.items() if key != "steer_kl"}
     again = values(PPO, {"epochs": 1}, facts(cores=64, random_seed=2), resumed=older)
     assert again == saved | {"epochs": 1, "steer_kl": 0}
-    assert values(PPO, {"gamma": 0.5}, resumed=saved)["horizon"] == 0
-    assert values(PPO, {"gamma": saved["gamma"]}, resumed=saved)["horizon"] == 2
 
 
 @pytest.mark.parametrize("pair", [{"hidden": (9,)}, {"dueling": False}, {"normalize_obs": False}, {"mask": "obs:x"}])

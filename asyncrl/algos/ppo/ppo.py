@@ -188,7 +188,6 @@ class PPO(ActorCritic):
             "lag with V-trace (on_policy=false)": not settings["on_policy"],
             "a steered learning rate (steer_kl)": self.config.steer_kl,
             "a floor under rare actions and a critic that starts at 0 (action_floor)": self.config.action_floor,
-            "an adaptive discount (horizon)": settings["horizon"],
             "SOAP (optimizer)": settings["optimizer"] == "soap",
             "weight decay (weight_decay)": settings["weight_decay"],
             "scaled actions and a bound penalty (conventions)": self.gaussians and self.config.conventions == "asyncrl",
@@ -198,14 +197,7 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
-        "vector": {
-            "num_envs": 32,
-            "gamma": 0.998,
-            "horizon": 2.0,
-            "lam": 0.95,
-            "entropy_weight": 0.01,
-            "action_floor": 0.1,
-        },
+        "vector": {"num_envs": 32, "gamma": 0.998, "lam": 0.95, "entropy_weight": 0.01, "action_floor": 0.1},
         "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
         "vector/pool": {
             "optimizer": "soap",
@@ -230,7 +222,6 @@ class PPO(ActorCritic):
             "action_std": "auto",
             "epochs": 5,
             "minibatches": 8,
-            "horizon": 2.0,
             "lam": 0.95,
         },
         "grid": {
@@ -242,7 +233,6 @@ class PPO(ActorCritic):
             "pixel_floor": 2.0,  # A cell that first changes late in a game must not drown the others when it does.
             "epochs": 2,
             "lr": 3e-3,
-            "horizon": 2.0,
             "entropy_weight": 0.03,
             "action_floor": 0.1,
         },
