@@ -88,7 +88,7 @@ class HER(DQN):
         goals = next_obs[0][later]
         obs, next_obs = ([leaves[0][now], goals, *(x[now] for x in leaves[2:])] for leaves in (obs, next_obs))
         rewards, terminated = self.outcome(next_obs[0], goals)
-        self.replay.add(obs, actions[now], rewards, next_obs, terminated)
+        self.replay.add(obs, actions[now], rewards, next_obs, terminated, env_units=False)
 
     def learn(self, rollout: Batch) -> Iterator[dict[str, Any]]:
         for t, flags in enumerate(rollout.first.tolist()):

@@ -21,6 +21,7 @@ from asyncrl.learning.batch import Batch
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.learning.timeline import CONTINUES, NONE, TERMINATES, TRUNCATES, Steps, Timeline
+from asyncrl.learning.units import raw_actions
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import Policy, State
 from asyncrl.settings.schema import ReplayConfig
@@ -202,18 +203,22 @@ class Replay:
         next_obs: Sequence[Tensor | ArrayLike],
         terminated: Tensor | ArrayLike,
         extras: Mapping[str, Tensor | ArrayLike] | None = None,
+        *,
+        env_units: bool | None = None,
     ) -> None:
-        """Adds N transitions of your own, such as demonstrations. They are drawn and overwritten like the run's.
+        """Add N transitions of your own, such as demonstrations. They are drawn and overwritten like the run's.
 
         One whose `obs` is the `next_obs` of the one before it carries that episode on, in n-step returns and sequences.
 
         Args:
-            obs: The list has an [N, ...] array for each leaf of the raw observations, and then the action mask if any.
-            actions: These are the [N, K] raw actions.
-            rewards: These [N] rewards are as an env would give them, neither clipped nor normalised.
-            next_obs: These observations follow, in the same form.
-            terminated: These [N] flags mark the transitions that end an episode with no bootstrap.
-            extras: These [N, ...] arrays stand for what `act` records. Whatever is left out is 0.
+            obs: A list with an [N, ...] array for each leaf of the raw observations, and then the action mask if any.
+            actions: The [N, K] raw actions, or with `env_units` the env's own.
+            rewards: The [N] rewards as an env would give them, neither clipped nor normalised.
+            next_obs: The observations that follow, in the same form.
+            terminated: The [N] flags of the transitions that end an episode with no bootstrap.
+            extras: [N, ...] arrays that stand for what `act` records. Whatever is left out is 0.
+            env_units: True if the actions are as the env takes them, and False if they are raw. Without it they are
+                taken for raw, and refused if they are out of range, or if their range cannot show which they are.
         """
         count, stack = np.size(_array(rewards)), self._placement.frame_stack
         if count > self._config.replay_size:
@@ -229,8 +234,7 @@ class Replay:
             raise ValueError(f"each of the extras needs a row for each of the {count} transitions")
         if not all(np.isfinite(x).all() for x in (rewards, actions, *before, *after)):
             raise ValueError("the observations, actions and rewards of a transition must be finite")
-        if action_type.kind == "i" and ((actions < 0) | (actions >= [n for x in leaves for n in x.counts()])).any():
-            raise ValueError("discrete actions must be indices from 0, and below the number of choices")
+        records["actions"] = raw_actions(self._networks.action_space, actions, env_units)
         if stack > 1 and (before[0][:, 1:] != after[0][:, :-1])[~terminated].any():
             raise ValueError("next_obs must have the frames of obs, without the oldest and with one more")
         if self._share.divides and not self._steps:  # Every learner's constructor adds them all, so each keeps a part.

@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -242,6 +243,38 @@ def test_an_algorithms_own_transitions_are_joined_into_episodes():
 def test_transitions_that_do_not_fit_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         demonstration(**changes)
+
+
+WIDE, NARROW, SHIFTED = spaces.Box(-2, 2, (1,)), spaces.Box(0, 1, (1,)), spaces.Discrete(3, start=1)
+
+
+@pytest.mark.parametrize(
+    ("space", "actions", "env_units", "expected"),
+    [
+        (WIDE, [2, -1], True, [1, -0.5]),
+        (WIDE, [1, -0.5], None, [1, -0.5]),
+        (WIDE, [1.5, 0], False, [1.5, 0]),
+        (WIDE, [2, -1], None, "one is 2.*env_units=True"),
+        (WIDE, [3, 0], True, "3 is outside"),
+        (NARROW, [1, 0.25], True, [1, -0.5]),
+        (NARROW, [1, -0.5], None, [1, -0.5]),
+        (NARROW, [1, 0.25], None, "could be raw or in the env's units"),
+        (spaces.Box(20, np.inf, (1,)), [60, 30], None, "could be raw"),
+        (spaces.Box(-np.inf, np.inf, (1,)), [60, 30], None, [60, 30]),
+        (SHIFTED, [3, 1], True, [2, 0]),
+        (SHIFTED, [2, 1], None, "could be raw"),
+        (SHIFTED, [3, 1], False, "one is 3"),
+    ],
+)
+def test_a_demonstrations_actions_are_never_taken_in_the_wrong_units(space, actions, env_units, expected):
+    replay, obs = algorithm("ppo", actions=space).context.replay(), [np.zeros((2, 3))]
+    add = partial(replay.add, obs, np.array(actions)[:, None], [0, 0], obs, [True, True], env_units=env_units)
+    if isinstance(expected, str):
+        with pytest.raises(ValueError, match=expected):
+            add()
+    else:
+        add()
+        assert replay.state()["records/actions"][:2, 0].tolist() == expected
 
 
 def spy(seen):
