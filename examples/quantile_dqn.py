@@ -45,6 +45,7 @@ class QuantileDQN(Algorithm):
     presets: ClassVar = {
         "all": {"optimizer": "adam", "rollout": 16, "n_step": 8, "replay_ratio": 4, "replay_size": 30_000}
     }
+    fine_tuning: ClassVar = {"epsilon_steps": 1}
 
     def __init__(self, config, context):
         super().__init__(config, context)
@@ -56,7 +57,7 @@ class QuantileDQN(Algorithm):
         self.register_buffer("levels", (torch.arange(config.quantiles) + 0.5) / config.quantiles)
 
     def act(self, obs, state):
-        epsilon = max(1 - self.context.steps / self.config.epsilon_steps, 0.01)
+        epsilon = max(1 - (self.context.steps + 1) / self.config.epsilon_steps, 0.01)
         q, state = self.policy.predict(obs, state)
         return self.policy.distribution.choose(q, epsilon), state, {}
 

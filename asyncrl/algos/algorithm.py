@@ -26,6 +26,7 @@ class Algorithm(nn.Module):
     Attributes:
         Config: A dataclass whose fields become the algorithm's own `--set` keys.
         presets: Values for any settings, under "all" or a preset's name. They go on top of the base class's.
+        fine_tuning: Values that go on top of the presets when a run starts from trained weights, with `init`.
         hogwild: Whether the algorithm runs in Hogwild mode, where each worker both acts and learns.
         recurrent: Whether it takes the `lstm` setting.
         needs_next_obs: Whether each rollout has `Batch.next_obs`.
@@ -42,6 +43,7 @@ class Algorithm(nn.Module):
         pass
 
     presets: ClassVar[Presets] = {}
+    fine_tuning: ClassVar[Mapping[str, object]] = {}
     hogwild: ClassVar[bool] = False
     recurrent: ClassVar[bool] = True
     needs_next_obs: ClassVar[bool] = False

@@ -1,5 +1,7 @@
 """What the Q-learning algorithms share: ε-greedy acting, and the optimizer. Each has its own loss."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
@@ -36,11 +38,14 @@ class ValueBased(Algorithm):
         epsilon: tuple[float, ...] = setting(
             (0.01,), "Final ε of exploration. Hogwild's workers take a list's values in turn.", 0, 1
         )
-        epsilon_steps: int = setting(100_000, "Env steps over which ε falls linearly from 1 to its final value.", 1)
+        epsilon_steps: int = setting(
+            100_000, "Env steps over which ε falls linearly from 1 to its final value. With `init` the default is 1.", 1
+        )
         sum_losses: bool = constant(False, "Sum the loss over a batch instead of averaging it, as `eps=0.1` needs.")
 
     config: Config
     epsilon: Tensor
+    fine_tuning: ClassVar[Mapping[str, object]] = {"epsilon_steps": 1}  # A trained policy is not to play at random.
 
     def __init__(self, config: Config, context: Context, head: Head = "q") -> None:
         super().__init__(config, context)
@@ -52,11 +57,12 @@ class ValueBased(Algorithm):
         self.anneal()
 
     def anneal(self) -> float:
-        """Lower this learner's ε towards its own final value."""
+        """Set ε for the next rollout, to the value that the schedule has in its middle."""
         config, context = self.config, self.context
         worker = context.index if context.placement.peers.size == 1 else 0  # Learners and ranks all explore alike.
         final = config.epsilon[worker % len(config.epsilon)]
-        epsilon = final + (1 - final) * max(1 - context.steps / config.epsilon_steps, 0)
+        steps = context.steps + math.ceil(context.placement.rollout * sum(context.placement.share.columns) / 2)
+        epsilon = final + (1 - final) * max(1 - steps / config.epsilon_steps, 0)
         self.epsilon.fill_(epsilon)
         return epsilon
 

@@ -150,6 +150,8 @@ def resolve_setup(
         edits = cleaned(edits, fields)
         tasks, env_settings = remembered(resumed, tasks, given, edits)
         given = edits | given | env_settings
+    elif initial:
+        given = cleaned(algorithm.fine_tuning, fields) | given
     refuse_missing(stored | asked | given)
     if not tasks:
         raise ValueError("an env is needed, such as CartPole-v1")

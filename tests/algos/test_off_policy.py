@@ -9,7 +9,7 @@ import torch
 from parts import BOX, PLAIN_STEP, algorithm, weights
 from support import ROOT
 from toy_games import Nim
-from toys import Auction, Recall
+from toys import CUES, Auction, Quiz, Recall
 
 import asyncrl
 from asyncrl.algos import DQN, Transitions
@@ -130,3 +130,24 @@ def test_teams_replay_sequences_and_keep_them_for_a_resume(tmp_path):
     train(Nim, "dqn", 800, settings | {"num_envs": 4, "replay_start": 200}, out=tmp_path)
     metrics = asyncrl.run(Nim, steps=1000, resume=tmp_path).metrics
     assert metrics["a/q_loss"] > 0 and metrics["b/q_loss"] > 0
+
+
+@pytest.mark.parametrize("algo", ["dqn", "pqn", "nstep-q"])
+def test_a_fine_tuned_policy_explores_at_its_final_epsilon_unless_told_otherwise(algo, tmp_path):
+    class Watched(Quiz):
+        def step(self, action):
+            taken.append((self.cue, int(action)))
+            return super().step(action)
+
+    def strays(steps=128, **options):
+        taken.clear()
+        settings = {"epsilon": 0, "lr": 0, "num_envs": 4, "rollout": 8} | options.pop("settings", {})
+        result = asyncrl.run(Watched, algo=algo, steps=steps, workers=0, seed=1, settings=settings, **options)
+        best = [result.policy.act(CUES["box"][1](cue))[0] for cue in range(3)]
+        return sum(action != best[cue] for cue, action in taken[-128:])
+
+    taken, start = [], tmp_path / "start"
+    assert strays(out=start) > 60
+    assert strays(init=start, out=tmp_path / "tuned") == strays(256, resume=tmp_path / "tuned") == 0
+    assert strays(init=start, settings={"epsilon_steps": 10_000}) > 60
+    assert strays(settings={"epsilon_steps": 1, "normalize_obs": False}) == 0
