@@ -8,7 +8,12 @@ NAMES = [
     ("env_id", "", "env", ""),
     ("cuda", "", "device", "It is `cpu`, `cuda` or `auto`."),
     ("learning_rate", "learning_rate", "lr", "For a linear schedule, add `lr_decay=true`."),
-    ("policy_lr q_lr", "", "lr", "The actor and the critics share it."),
+    (
+        "policy_lr q_lr",
+        "",
+        "lr",
+        "It is `q_lr`. The actor takes `actor_lr_share` of it: 0.5 in the `continuous` preset and otherwise 1.",
+    ),
     ("anneal_lr", "", "lr_decay", ""),
     ("max_grad_norm", "max_grad_norm", "max_norm", ""),
     ("", "optimizer_class use_rms_prop", "optimizer", "It is `adam`, `rmsprop` or `soap`."),
@@ -42,6 +47,7 @@ NAMES = [
     ("end_e", "exploration_final_eps", "epsilon", ""),
     ("exploration_fraction", "exploration_fraction", "epsilon_steps", "It is that fraction × `steps`."),
     ("alpha", "", "temperature", "It is learnt from that start."),
+    ("", "target_entropy", "target_entropy", "A number means the same. Their `auto` is −1 for each action dimension."),
     ("track wandb_project_name", "", "wandb", "It is true, or the project's name."),
     ("", "tensorboard_log", "tensorboard", "It is true or false, and the logs go into the run folder."),
 ]

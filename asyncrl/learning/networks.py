@@ -12,12 +12,16 @@ from asyncrl.core.spaces import Image, Leaf, Space, image_of
 from asyncrl.devices.peers import Peers
 from asyncrl.nets.actions import Head
 from asyncrl.nets.encoders import Encoder, Obs, OneHot
-from asyncrl.nets.layers import CNN, MLP, Ensemble
+from asyncrl.nets.layers import CNN, MLP, Ensemble, unpadded
 from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
 from asyncrl.settings.schema import NetworkConfig
 
 BYTES_A_WEIGHT = 32  # This counts its gradient, its moments, a target and a checkpoint's copies.
+
+
+def _is_picture(leaf: Leaf) -> bool:
+    return leaf.dtype == "uint8" and len(leaf.shape) > 2 and not leaf.low.any() and bool((leaf.high == 255).all())
 
 
 class Networks:
@@ -34,11 +38,14 @@ class Networks:
         self.mask = mask
         self._model = model
         self._weights = 0
+        self._has_lone_cnn = False
         self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
         self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
 
     def _image(self, leaf: Leaf) -> Image | None:
         is_plain = len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == "uint8")
+        if self.config.strict_images and not _is_picture(leaf):
+            return None
         return image_of(leaf, self.config.channels) if is_plain or self.config.all_images else None
 
     def _to_floats(self, leaf: Leaf) -> nn.Module:
@@ -48,7 +55,10 @@ class Networks:
         is_mask = leaf is mask_leaf(self.observation_space, self.mask)
         adaptive = config.normalize_obs and leaf.kind == "Box" and leaf.size > 0 and not is_mask
         floor = config.pixel_floor if self._image(leaf) else 0.0
-        return ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
+        normalizer = ObsNormalizer(leaf, adaptive, floor, config.obs_limit)
+        if config.strict_images and not _is_picture(leaf):
+            normalizer.scale.fill_(1)
+        return normalizer
 
     def start_from(self, policy: Policy) -> None:
         """Hold the normalisers until an update changes this policy, and let them move only slowly from then on."""
@@ -90,6 +100,11 @@ class Networks:
         config = self.config
         if not (image := self._image(leaf)):
             return None
+        if config.strict_images and unpadded(min(image.rows, image.columns), config.convs) < 1:
+            return None
+        is_lone = isinstance(self.observation_space.tree, int)
+        features = (512 if is_lone else 256) if config.image_features == "auto" else config.image_features
+        self._has_lone_cnn = is_lone
         places = image.rows * image.columns
         channels = image.channels
         for width, kernel, stride in config.convs:
@@ -97,11 +112,12 @@ class Networks:
                 self._reserve(kernel**2 * channels * width, "convs")
                 places = math.ceil(places / stride**2)
                 channels = width
-        self._reserve(places * channels * config.image_features, "convs or image_features")
-        return CNN(image, config.convs, config.image_features, config.layer_norm)
+        self._reserve(places * channels * features, "convs or image_features")
+        return CNN(image, config.convs, features, config.layer_norm, pads=not config.strict_images)
 
     def mlp(self, inputs: int, outputs: int, gain: float, copies: int | None = None) -> nn.Module:
-        sizes = [inputs, *self.config.hidden, outputs]
+        usual = () if self._has_lone_cnn else (64, 64)
+        sizes = [inputs, *(usual if self.config.hidden == "auto" else self.config.hidden), outputs]
         self._reserve((copies or 1) * sum(a * b for a, b in pairwise(sizes)), "hidden")
         options = sizes, self.config.activation, self.config.layer_norm, gain
         return MLP(*options) if copies is None else Ensemble(copies, *options)

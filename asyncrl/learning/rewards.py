@@ -24,6 +24,7 @@ class Rewards:
         self.config = config
         self.gamma = config.gamma
         self.normalizer = RewardNormalizer(config.normalize_returns)
+        self.as_gymnasium = False  # Its NormalizeReward drops the running return only at a step that terminates.
         self._placement = placement
         # Each slot's episode has this discounted return so far.
         self._returns = torch.zeros(placement.slots, dtype=torch.float64, device=placement.device.place)
@@ -31,7 +32,8 @@ class Rewards:
     def prepare(self, batch: Batch) -> Batch:
         rewards = self.clipped(batch.rewards)
         if self.config.normalize_returns:
-            rewards = self._placement.device.call(self._normalized, rewards, batch.first, batch.present)
+            first = batch.discounts == 0 if self.as_gymnasium else batch.first
+            rewards = self._placement.device.call(self._normalized, rewards, first, batch.present)
         return batch._replace(rewards=rewards)
 
     def clipped(self, rewards: Array) -> Array:

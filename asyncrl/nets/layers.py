@@ -106,18 +106,28 @@ def fitted(side: int, convs: Sequence[Sequence[int]]) -> tuple[int, int]:
     return side, last
 
 
+def unpadded(side: int, convs: Sequence[Sequence[int]]) -> int:
+    """Return the last output's side if each convolution drops its remainder. Below 1, they do not fit."""
+    for _, kernel, stride in convs:
+        side = (side - kernel) // stride + 1
+    return side
+
+
 class CNN(Stack):
     """Maps [N, image] to [N, features].
 
-    `convs` holds (channels, kernel, stride); those that the image is too small for are left out. It gets the border
-    of zeros that the rest need to cover it, since a remainder would be a strip that the network never sees.
+    `convs` holds (channels, kernel, stride); with `pads`, those that the image is too small for are left out, and it
+    gets the border of zeros that the rest need, since a remainder would be a strip that the network never sees.
     """
 
-    def __init__(self, image: Image, convs: Sequence[Sequence[int]], features: int, layer_norm: bool) -> None:
-        while convs and fitted(min(image.rows, image.columns), convs)[1] < 2:
+    def __init__(
+        self, image: Image, convs: Sequence[Sequence[int]], features: int, layer_norm: bool, pads: bool = True
+    ) -> None:
+        while pads and convs and fitted(min(image.rows, image.columns), convs)[1] < 2:
             convs = convs[:-1]
-        rows, last_rows = fitted(image.rows, convs)
-        columns, last_columns = fitted(image.columns, convs)
+        (rows, last_rows), (columns, last_columns) = (
+            fitted(side, convs) if pads else (side, unpadded(side, convs)) for side in (image.rows, image.columns)
+        )
         border = [(extra + n) // 2 for extra in (columns - image.columns, rows - image.rows) for n in (0, 1)]
         sides = [*border, 0, 0] if image.channels_first else [0, 0, *border]
         layers: list[nn.Module] = [nn.ConstantPad3d(tuple(sides), 0)] if any(border) else []  # type: ignore[arg-type]

@@ -34,7 +34,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"bias_correction": True, "soap_outputs": 512, "weight_decay": 0.0}),
     ("algo", {"replay_size": 100_000, "replay_start": 1_000, "replay_ratio": 8.0, "batch_size": 128, "n_step": 3}),
     ("algo", {"priority_alpha": 0.0, "priority_beta": 0.4, "save_replay": False}),
-    ("algo", {"all_images": False}),
+    ("algo", {"strict_images": False, "all_images": False}),
     ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "pessimism_gap": 0.0, "actor_lr_share": 1.0, "policy_delay": 1}),
@@ -57,6 +57,10 @@ def with_present_keys(settings: Settings) -> Settings:
         settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving
     if (settings.pop("noise_limit", 0), settings.get("action_std")) == (1, 0.6):
         settings["action_std"] = "auto"  # With other values, it is enough that the weights hold their result.
+    if (
+        settings.get("algo") == "sac" or {"target_entropy", "pessimism"} <= settings.keys()
+    ):  # It was for each dimension.
+        settings |= {"auto_entropy": settings["target_entropy"], "target_entropy": "auto"}
     if "on_policy" not in settings and settings.get("learners", 1) != 1:
         settings["on_policy"] = True  # Learners had no lag.
     elif "on_policy" not in settings and "teams" in settings:  # Only a Hogwild algorithm stored neither key.

@@ -96,7 +96,12 @@ class AtariConfig:
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    hidden: tuple[int, ...] = setting((64, 64), "The actor and the critic have hidden layers this wide.", 1, 16_384)
+    hidden: tuple[int, ...] | Literal["auto"] = setting(
+        (64, 64),
+        "Widths of the actor's and the critic's hidden layers. `auto` is 64,64, or none after a lone CNN.",
+        1,
+        16_384,
+    )
     activation: Literal["tanh", "relu"] = setting("tanh", "The hidden layers use `tanh` or `relu`.")
     layer_norm: bool = setting(False, "A LayerNorm comes before each activation.")
     convs: tuple[tuple[int, int, int], ...] = setting(
@@ -105,11 +110,16 @@ class NetworkConfig:
         1,
         16_384,
     )
-    image_features: int = setting(128, "The dense layer after the convolutions has this many units.", 1, 16_384)
+    image_features: int | Literal["auto"] = setting(
+        128, "Units of the dense layer after the convolutions. `auto` is 512, or 256 in a Dict or a Tuple.", 1, 16_384
+    )
     channels: Literal["auto", "first", "last", "shorter"] = setting(
         "auto", "An image's channels are its `first` axis, its `last`, or the `shorter` one. `auto` goes by its shape."
     )
     all_images: bool = constant(True, "Stacks of colour frames, and grey frames that are not bytes, are images too.")
+    strict_images: bool = constant(
+        False, "Only bytes from 0 to 255 on three axes or more are an image, and its convolutions have no border."
+    )
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
     action_std: float | Literal["auto"] = setting(
         1.0,

@@ -1,5 +1,7 @@
 """The presets that give another library's PPO, and the errors that translate its names."""
 
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from gymnasium import spaces
 from parts import BOX, TWO, algorithm, gradient, learn, rollout, weights
 from stable_baselines3 import PPO as TheirPPO
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from toys import Counter
 
 import asyncrl
@@ -127,18 +130,88 @@ def test_the_cleanrl_preset_follows_the_gradient_of_its_loss():
     torch.testing.assert_close(found[0], expected, atol=1e-5, rtol=1e-4)
 
 
-def test_the_cleanrl_preset_scales_rewards_as_gymnasiums_wrapper_does():
-    settings = {"preset": "cleanrl", "normalize_returns": True, "num_envs": 1, "rollout": 150, "epochs": 1}
-    ours = asyncrl.run(lambda: Paid(gym.make("Pendulum-v1")), steps=150, workers=0, settings=settings).policy
-    theirs = gym.wrappers.NormalizeReward(Paid(gym.make("Pendulum-v1")), gamma=0.99)
-    theirs.reset()
-    scale = [theirs.step([0.0])[1] for _ in range(150)][-1]
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_the_cleanrl_preset_scales_rewards_as_gymnasiums_wrapper_does(ending):
+    class Paid(Showing):
+        def step(self, action):
+            self.steps += 1
+            ends = self.steps % 20 == 0
+            return np.zeros(3, np.float32), 1.0, ends and ending == "terminated", ends and ending == "truncated", {}
+
+    settings = {"preset": "cleanrl", "normalize_returns": True, "num_envs": 1, "rollout": 50, "epochs": 1}
+    ours = asyncrl.run(Paid, steps=150, workers=0, settings=settings).policy
+    theirs = gym.wrappers.NormalizeReward(Paid(), gamma=0.99)
+    for _ in range(150):
+        scale = theirs.step(0)[1]
     assert ours.reward_normalizer.scale.item() == pytest.approx(scale, rel=1e-3)
 
 
-class Paid(gym.RewardWrapper):
-    def reward(self, reward):
-        return 1.0
+class Showing(gym.Env):
+    steps = 0
+
+    def __init__(self, observations=BOX, actions=TWO):
+        self.observation_space, self.action_space = observations, actions
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layer = torch.nn.Linear(math.prod(space.shape), 8)
+
+    def forward(self, x):
+        return self.layer(x.flatten(1))
+
+
+def picture(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "space", "model"),
+    [
+        ("MlpPolicy", BOX, Extractor),
+        ("MlpPolicy", spaces.Box(0, 1, (10, 10, 4), bool), None),
+        ("MlpPolicy", spaces.Box(0, 1, (1, 40, 40)), None),
+        ("MlpPolicy", picture(128), None),
+        ("MlpPolicy", picture(40, 40), None),
+        ("MlpPolicy", picture(3, 20, 20), None),
+        ("MlpPolicy", spaces.MultiDiscrete([2, 3]), None),
+        ("CnnPolicy", picture(1, 36, 50), None),
+        ("CnnPolicy", picture(3, 64, 64), None),
+        ("CnnPolicy", picture(1, 40, 40), Extractor),
+        ("MultiInputPolicy", spaces.Dict(a=picture(1, 40, 40)), None),
+        ("MultiInputPolicy", spaces.Dict(a=picture(1, 40, 40), b=picture(5)), None),
+    ],
+    ids=str,
+)
+def test_the_sb3_preset_has_stable_baselines3s_network_and_inputs(kind, space, model):
+    options = {"features_extractor_class": model} if model else {}
+    theirs = TheirPPO(kind, Showing(space), n_steps=64, policy_kwargs=options, device="cpu").policy
+    ours = algorithm("ppo", space, **preset("sb3", space) | {"model": model, "native": True}).policy
+    layers = [*theirs.features_extractor.parameters(), *theirs.mlp_extractor.policy_net.parameters()]
+    pairs = zip(
+        [*ours.encoder.parameters(), *ours.actor.parameters()], [*layers, *theirs.action_net.parameters()], strict=True
+    )
+    assert sum(map(torch.numel, ours.parameters())) == sum(map(torch.numel, theirs.parameters()))
+    space.seed(0)
+    obs = space.sample()
+    with torch.no_grad():
+        for name, (mine, other) in zip((name for name, _ in ours.named_parameters()), pairs, strict=False):
+            if "cnns" in name and other.ndim == 2:  # Our last convolution's outputs have their channels last.
+                other = other.unflatten(1, (64, -1)).transpose(1, 2).flatten(1)
+            mine.copy_(other)
+        expected = theirs.get_distribution(theirs.obs_to_tensor(obs)[0]).distribution.probs[0]
+    assert ours.probabilities(obs) == pytest.approx(expected.numpy(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("given", "total"), [({"target_entropy": -3}, -3), ({}, -0.3), ({"preset": "vector"}, -3)])
+def test_sacs_target_entropy_is_a_total_as_in_stable_baselines3(given, total):
+    settings = resolve(SAC, given, Facts((describe(BOX), describe(BOX)))).values
+    made = algorithm("sac", BOX, BOX, **settings)
+    assert made.temperature_loss(torch.tensor(total)).item() == pytest.approx(0, abs=1e-6)
 
 
 def test_the_cleanrl_preset_takes_the_script_for_the_kind_of_env():
@@ -146,8 +219,8 @@ def test_the_cleanrl_preset_takes_the_script_for_the_kind_of_env():
     scripts = preset("cleanrl"), preset("cleanrl", actions=BOX), preset("cleanrl", frames, atari=True)
     keys = "num_envs", "rollout", "clip", "entropy_weight", "normalize_obs", "clip_rewards", "hidden"
     assert [tuple(each[key] for key in keys) for each in scripts] == [
-        (4, 128, 0.2, 0.01, False, False, (64, 64)),
-        (1, 2048, 0.2, 0.0, True, False, (64, 64)),
+        (4, 128, 0.2, 0.01, False, False, "auto"),
+        (1, 2048, 0.2, 0.0, True, False, "auto"),
         (8, 128, 0.1, 0.01, False, True, ()),
     ]
     with pytest.raises(ValueError, match="gives that library's PPO, and SAC has no such preset"):
@@ -170,7 +243,7 @@ def test_the_start_up_lines_name_the_departures_that_are_on(capsys):
 def test_every_foreign_name_is_refused_with_ours():
     for cleanrl, sb3, ours, conversion in NAMES:
         assert ours in BUILT_IN_FIELDS
-        for name in {*cleanrl.split(), *sb3.split()} - {"batch_size"}:
+        for name in {*cleanrl.split(), *sb3.split()} - {"batch_size", ours}:
             with pytest.raises(ValueError, match=f"{name} of .* is `{ours}` here") as error:
                 asyncrl.run(Counter, settings={name: 1})
             assert conversion in str(error.value)

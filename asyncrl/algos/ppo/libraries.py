@@ -4,6 +4,9 @@ from asyncrl.settings.presets import GAME, NATURE, Presets
 
 BOTH = {
     **NATURE,
+    "hidden": "auto",
+    "image_features": "auto",
+    "strict_images": True,
     "on_policy": True,
     "steer_kl": 0.0,
     "eps": 1e-5,
@@ -27,7 +30,7 @@ LIBRARY_PRESETS: Presets = {
         "clip_value": 0.2,
     },
     "cleanrl/continuous": {**LONG_ROLLOUTS, "steps": 1_000_000, "normalize_obs": True, "normalize_returns": True},
-    "cleanrl/atari": {**GAME, "num_envs": 8, "clip": 0.1, "clip_value": 0.1},
+    "cleanrl/atari": {**GAME, "hidden": (), "num_envs": 8, "clip": 0.1, "clip_value": 0.1},
     "sb3": {**BOTH, **LONG_ROLLOUTS, "conventions": "sb3"},
     "sb3/atari": GAME,
 }

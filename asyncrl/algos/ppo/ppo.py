@@ -75,6 +75,7 @@ class PPO(ActorCritic):
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
             self.policy.reward_normalizer.about_mean = True
+            context.rewards.as_gymnasium = config.conventions == "cleanrl"
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
         self.policy.eval()
         if any("Dropout" in type(module).__name__ for module in self.policy.modules()):

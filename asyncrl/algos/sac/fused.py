@@ -172,7 +172,7 @@ class SoftUpdate:
         grads = [in_memory_order(x.grad).numpy() for x in self.actor.params if x.grad is not None]
         to_outputs = np.concatenate([to_mean, to_log_std], 1)
         _cnet.backward(self.actor.layers, self.actor.arrays, False, grads, sample.activations, to_outputs)
-        log_temperature.grad.fill_(entropy - config.target_entropy * width)
+        log_temperature.grad.fill_(entropy - sac.target_entropy)
         optimizer.end_step()
         return _scalars(policy_loss=-temperature * entropy - value, entropy=entropy, temperature=temperature)
 

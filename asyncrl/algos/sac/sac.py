@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,12 @@ class SAC(Algorithm):
     class Config:
         tau: float = setting(0.005, "Fraction of the way that the target critics move at each update.", 0, 1)
         temperature: float = setting(0.2, "Initial weight of the entropy bonus, known as alpha.", 0, above=True)
-        target_entropy: float = setting(-1.0, "Entropy of each action dimension that the temperature steers to.")
+        target_entropy: float | Literal["auto"] = setting(
+            "auto",
+            "Entropy that the temperature steers to, summed over the action's dimensions. `auto` is the preset's "
+            "`auto_entropy` times their number.",
+        )
+        auto_entropy: float = constant(-1.0, "Target entropy of each action dimension, with `target_entropy=auto`.")
         pessimism: float = constant(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
         pessimism_gap: float = constant(
             0.0, "If the median gap between the two critics is below this, `pessimism` is lowered in proportion.", 0
@@ -86,6 +91,8 @@ class SAC(Algorithm):
         self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature, lr=actor_lr)
         self.critic_optimizer.soap_period = self.actor_optimizer.soap_period = SOAP_PERIOD
         self.replay = context.replay()
+        is_auto = config.target_entropy == "auto"
+        self.target_entropy = config.auto_entropy * context.action_size if is_auto else float(config.target_entropy)
         self._critic_updates = 0
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
@@ -145,7 +152,7 @@ class SAC(Algorithm):
         Args:
             entropy: The policy's mean entropy on the batch, summed over the action's dimensions.
         """
-        return self.log_temperature[0] * (entropy - self.config.target_entropy * self.context.action_size)
+        return self.log_temperature[0] * (entropy - self.target_entropy)
 
     def update(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor]:
         """Return the scalars of one update, and the size of each transition's larger error."""
@@ -237,7 +244,7 @@ class SAC(Algorithm):
             "n_step": 2,
             "tau": 0.06,
             "pessimism_gap": 0.02,
-            "target_entropy": -0.1,
+            "auto_entropy": -0.1,
             "policy_delay": 2,
             "value_bins": 32,
             "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
