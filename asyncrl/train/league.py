@@ -53,7 +53,8 @@ class League:
             for number, (name, team) in enumerate(setup.teams.items()):
                 seed_globals(setup.run.seed, number)  # Every process builds a team alike, and no two teams are alike.
                 agent = build(setup.algorithm, team.settings, team.spaces, setup.model, self._placement(name))
-                self.agents[name] = _restored(agent, team, setup.probe.traits.normalizers)
+                with device.working():
+                    self.agents[name] = _restored(agent, team, setup.probe.traits.normalizers)
         saved = setup.resumed
         size = setup.lineup.pool if setup.lineup else 0
         self.opponents = Snapshots(size, saved.get("teams", {}) if saved else (), saved["agent"] if saved else {})

@@ -42,7 +42,8 @@ class Loop:
         self.report_at = 0.0  # Its caller may put off the next report until this time.
         self._all_steps = counters["steps"] if counters else np.array(place.steps)
         collector = Collector(pool, self.run.rollout, first.context.rewards.gamma, next_obs=first.needs_next_obs)
-        env_statistics.hand_out(first.policy, pool, freeze=False)
+        with league.device.working():
+            env_statistics.hand_out(first.policy, pool, freeze=False)
         collector.resume(place.seed)
         self.table = (
             Contest(league, collector)
