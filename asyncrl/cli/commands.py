@@ -69,6 +69,7 @@ def run(flags: argparse.Namespace) -> str | None:
     if flags.player and isinstance(players := settings.get("players", {}), dict):
         typed["players"] = players | dict(flags.player)
     options = {"settings": settings, "out": flags.out, "resume": flags.resume or flags.auto_resume, "init": flags.init}
+    options["curriculum"] = flags.curriculum
     if flags.out or options["resume"]:
         return _run(flags, options)
     with launch.new_folder(str(flags.env or settings.get("env")), repr(flags)) as out:
@@ -116,6 +117,7 @@ def evaluate(flags: argparse.Namespace) -> str:
     names = "episodes", "seed", "checkpoint", "env", "video", "algo", "model", "max_episode_steps", "against"
     options = {name: value for name in names if (value := getattr(flags, name)) is not None}
     options |= {"env_kwargs": dict(flags.env_arg), "wrappers": flags.wrapper, "players": dict(flags.player)}
+    options["curriculum"] = flags.curriculum
     options["deterministic"] = flags.deterministic or (False if flags.stochastic else None)
 
     def scores_of(path: Path) -> Row:

@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
     pairs = {"type": assignment, "action": "append", "default": [], "metavar": "KEY=VALUE"}
     players = {"type": player, "action": "append", "default": [], "metavar": "TEAM=PLAYER"}
     wrappers = {"action": "append", "metavar": "module:Name"}
+    curriculum = {"action": argparse.BooleanOptionalAction}
     run = command("run", "This trains an agent.", epilog="docs/settings.md lists the --set keys.")
     run("env", nargs="?", metavar="ENV", help="The env is a gymnasium id, module:Id-v0, module:name or FILE.py:name.")
     run("--algo", metavar="A", help="The algorithm is ppo, another of docs/algorithms.md, or your FILE.py:Class.")
@@ -69,6 +70,7 @@ def parser() -> argparse.ArgumentParser:
     run("--out", type=Path, metavar="DIR", help="The run folder. By default it is a new one under runs/.")
     run("--resume", type=Path, metavar="DIR", help="The run in this folder carries on.")
     run("--auto-resume", action="store_true", help="The run in --out carries on if there is one, or else starts.")
+    run("--curriculum", **curriculum, help="Whether a resume repeats what the run's callback did to its envs.")
     run("--init", type=Path, metavar="DIR", help="A new run starts from the last weights of the run in this folder.")
     run("--ranks", type=literal, metavar="N", help="N ranks on this machine train one agent together.")
     run("--seeds", type=literal, metavar="1,2,3", help="Each of these seeds gets a run of its own, side by side.")
@@ -86,6 +88,7 @@ def parser() -> argparse.ArgumentParser:
     score("--deterministic", action="store_true", help="Take the best action.")
     score("--env", metavar="ENV", help="This env, which must have the same spaces, replaces the run's.")
     score("--env-arg", **pairs, help="The env gets this keyword argument, on top of the run's own.")
+    score("--curriculum", **curriculum, help="Whether to repeat what the run's callback did to its envs.")
     score("--video", type=Path, metavar="FILE", help="The first episode is recorded in this .mp4 or .gif file.")
     score("--json", action="store_true", help="The scores are printed as one JSON object.")
     score("--max-episode-steps", type=literal, metavar="N", help="An episode is cut at N steps, 50,000 by default.")

@@ -60,7 +60,7 @@ class Checkpoint(TypedDict):
     best: tuple[int, float]
     owner: NotRequired[Owner]  # `read` finds this out. A checkpoint that is made in memory is the user's own.
     left_out: NotRequired[list[str]]  # The names of the env's arguments, where a policy was saved without them.
-    attributes: NotRequired[Settings]  # A callback has set these in the envs. They are encoded as plain values.
+    attributes: NotRequired[Settings]  # What a callback has done to the envs, as `Curriculum.state` gives it.
     teams: NotRequired[dict[str, Team]]  # These teams learn. `runs/teams.py` finds each one's part of `agent`.
     agents: NotRequired[tuple[str, ...]]  # These two are for an algorithm that sees a game's slots or its state.
     state_shape: NotRequired[tuple[int, ...]]

@@ -22,8 +22,8 @@ def curves_of(path: Path, x: str) -> Curves:
     points: dict[str, array[float]] = {}
     for row in read_metrics(path):
         for key, y in row.items():
-            at = row.get("eval_steps", row[x]) if (key, x) == ("eval_return", "steps") else row.get(x, 0)
-            points.setdefault(key, array("d")).extend((at, y) if isinstance(y, int | float) and x in row else ())
+            at = row.get("eval_steps", row[x]) if (key, x) == ("eval_return", "steps") else row.get(x)
+            points.setdefault(key, array("d")).extend((at, y) if isinstance(y, int | float) and at is not None else ())
     if not points:
         raise ValueError(f"{path} has no rows yet")
     return {key: _thinned(np.reshape(own, (-1, 2))) for key, own in points.items()}

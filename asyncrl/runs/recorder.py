@@ -3,17 +3,16 @@
 import math
 import sys
 import time
-import warnings
 from collections.abc import Callable
 
 import torch
 
 from asyncrl.runs.advice import Advisor
 from asyncrl.runs.checkpoint import NO_BEST, AgentState, Checkpoint, Header
+from asyncrl.runs.curriculum import Curriculum
 from asyncrl.runs.folder import BEST, LATEST, RunFolder
 from asyncrl.runs.metrics import WINDOW, Games, Metrics, Report, Restarts, Row
-from asyncrl.runs.plain import encode, lost_keys
-from asyncrl.settings.fields import Settings, pick
+from asyncrl.settings.fields import pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
 
 # The weights are tried for the best checkpoint each time the run has grown by this share, or by this many steps.
@@ -47,8 +46,7 @@ class Recorder:
         self.advisor = Advisor(self.metrics, envs)
         # A lucky start must not stay the best for ever, so a fuller window of episodes beats a higher mean.
         self._best = (resumed["best"][0], resumed["best"][1]) if resumed else NO_BEST
-        self.attributes = dict(resumed.get("attributes", {})) if resumed else {}
-        self._setter_calls: Settings = {}
+        self.curriculum = Curriculum(resumed.get("attributes", {}) if resumed else {})
         self._unsaved_best: Checkpoint | None = None
         self._last_row: Row = {}
         self._added: Row = {}
@@ -72,7 +70,7 @@ class Recorder:
             monitor=self.metrics.state(),
             restarts=self.restarts.count,
             best=self._best,
-            attributes=dict(self.attributes),
+            attributes=self.curriculum.state(),
         )
 
     def row(self) -> Row:
@@ -87,25 +85,7 @@ class Recorder:
         if self.folder and news:
             self.folder.log(self._last_row, news)
 
-    def note_attribute(self, name: str, value: object) -> None:
-        """A callback has set an attribute of the envs. Unless it had that value already, the task has changed."""
-        if self._is_new(self.attributes, name, value):
-            self._change_task()
-
-    def note_setter(self, name: str, arguments: object) -> None:
-        """A callback has called a method of the envs that took arguments and returned nothing, as a setter does."""
-        if self.folder and name not in self._setter_calls:
-            warnings.warn(f"what the env's {name} changes is not done again on a resume: use set_attr", stacklevel=3)
-        if self._is_new(self._setter_calls, name, arguments):
-            self._change_task()
-
-    @staticmethod
-    def _is_new(known: Settings, name: str, value: object) -> bool:
-        before = known.get(name)
-        known[name] = encode(value)
-        return known[name] != before or bool(lost_keys({name: value}))
-
-    def _change_task(self) -> None:
+    def change_task(self) -> None:
         self.metrics.change_task()
         self.advisor.forget_peak()
         self._best = NO_BEST

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl._csampler import Dispatcher, Op, SharedBuffers, Stepper
+from asyncrl.core.changes import Change, Contents
 from asyncrl.core.checks import WorkerError, ceil_div
 from asyncrl.core.host import bind, cpu_count
 from asyncrl.core.processes.child import BUSY, Worker, dumps
@@ -45,12 +46,11 @@ def _serve(
     first, end = shares[worker.rank : worker.rank + 2]
     shard = Shard(factories[first:end], options, first_number + first, worker, worker.cleanup)
     worker.send(shard.traits)
-    layout, starts, bounds, rows, spin, attributes, reported, statistics = pickle.loads(worker.channel.recv_bytes())
+    layout, starts, bounds, rows, spin, changes, reported, statistics = pickle.loads(worker.channel.recv_bytes())
     shard.prepare(layout)
     shard.report_also(*reported)
     shard.put_statistics(*statistics)
-    for name, values in attributes.items():
-        shard.answer("set_attr", (name, _share(values, first, end)))
+    shard.answer("redo", (changes,))
     stepper = Stepper(make_buffers(layout, starts, bounds, rows), worker.rank, shard)
     worker.send(READY)
     stepper.serve(spin)
@@ -100,7 +100,7 @@ class Pool:
         self.needs_reset = True  # some worker's envs are new
         self._on_worker_error = on_worker_error
         # A worker's replacement is given these three, so that it matches the others.
-        self._attributes: dict[str, object] = {}
+        self.changes: list[Change] = []
         self._reported: tuple[tuple[str, ...], bool] = ((), False)
         self._statistics: tuple[Statistics, bool] = ({}, False)
         lanes = max(self.workers, 1)
@@ -189,7 +189,7 @@ class Pool:
                 self.traits.require_same(message, (0, self._shares[rank]))
                 self.dispatcher.clear_lane(rank)
                 spin = SPIN_SECONDS if self.workers <= cpu_count() else 0
-                state = self._attributes, self._reported, self._statistics
+                state = self.changes, self._reported, self._statistics
                 plan = self.layout, self.starts, self.bounds, self.rows, spin, *state
                 self._group.send(rank, dumps(plan))
         return admitted
@@ -242,16 +242,30 @@ class Pool:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Returns each env's result of calling the method `name`, or its value of the attribute `name`."""
+        return tuple(value for part in self._call("call", name, args, kwargs) for value in part)
+
+    def watched_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[list[Any], Contents]]:
+        """Return each worker's results of `call`, and the values that it has changed in that worker's envs."""
+        return self._call("watched_call", name, args, kwargs)
+
+    def _call(self, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if name in ("reset", "step", "close"):
             raise ValueError(f"call({name!r}) would bypass the vector env's bookkeeping: use its own {name}()")
-        return tuple(value for part in self.ask("call", lambda *_: (name, args, kwargs)) for value in part)
+        return self.ask(method, lambda *_: (name, args, kwargs))
 
     def set_attr(self, name: str, values: object) -> None:
         """A list or tuple gives each factory's env its own value; anything else goes to them all."""
         if isinstance(values, list | tuple) and len(values) != self._shares[-1]:
             raise ValueError(f"set_attr needs one value for each of the {self._shares[-1]} envs, got {len(values)}")
         self.ask("set_attr", lambda first, end: (name, _share(values, first, end)))
-        self._attributes[name] = values
+        self.changes = [*(each for each in self.changes if each.name != name), Change(name, values)]
+
+    def redo(self, changes: list[Change]) -> None:
+        """Make changes that other envs have had."""
+        self.ask("redo", lambda *_: (changes,))
+        self.changes = self.changes + changes
 
     def report_also(self, info_keys: tuple[str, ...], terminal_obs: bool) -> None:
         """Asks that rollouts have these keys of each info, and the last observations of terminated episodes too."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncrl.core.changes import Change, Contents, contents_of, differences
 from asyncrl.core.checks import Mismatch, WorkerError
 from asyncrl.core.processes.child import BUSY, CALLS, STATUS_WORDS, Worker, describe, dumps, seed_globals
 from asyncrl.sampler.backends import Backend, Options, backend_for
@@ -155,6 +156,29 @@ class Shard:
             self._enter(index)
             results += backend.call(name, *args, **kwargs)
         return results
+
+    def watched_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Contents]:
+        """Return the results of `call`, and the values that it has changed in any of the envs."""
+        before = [contents_of(backend.env) for backend in self.backends]
+        results = self.call(name, args, kwargs)
+        effects: Contents = {}
+        for backend, contents in zip(self.backends, before, strict=True):
+            effects |= differences(contents, contents_of(backend.env))
+        return results, effects
+
+    def redo(self, changes: Sequence[Change]) -> None:
+        """The envs need a reset afterwards. A list of values by env is repeated if there are now more envs."""
+        if any(change.calls for change in changes):  # The methods were called in the middle of an episode.
+            for index, backend in enumerate(self.backends):
+                self._enter(index)
+                backend.env.reset()
+        numbers = range(self.first_number, self.first_number + len(self.factories))
+        for change in changes:
+            name, value, calls = change
+            for _ in range(calls):
+                self.call(name, *value)
+            if not calls:
+                self.set_attr(name, [value[n % len(value)] for n in numbers] if change.by_env else value)
 
     def set_attr(self, name: str, values: object) -> None:
         """A list has one value for each factory."""

@@ -2,20 +2,21 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.changes import Change
 from asyncrl.core.checks import whole
 from asyncrl.core.host import cpu_count
 from asyncrl.core.processes.child import Worker, dumps
 from asyncrl.core.processes.group import Group
 from asyncrl.nets.policy import Policy
-from asyncrl.runs.checkpoint import spaces_in
+from asyncrl.runs.checkpoint import Checkpoint, spaces_in
+from asyncrl.runs.curriculum import Curriculum, Entry, stored_changes
 from asyncrl.runs.folder import PathLike, read_run
 from asyncrl.runs.metrics import Row
 from asyncrl.runs.recorder import Recorder
@@ -27,15 +28,15 @@ from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import EnvConfig, RunConfig
 from asyncrl.train import env_statistics
 from asyncrl.train.agent import host_state_restored
-from asyncrl.train.envs import as_tasks, envs_for, space_difference
+from asyncrl.train.envs import Tasks, as_tasks, envs_for, space_difference
 from asyncrl.train.games.lineup import Lineup, lineup_for
 from asyncrl.train.games.matches import Referee
 from asyncrl.train.games.players import PlayerLike, remembered_players
-from asyncrl.train.resuming import refuse_missing, remembered
+from asyncrl.train.resuming import refuse_missing, remembered, same_task
 from asyncrl.train.saving import checkpoint_in, saved_policy
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import from_bytes, restore_policy, to_bytes
-from asyncrl.train.user_code import Model, refuse_unnamed
+from asyncrl.train.user_code import Model, name_of, refuse_unnamed
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
 MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
@@ -80,6 +81,7 @@ def evaluate(
     callback: Callable[[dict[str, int]], object] | None = None,
     against: PlayerLike | None = None,
     players: Mapping[str, PlayerLike] | None = None,
+    curriculum: bool | None = None,
 ) -> Row:
     """Play whole episodes with a run's policy, on its own env with its own arguments and wrappers.
 
@@ -107,6 +109,8 @@ def evaluate(
         against: The run plays a match against this player, which is anything that `players` takes.
         players: Each of these teams or agents is played by "random", a run folder, a checkpoint, a `Policy` or a
             function. The run's other fixed players stay.
+        curriculum: Whether to repeat what the run's callback did to its envs. It is repeated by default, but this must
+            be given if the envs differ, a value could not be stored, or another user's run would call a method.
     """
     episodes = whole("episodes", episodes)
     seed = whole("seed", seed, 0)
@@ -114,17 +118,18 @@ def evaluate(
     refuse_unnamed(saved, {"env": env, "wrappers": wrappers, "players": players}, ("env", "wrappers", "players"), {})
     policy = saved_policy(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
     config = pick(RunConfig, saved["settings"])
-    if names := ", ".join(saved.get("attributes", {})):
-        warnings.warn(f"the envs are scored without what the run's callback had set: {names}", stacklevel=2)
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
     given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
     tasks, env_settings = remembered(saved, as_tasks(env), given, {})
     refuse_missing(env_settings)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
     most = _envs_to_a_process(saved["settings"])
-    count = min(episodes, max(MOST_ENVS // len(tasks), 1) * len(tasks), episodes if config.workers else most)
+    changes = Curriculum(stored_changes(saved, curriculum, _is_own_task(saved, tasks, env_settings))).changes
+    count, episodes = _envs_and_episodes(
+        episodes, len(tasks), MOST_ENVS * len(tasks) if config.workers else most, changes
+    )
     if workers is None:
-        workers = max(cpu_count(), math.ceil(count / most)) if config.workers else 0
+        workers = max(cpu_count(), math.ceil(count / most)) if config.workers or count > most else 0
     with hidden_in_errors(env_settings), host_state_restored(), ExitStack() as cleanup:
         pool = envs.open(count, whole("workers", workers, 0), seed=seed, stall_limit=config.stall_limit)
         cleanup.push(lambda kind, *_: pool.close(graceful=kind is None))
@@ -134,6 +139,7 @@ def evaluate(
         spaces = pool.observation_space, pool.action_space
         if not is_game and (difference := space_difference(spaces, spaces_in(saved), exact=True)):
             raise ValueError(difference)
+        pool.redo(changes)
         env_statistics.compare(env_statistics.statistics_of(policy), pool.traits.normalizers)
         env_statistics.hand_out(policy, pool, freeze=True)
         writer = (
@@ -154,6 +160,21 @@ def evaluate(
         )
         referee = Referee(pool, lineup, policy_of, deterministic, on_step)
         return referee.scores(episodes, seed) if against is None else referee.match(against, episodes, seed)
+
+
+def _is_own_task(saved: Checkpoint, tasks: Tasks, env_settings: Settings) -> bool:
+    """A factory that has no name stands for the run's own."""
+    before, names = saved["settings"], tuple(map(name_of, tasks))
+    now: Settings = before | env_settings | ({"env": names} if before["env"] and all(names) else {})
+    drawn = ({**each, "env_kwargs": {**each["env_kwargs"], "render_mode": ""}} for each in (before, now))
+    return same_task(*drawn)
+
+
+def _envs_and_episodes(episodes: int, tasks: int, most: int, changes: list[Change]) -> tuple[int, int]:
+    """If a callback has given the envs different values, each of those plays equally often."""
+    if lengths := [len(each.value) for each in changes if each.by_env and len(set(map(repr, each.value))) > 1]:
+        return max(lengths), max(lengths) * math.ceil(episodes / max(lengths))
+    return min(episodes, max(MOST_ENVS // tasks, 1) * tasks, most), episodes
 
 
 def _video_writer(path: Path, fps: float) -> Any:
@@ -180,20 +201,28 @@ def _lineup(traits: Traits, stored: EnvConfig, players: Mapping[str, PlayerLike]
     return lineup_for(traits, stored.teams, remembered_players(dict(stored.players), dict(players)))
 
 
-def _keep_evaluating(setup: Setup, count: int, policies: dict[str, Policy], worker: Worker) -> None:
+def _keep_evaluating(setup: Setup, most: int, policies: dict[str, Policy], worker: Worker) -> None:
     os.nice(10)
-    run = setup.run
-    with closing(setup.envs.capped(MAX_EPISODE_STEPS).open(count, 0, inside=worker)) as pool:
-        lineup = setup.lineup or lineup_for(pool.traits, (), {})
-        own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
-        worker.send({})
-        while True:
-            steps, weights = worker.channel.recv()
-            for team, state in split(from_bytes(weights), policies).items():
-                restore_policy(policies[team], state)
-                env_statistics.hand_out(policies[team], pool, freeze=True)
-            scores = Referee(pool, lineup, own.__getitem__, None).scores(run.eval_episodes, run.seed)
-            worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
+    run, envs = setup.run, setup.envs.capped(MAX_EPISODE_STEPS)
+    lineup = setup.lineup or lineup_for(setup.probe.traits, (), {})
+    own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
+    opened = 0
+    worker.send({})
+    while True:
+        steps, weights, changes, news = worker.channel.recv()
+        count, episodes = _envs_and_episodes(run.eval_episodes, len(envs.factories), most, changes)
+        if count > opened:
+            workers = math.ceil(count / most) if count > most else 0
+            pool = envs.open(count, workers, inside=worker, seed=run.seed, stall_limit=run.stall_limit)
+            worker.cleanup.callback(pool.close)
+            opened, news = count, changes
+        pool.redo(news)
+        pool.changes = changes
+        for team, state in split(from_bytes(weights), policies).items():
+            restore_policy(policies[team], state)
+            env_statistics.hand_out(policies[team], pool, freeze=True)
+        scores = Referee(pool, lineup, own.__getitem__, None).scores(episodes, run.seed)
+        worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
 
 
 class BackgroundEvaluator:
@@ -201,9 +230,8 @@ class BackgroundEvaluator:
 
     def __init__(self, setup: Setup, recorder: Recorder, policies: dict[str, Policy]) -> None:
         self.recorder = recorder
-        settings = recorder.header.settings
-        count = min(setup.run.eval_episodes, MOST_ENVS, _envs_to_a_process(settings))
-        task = partial(_keep_evaluating, setup, count, policies)
+        self._made: dict[Entry, int] = {}  # Its envs have had these changes, and this many calls of each.
+        task = partial(_keep_evaluating, setup, _envs_to_a_process(recorder.header.settings), policies)
         self.group = Group(task, 1, seed=setup.run.seed, stall=setup.run.stall_limit)
 
     def exchange(self, timeout: float = 0) -> bool:
@@ -212,7 +240,11 @@ class BackgroundEvaluator:
         if not self.group.inbox[0]:
             return False
         self.recorder.add_to_row(self.group.inbox[0].popleft())
-        self.group.send(0, dumps((self.recorder.metrics.steps, to_bytes(self.recorder.state()))))
+        curriculum, made = self.recorder.curriculum, self._made
+        self._made = {entry: entry.change.calls for entry in curriculum.entries}
+        news = [x.change._replace(calls=n - made.get(x, 0)) for x, n in self._made.items() if made.get(x) != n]
+        weights = to_bytes(self.recorder.state())
+        self.group.send(0, dumps((self.recorder.metrics.steps, weights, curriculum.changes, news)))
         return True
 
     def score_last(self, is_wanted: Callable[[], bool]) -> None:

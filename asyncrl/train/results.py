@@ -10,6 +10,7 @@ from asyncrl.runs.checkpoint import Checkpoint
 from asyncrl.runs.metrics import Row, finite
 from asyncrl.runs.recorder import Recorder
 from asyncrl.runs.teams import selected, split
+from asyncrl.sampler.pool import Pool
 from asyncrl.train.saving import remember_origin
 from asyncrl.train.state import restore_policy
 from asyncrl.train.supervisor import Supervisor
@@ -91,7 +92,8 @@ class Run:
 
     def _newest(self) -> dict[str, Policy]:
         policies = {team: copy_of(policy) for team, policy in self._policies.items()}
-        saved = cast(Checkpoint, self._recorder.header.entries() | {"agent": self._training.state()})
+        now = {"agent": self._training.state(), "attributes": self._recorder.curriculum.state()}
+        saved = cast(Checkpoint, self._recorder.header.entries() | now)
         for team, state in split(saved["agent"], policies).items():
             restore_policy(policies[team], state)
             remember_origin(policies[team], selected(saved, team) if team else saved)
@@ -100,6 +102,8 @@ class Run:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute of each, and return the results.
 
+        A call that changes the envs is made again in those of an evaluation, a resume and a worker that is replaced.
+
         Args:
             name: The name of the method or the attribute.
             args: The method's positional arguments.
@@ -107,13 +111,15 @@ class Run:
         """
         if not (envs := self._training.envs):
             return ()
-        results = envs.call(name, *args, **kwargs)
-        if (args or kwargs) and all(result is None for result in results):
-            self._recorder.note_setter(name, (args, kwargs))
+        parts = envs.watched_call(name, args, kwargs)
+        results = tuple(result for own, _ in parts for result in own)
+        effects = {path: value for _, own in parts for path, value in own.items()}
+        if results and name != "render":
+            self._noted(envs, self._recorder.curriculum.note_call(name, (args, kwargs), results, effects))
         return results
 
     def set_attr(self, name: str, values: Any) -> None:
-        """Set an attribute of every env. It is set again after a resume, and in a worker that is replaced.
+        """Set an attribute of every env. It is set again in those of an evaluation, a resume and a replaced worker.
 
         Args:
             name: The name of the attribute.
@@ -121,7 +127,12 @@ class Run:
         """
         if envs := self._training.envs:
             envs.set_attr(name, values)
-            self._recorder.note_attribute(name, values)
+            self._noted(envs, self._recorder.curriculum.note_attribute(name, values))
+
+    def _noted(self, envs: Pool | Supervisor, is_new_task: bool) -> None:
+        envs.changes = self._recorder.curriculum.changes
+        if is_new_task:
+            self._recorder.change_task()
 
 
 def result_of(run: Run, recorder: Recorder, stop_reason: str, advice: Sequence[str] = ()) -> Result:

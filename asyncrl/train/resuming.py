@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from functools import partial
@@ -10,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.runs.checkpoint import NO_BEST, Checkpoint
+from asyncrl.runs.curriculum import stored_changes
 from asyncrl.runs.local import digest, task_digest
 from asyncrl.runs.migrations import upgraded_replay
-from asyncrl.runs.plain import decode, encode, is_missing, lost_keys
+from asyncrl.runs.plain import encode, is_missing, lost_keys
 from asyncrl.runs.redaction import redacted
 from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.settings.fields import Settings, pick
@@ -82,18 +82,10 @@ def replay_files(folder: Path | None, resumed: Checkpoint | None, now: Settings,
     return ReplayFiles(folder, task, upgraded)
 
 
-def carried_over(resumed: Checkpoint, settings: Settings, env_count: int) -> Checkpoint:
-    """Return the checkpoint without the scores, and the envs' attributes, that may not hold for the run's envs now."""
+def carried_over(resumed: Checkpoint, settings: Settings, curriculum: bool | None) -> Checkpoint:
+    """Return the checkpoint without the scores, and the changes to the envs, that may not hold for the envs now."""
     is_same = same_task(resumed["settings"], settings)
-    attributes = {}
-    for name, encoded in resumed.get("attributes", {}).items():
-        value = decode(encoded)
-        fits = not isinstance(value, list | tuple) or len(value) == env_count
-        if is_same and fits and not lost_keys({name: value}):
-            attributes[name] = encoded
-        else:
-            reason = "the envs have changed" if not (is_same and fits) else "a checkpoint cannot hold it"
-            warnings.warn(f"{name}, which the run's callback had set, is not set again: {reason}", stacklevel=2)
+    attributes = stored_changes(resumed, curriculum, is_same)
     monitor = resumed["monitor"] | {"recent": [], "on_task": 0}
     if not is_same or attributes != resumed.get("attributes", {}):
         monitor["standing"] = {}

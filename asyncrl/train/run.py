@@ -61,6 +61,7 @@ def run(
     init: PathLike | Policy | None = None,
     callback: Callable[..., object] | None = None,
     players: Mapping[str, PlayerLike] | None = None,
+    curriculum: bool | None = None,
 ) -> Result:
     """Train an agent.
 
@@ -89,6 +90,8 @@ def run(
             returning True, and any other value is ignored.
         players: The player of each team or agent that does not learn: "random", a run folder, a checkpoint, a
             `Policy`, or a function from an observation to an action, which may be "FILE.py:function".
+        curriculum: Whether a resume repeats what the run's callback did to its envs. It does by default, but this must
+            be given if the envs differ, a value could not be stored, or another user's run would call a method.
     """
     named: Settings = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
     named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs, "players": players}
@@ -102,7 +105,7 @@ def run(
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
         initial = checkpoint_in(init, "latest") if init and not resumed else None
-        setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers)
+        setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers, curriculum)
         record = wandb_record(setup.settings, path)
         if folder and record:
             folder.record = cleanup.enter_context(closing(record))

@@ -67,6 +67,7 @@ def remember_origin(policy: Policy, saved: Mapping[str, Any]) -> None:
     settings = redacted(saved["settings"])
     settings["env_kwargs"] = encode(settings["env_kwargs"])
     policy.origin = {key: saved[key] for key in KEPT if key in saved} | {"settings": settings}
+    policy.origin["attributes"] = encode(redacted(decode(saved.get("attributes", {}))))
 
 
 def checkpoint_in(source: PathLike | Policy, which: str) -> Checkpoint:

@@ -14,6 +14,7 @@ import torch
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.algos.foreign import refuse_foreign
+from asyncrl.core.changes import Change
 from asyncrl.core.host import bind
 from asyncrl.core.shared.segment import require_memory
 from asyncrl.core.spaces import Space
@@ -21,9 +22,10 @@ from asyncrl.devices import cuda
 from asyncrl.devices.distributed import local_share, own_cores
 from asyncrl.devices.peers import Peers
 from asyncrl.runs.checkpoint import Checkpoint
+from asyncrl.runs.curriculum import Curriculum
 from asyncrl.runs.local import NAMES, RECORD, located
 from asyncrl.runs.metrics import Restarts
-from asyncrl.runs.plain import decode, is_missing
+from asyncrl.runs.plain import is_missing
 from asyncrl.runs.teams import one_policy
 from asyncrl.settings.fields import Settings, fields_in, pick
 from asyncrl.settings.resolve import (
@@ -102,9 +104,9 @@ class Setup:
         return self.probe.traits.observation_space[-1].shape if self.envs.options.game_state else ()  # type: ignore[index]
 
     @property
-    def attributes(self) -> Settings:
-        """What a callback had set in the envs before the run was resumed."""
-        return decode(self.resumed.get("attributes", {})) if self.resumed else {}
+    def changes(self) -> list[Change]:
+        """What a callback had done to the envs before the run was resumed."""
+        return Curriculum(self.resumed.get("attributes", {}) if self.resumed else {}).changes
 
     def env_seed(self, env: int, steps: int) -> int:
         """The seed moves with the step count, so a resumed run sees new episodes.
@@ -128,6 +130,7 @@ def resolve_setup(
     edits: Settings,
     initial: Checkpoint | None,
     peers: Peers,
+    curriculum: bool | None,
 ) -> Setup:
     """`asked` is not checked yet. `edits` are the changes that the user has made to a resumed run's settings.toml."""
     asked = located(asked, Path(os.devnull)) if RECORD in asked else dict(asked)  # as tomllib reads a run's settings
@@ -203,9 +206,8 @@ def resolve_setup(
         for text in [*probe.warnings, *guesses]:
             warnings.warn(text, stacklevel=2)
     if resumed:
-        learners = max(settings["workers"], 1) if algorithm.hogwild and not lineup else 1
         refuse_regrouping(resumed, lineup, probe.traits.names)
-        resumed = carried_over(resumed, settings, settings["num_envs"] * learners)
+        resumed = carried_over(resumed, settings, curriculum)
     setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {})
     if lineup:
         return _with_teams(setup, lineup, initial, given, facts)

@@ -3,12 +3,13 @@
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from asyncrl.core.changes import Contents
 from asyncrl.core.checks import WorkerError, ceil_div
 from asyncrl.core.host import stopped
 from asyncrl.core.processes.child import PID, dumps
@@ -31,7 +32,7 @@ WRITE_RATE = 50e6  # A process that is told to end gets the time to write its re
 
 
 class Supervisor:
-    """It has a `Trainer`'s methods, and as `envs` it passes `call` and `set_attr` on to the processes' envs.
+    """It has a `Trainer`'s methods, and as `envs` it passes `watched_call` and `set_attr` on to the processes' envs.
 
     A Hogwild worker that fails is replaced alone. If a learner fails, all of them start again from their last report.
     """
@@ -49,7 +50,8 @@ class Supervisor:
         self._steps = league.place.steps
         self._weights: SharedWeights | None = None
         self._scratch: Path | None = None
-        self._attributes = league.setup.attributes
+        self.changes = league.setup.changes
+        self._request: Callable[[int], object] | None = None  # It gives each process the request under way.
         self._deadline = Deadline(run.time_limit)
         self._news: list[News] = []
         self._answers: dict[int, Answer] = {}
@@ -72,6 +74,7 @@ class Supervisor:
         setup, count, attempt = self.league.setup, len(self._bounds) - 1, self.restarts.count
         self.replays.divide(self._bounds)
         self._news.clear()
+        self._answers.clear()
         with ExitStack() as handed_over:
             shared = self._weights or handed_over.enter_context(meeting_place(count))
             spin = SPIN_SECONDS if count <= own_cores() else 0.0
@@ -82,8 +85,10 @@ class Supervisor:
 
     def _greet(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
-            self._group.send(rank, dumps({name: self._share(x, rank) for name, x in self._attributes.items()}))
-            self._answers[rank] = Answer()  # A new process owes no answer.
+            self._group.send(rank, dumps(self.changes))
+            self._answers.pop(rank, None)
+            if self._request:
+                self._group.send(rank, dumps(self._request(rank)))
 
     def _share(self, values: Any, rank: int) -> Any:
         return values[self._bounds[rank] : self._bounds[rank + 1]] if isinstance(values, list | tuple) else values
@@ -151,30 +156,29 @@ class Supervisor:
                 text = f"worker {rank} (process {pid}) has been stopped, and the run waits for it until stall_limit"
                 print(f"asyncrl: {text}", file=sys.stderr)
 
-    def _ask(self, method: str, args: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[Any]:
+    def _ask(self, request: Callable[[int], object]) -> list[Any]:
         """Call a method of each process's pool, between two of its rollouts. One that has ended gives nothing."""
         self._answers.clear()
         for rank in self._group.channels:
-            self._group.send(rank, dumps((method, args[rank], kwargs)))
+            self._group.send(rank, dumps(request(rank)))
+        self._request = request
         while self._group.channels.keys() - self._answers.keys():
             self._poll()
+        self._request = None
         answers = [answer for _, answer in sorted(self._answers.items())]
         if error := next((answer.error for answer in answers if answer.error), None):
             raise WorkerError(error)
         return [answer.result for answer in answers]
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        parts = self._ask("call", [(name, *args)] * len(self._group.inbox), kwargs)
-        return tuple(value for part in parts for value in part)
+    def watched_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[tuple[list[Any], Contents]]:
+        return [part for parts in self._ask(lambda rank: ("watched_call", name, args, kwargs)) for part in parts]
 
     def set_attr(self, name: str, values: Any) -> None:
         if isinstance(values, list | tuple) and len(values) != self._bounds[-1]:
             raise ValueError(f"set_attr needs one value for each of the {self._bounds[-1]} envs, got {len(values)}")
-        replaced = self.restarts.count
-        self._ask("set_attr", [(name, self._share(values, rank)) for rank in range(len(self._group.inbox))], {})
-        self._attributes[name] = values
-        if self.restarts.count > replaced:  # A process that was replaced meanwhile has missed it.
-            self.set_attr(name, values)
+        self._ask(lambda rank: ("set_attr", name, self._share(values, rank)))
 
     def state(self) -> AgentState:
         if not (self._weights and self.envs):

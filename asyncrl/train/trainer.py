@@ -65,8 +65,7 @@ class Trainer:
             on_worker_error=self.restarts.on_worker_error,
             on_wait=deadline.check,
         )
-        for name, value in setup.attributes.items():
-            self.envs.set_attr(name, value)
+        self.envs.redo(setup.changes)
         if peers.rank == 0:
             self.replays.divide(place.bounds)
 

@@ -63,8 +63,7 @@ def work(job: Job, worker: Worker) -> None:
         bind(worker.rank)
     pool = setup.envs.open(len(envs), 0, first=envs.start, inside=worker, first_number=envs.start)
     worker.cleanup.callback(pool.close)
-    for name, value in pickle.loads(worker.channel.recv_bytes()).items():
-        pool.set_attr(name, value)
+    pool.redo(pickle.loads(worker.channel.recv_bytes()))
     try:
         _learn(job, worker, pool)
     except (*FINAL_ERRORS, Diverged) as error:
@@ -138,8 +137,8 @@ def _serve_request(pool: Pool, worker: Worker) -> bool:
     if (request := worker.channel.recv_bytes()) == CARRY_ON:
         return False
     try:
-        method, args, kwargs = pickle.loads(request)
-        worker.send(Answer(getattr(pool, method)(*args, **kwargs)))
+        method, *args = pickle.loads(request)
+        worker.send(Answer(getattr(pool, method)(*args)))
     except Exception as error:
         worker.send(Answer(error=describe(f"worker {worker.rank}", error)))
     return True

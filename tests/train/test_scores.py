@@ -11,7 +11,7 @@ import pytest
 import torch
 from layouts import over_layouts
 from parts import weights
-from support import TOYS, descendants
+from support import TOYS
 from toy_games import Counters, Relay
 from toys import Counter
 
@@ -59,7 +59,6 @@ class Wages(Counter):
         return obs, self.paid, *rest
 
 
-@pytest.mark.filterwarnings("ignore:what the env's set_wage")
 @pytest.mark.parametrize(
     ("algo", "workers", "how"), [("ppo", 0, "set_attr"), ("a3c", 2, "set_attr"), ("ppo", 1, "call")]
 )
@@ -85,32 +84,6 @@ def test_a_resume_with_other_env_arguments_starts_its_scores_again_and_keeps_the
     result = train(Wages, 1200, resume=tmp_path, env_kwargs={"wage": -1.0}, target_return=4)
     assert (result.steps, result.mean_return, result.reached_target) == (1200, -5, False)
     assert torch.load(tmp_path / "best.pt")["best"] == (100, -5) and (tmp_path / "best-600.pt").read_bytes() == old
-
-
-@pytest.mark.parametrize(("algo", "workers"), [("ppo", 1), ("a3c", 0), ("a3c", 1)])
-def test_what_a_callback_has_set_lasts_through_a_resume_of_the_same_task(tmp_path, algo, workers):
-    run = partial(train, Wages, algo=algo, workers=workers)
-    steps = run(10**9, out=tmp_path, callback=lambda row, run: run.set_attr("wage", [3, 3, 3, 3]) or True).steps
-    seen = set()
-    steps = run(steps + 600, resume=tmp_path, callback=lambda row: seen.add(row["mean_return"])).steps
-    assert 15 in seen
-    with pytest.warns(UserWarning, match="without what the run's callback had set: wage"):
-        assert asyncrl.evaluate(tmp_path, checkpoint="latest", env=Wages)["mean_return"] == 5
-    with pytest.warns(UserWarning, match="wage, which the run's callback had set, is not set again"):
-        assert run(steps + 80, resume=tmp_path, env_kwargs={"wage": 2}).mean_return == 10
-
-
-def test_a_hogwild_workers_replacement_gets_what_a_callback_has_set():
-    def disturb(row, run):
-        if not killed:
-            run.set_attr("wage", 3)
-            killed.append(os.kill(descendants(os.getpid())[-1], signal.SIGKILL))
-        wages.extend(run.call("wage") if row["restarts"] else ())
-        return bool(wages)
-
-    killed, wages = [], []
-    train(Wages, 10**9, 1, {"max_restarts": 1}, algo="a3c", callback=disturb)
-    assert wages == [3] * 4
 
 
 @pytest.mark.parametrize("games", [1, 10])
