@@ -55,23 +55,6 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.fixture
-def use(monkeypatch):
-    """Gives a function that puts a stand-in in the place of the device that a run opens."""
-    from asyncrl.devices import cuda
-
-    def install(device):
-        def open_device(place, *, graphs, **_):
-            if not graphs:
-                device.graphs = None
-            return device
-
-        monkeypatch.setattr(cuda, "open_device", open_device)
-        return device
-
-    return install
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     gc.freeze()  # Everything is imported by now, and a collection need not walk through torch again.

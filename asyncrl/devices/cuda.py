@@ -1,9 +1,9 @@
 """All of the CUDA-only code: choosing a GPU, pinned memory, a stream, and graph capture."""
 
-import functools
 import gc
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
@@ -20,6 +20,9 @@ from asyncrl.devices.peers import Peers
 T = TypeVar("T")
 PORTABLE = 1  # cudaHostRegisterPortable
 ALIGNMENT = 64
+# cuBLAS keeps a workspace for each stream, and frees it along with any graph of that stream. So runs that follow each
+# other take the same stream, and runs that overlap do not.
+IDLE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def gpu_in_sight() -> bool:
@@ -64,12 +67,6 @@ def packed(arrays: Sequence[np.ndarray], send: Callable[[Tensor], Tensor], *, pi
     return views(send(block))
 
 
-@functools.cache
-def stream_of(place: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream, so the runs of a process share one."""
-    return torch.cuda.Stream(place)
-
-
 class CudaDevice(Device):
     """One stream does both acting and learning, in the CPU's order, while the envs step."""
 
@@ -82,6 +79,7 @@ class CudaDevice(Device):
         self._bf16 = bf16
         self._downloading = False
         self._graphs = Graphs(place, self._capture, peers) if graphs else None
+        self._failed_graphs: list[torch.cuda.CUDAGraph] = []  # They must last as long as the others of this stream.
         self._ring: np.ndarray | None = None  # This keeps the mapping alive until it is unregistered.
         self._pinned = range(0)
         # Unlike `set_device`, leaving this makes no CUDA context on the GPU that was current before.
@@ -89,7 +87,7 @@ class CudaDevice(Device):
         self._selected.enter_context(torch.cuda.device(place))
         self._host_generator = torch.cuda.get_rng_state(place)
         torch.cuda.manual_seed(seed)
-        self._stream = stream_of(place)
+        self._stream = IDLE_STREAMS[place].pop() if IDLE_STREAMS[place] else torch.cuda.Stream(place)
         self._pin(ring)
 
     def _pin(self, ring: Sequence[np.ndarray]) -> None:
@@ -139,7 +137,8 @@ class CudaDevice(Device):
                 outputs = work()
         except RuntimeError:
             # The failure may have left torch's generator in capture mode, which a capture that succeeds ends.
-            with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+            self._failed_graphs += graph, torch.cuda.CUDAGraph()
+            with suppress(RuntimeError), torch.cuda.graph(self._failed_graphs[-1], stream=self._stream):
                 torch.zeros(1, device=self.place)
             raise
         finally:
@@ -153,11 +152,13 @@ class CudaDevice(Device):
     def drop_graphs(self) -> None:
         if self._graphs:
             self._graphs.clear()
+        self._failed_graphs.clear()
         self._graphs = None  # It refers back to this object.
 
     def close(self) -> None:
         self._stream.synchronize()
         self.drop_graphs()
+        IDLE_STREAMS[self.place].append(self._stream)
         if self._ring is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned.start)
         torch.cuda.set_rng_state(self._host_generator, self.place)

@@ -34,6 +34,7 @@ class Inspector(TorchDispatchMode):
         self.place = place
         self.obstacle = ""
         self.collective = False
+        self.computes = False  # Without any work on the device, there is nothing to replay.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -44,6 +45,7 @@ class Inspector(TorchDispatchMode):
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
         elif op in FILLS or torch.Tag.data_dependent_output in op.tags:
             waits = waits or not elsewhere
+        self.computes |= not op.is_view and any(x.device.type == self.place.type and x.numel() for x in tensors)
         if op.namespace == "c10d":
             self.collective = True
         elif waits:
@@ -87,7 +89,7 @@ class Graphs:
             with Inspector(self.place) as seen:
                 result = function(*args)
             graph.meetings = self.peers.meetings - meetings
-            graph.possible = not seen.obstacle and (self.peers.can_capture or not seen.collective)
+            graph.possible = seen.computes and not seen.obstacle and (self.peers.can_capture or not seen.collective)
             if seen.obstacle:
                 warnings.warn(f"could not capture {function.__qualname__} as a graph: {seen.obstacle}", stacklevel=2)
             return _detached(result)

@@ -165,7 +165,11 @@ class Optimizer:
         # Momentum and weight decay would still move a parameter that has been frozen.
         pairs = zip(self._params, self._spans, strict=True)
         frozen = [(span, self.master[span].clone()) for param, span in pairs if not param.requires_grad]
-        norm = torch.scalar_tensor(self._native_step()) if self._native else self._tensor_step()
+        if self._native:
+            norm = torch.scalar_tensor(self._native_step())
+        else:
+            with torch.autocast(self.weights.device.type, enabled=False):  # `bf16` is for the networks alone.
+                norm = self._tensor_step()
         for span, values in frozen:
             self.master[span] = values
         self.pull()

@@ -60,7 +60,7 @@ class Table:
 
 def _alone(x: Tensor) -> Tensor:
     """A view would be saved with all of its storage, so the first rows of a table get one that ends with them."""
-    return x.new_empty(0).set_(x.untyped_storage()[: x.nbytes], 0, x.shape)
+    return x.new_empty(0).set_(x.untyped_storage()[: x.nbytes], 0, x.shape, x.stride())
 
 
 class Steps(NamedTuple):

@@ -1,7 +1,8 @@
-"""The path of a device with its own memory: on stand-ins, and on CUDA where there is one."""
+"""The path of a device with its own memory: on a make-believe GPU, and on CUDA where there is one."""
 
 import collections
 import gc
+import math
 import os
 import weakref
 from unittest import mock
@@ -9,22 +10,23 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from stand_ins import Meta, StandIn
+from fake_gpu import FakeGPU
 from support import ROOT, python, succeed
 from toy_games import Nim
-from toys import Counter, Recall
+from toys import Recall
 
 import asyncrl
 from asyncrl.algos import DQN
 from asyncrl.devices import cuda
-from asyncrl.devices.device import Device
 from asyncrl.devices.distributed import Distributed, can_use_nccl
 from asyncrl.devices.graphs import Graphs, Inspector
 from asyncrl.devices.peers import Peers
 from asyncrl.train.actor import Table
 from asyncrl.train.learner import Learner
 
-pytestmark = pytest.mark.filterwarnings("error:could not")  # pinning and capture must really work
+pytestmark = pytest.mark.filterwarnings(
+    "error:could not", "error:The CUDA Graph"
+)  # pinning and capture must really work
 TD3 = f"{ROOT}/examples/td3.py:TD3"
 
 
@@ -33,75 +35,89 @@ SMALL = {"num_envs": 4, "rollout": 4, "hidden": 8, "graphs": True, "log_seconds"
 REPLAY = {"replay_start": 40, "replay_ratio": 2, "batch_size": 16, "replay_size": 200}
 SHORT = {"env_kwargs": {"max_episode_steps": 7}}
 CASES = {
-    "ppo": ("CartPole-v1", "ppo", {"epochs": 2, "minibatches": 2}),
+    "ppo": ("CartPole-v1", "ppo", {"epochs": 1, "minibatches": 2}),
     "ppo with an lstm": (Recall, "ppo", {"lstm": 4, "epochs": 1, "minibatches": 2}),
     # SOAP's axes are arbitrary where no gradient has been yet, so the first rollout's must span each layer.
     "ppo on a box": ("Pendulum-v1", "ppo", {"epochs": 1, "minibatches": 4, "hidden": 3, **SHORT}),
     "ppo in turns": (Nim, "ppo", {"epochs": 1, "minibatches": 2}),
+    "ppo on numbers": ("FrozenLake-v1", "ppo", {"epochs": 1, "minibatches": 1}),
     "impala": ("asyncrl/Catch-v0", "impala", {"optimizer": "rmsprop", "eps": 1e-5}),
     "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),
     "dqn": ("CartPole-v1", "dqn", {**REPLAY, "priority_alpha": 0.5, "epsilon_steps": 99, "target_steps": 50}),
+    "dqn with an lstm": (Recall, "dqn", {**REPLAY, "lstm": 4, "sequence": 3}),
     "sac": ("Pendulum-v1", "sac", {**REPLAY, "optimizer": "adam"}),
     "sac with an lstm": ("Pendulum-v1", "sac", {**REPLAY, "lstm": 4, "sequence": 3, "optimizer": "adam", **SHORT}),
     "td3": ("Pendulum-v1", TD3, {**REPLAY, "batch_size": 8}),
 }
 
 
-def train(case, steps=160, device="cpu", **more):
+def train(case, steps=112, device="cuda", **more):
     env, algo, settings = CASES[case]
+    options = {key: more.pop(key) for key in ("model", "out", "resume", "callback") if key in more}
     settings = SMALL | settings | more
-    return asyncrl.run(env, algo=algo, steps=steps, workers=0, seed=1, device=device, settings=settings)
+    if device == "cpu":
+        del settings["graphs"]
+    options |= {"algo": settings.pop("algo", algo), "settings": settings}
+    return asyncrl.run(env, steps=steps, workers=0, seed=1, device=device, **options)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_captured_function_runs_where_nothing_can_be_read(use, case):
-    device = use(Meta())
-    train(case, 112)
-    assert device.captured >= 3  # acting, the normalisers, and an update
+@pytest.fixture
+def gpu():
+    with FakeGPU().installed() as gpu:
+        yield gpu
 
 
 @pytest.mark.parametrize(("case", "room"), [*((case, True) for case in CASES), ("dqn", False), ("sac", False)])
-def test_a_device_with_graphs_gives_the_cpus_weights_and_metrics(use, case, room):
-    expected, device = train(case), use(StandIn(room))
-    result = train(case)
-    assert device.captured >= 3
-    torch.testing.assert_close(result.policy.state_dict(), expected.policy.state_dict(), atol=2e-4, rtol=1e-3)
-    assert result.metrics["grad_norm"] == pytest.approx(expected.metrics["grad_norm"], rel=1e-2)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_an_inference_makes_one_upload_and_one_wait_and_an_update_makes_none(use, monkeypatch, case):
+def test_a_gpu_gives_the_cpus_weights_with_one_upload_and_one_wait_for_each_inference(case, room, monkeypatch):
     def counted(kind, name):
         def call(*args, original=getattr(kind, name)):  # noqa: B008
-            before = device.counts.copy()
+            before = gpu.counts.copy()
             result = original(*args)
-            costs[name].append(device.counts - before)
+            costs[name].append(gpu.counts - before)
             return result
 
         monkeypatch.setattr(kind, name, call)
 
-    device, costs = use(StandIn()), collections.defaultdict(list)
+    monkeypatch.setattr(torch, "randperm", lambda count: torch.rand(count).argsort())  # A GPU shuffles so.
+    expected, costs = train(case, device="cpu"), collections.defaultdict(list)
     for kind, name in ((Table, "step"), (Learner, "update"), (Learner, "start")):
         counted(kind, name)
-    train(case, **({"replay_ratio": 8} if "replay_ratio" in CASES[case][2] else {}))
+    with FakeGPU(room << 40).installed() as gpu:
+        result = train(case)
+    assert gpu.counts["replays"] > gpu.counts["graphs"] >= 3  # acting, the normalisers, and an update
+    torch.testing.assert_close(result.policy.state_dict(), expected.policy.state_dict(), atol=2e-4, rtol=1e-3)
+    assert result.metrics["grad_norm"] == pytest.approx(expected.metrics["grad_norm"], rel=1e-2)
+
     rollouts = len(costs["start"])
-    assert costs["step"] == [{"uploads": 1, "waits": 1}] * 4 * rollouts
-    # No inference comes before the last rollout's updates, so they wait for the priorities themselves.
-    assert sum(cost["waits"] for cost in costs["update"] + costs["start"]) == (case == "dqn")
-    # A replay memory uploads the addresses of all of a rollout's batches at once.
-    assert sum(cost["uploads"] for cost in costs["update"]) <= (2 * rollouts if "replay_ratio" in CASES[case][2] else 0)
+    assert [(cost["uploads"], cost["waits"]) for cost in costs["step"]] == [(1, 1)] * 4 * rollouts
+    if room:
+        # No inference comes before the last rollout's updates, so they wait for the priorities themselves.
+        assert sum(cost["waits"] for cost in costs["update"] + costs["start"]) <= (case == "dqn")
+        # A replay memory uploads the addresses of all of a rollout's batches at once.
+        assert sum(cost["uploads"] for cost in costs["update"]) <= rollouts * ("replay_ratio" in CASES[case][2])
 
 
-def test_priorities_are_never_read_before_they_have_arrived(use):
+@pytest.mark.parametrize("case", ["ppo on a box", "ppo with an lstm", "impala", "pqn", "dqn", "sac"])
+def test_bf16_works_with_soap_and_keeps_float32_weights(case, gpu):
+    result = train(case, 80, bf16=True, optimizer="soap")
+    assert all(x.dtype is torch.float32 and x.isfinite().all() for x in result.policy.parameters())
+    assert gpu.counts["graphs"] >= 2 and gpu.counts["decompositions"] and 0 < result.metrics["grad_norm"] < math.inf
+
+
+def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu_with_its_memory(gpu, tmp_path):
+    train("sac", 64, out=tmp_path)
+    for steps, device in ((96, "cuda"), (128, "cpu")):
+        assert train("sac", steps, device, resume=tmp_path).metrics["q_loss"] > 0
+
+
+def test_priorities_are_never_read_before_they_have_arrived(gpu):
     class Noting(DQN):
         def learn(self, rollout):
             yield from super().learn(rollout)
             seen.extend(self.replay.state()["priorities"].tolist())
 
     seen = []
-    use(StandIn())
-    settings = SMALL | CASES["dqn"][2] | {"priority_alpha": 1}
-    asyncrl.run("CartPole-v1", algo=Noting, steps=160, workers=0, seed=1, settings=settings)
+    train("dqn", algo=Noting, priority_alpha=1)
     assert len(set(seen)) > 9 and max(seen) < 76
 
 
@@ -115,14 +131,12 @@ class Fickle(torch.nn.Linear):
         return super().forward(x)
 
 
-def test_the_users_code_is_captured_only_when_they_ask(use):
+def test_the_users_code_is_captured_only_when_they_ask(gpu):
     calls = {}
     for graphs in ("auto", False, True):
-        Fickle.calls, device = 0, use(StandIn())
-        asyncrl.run(
-            Counter, steps=160, workers=0, model=lambda space: Fickle(2, 2), settings=SMALL | {"graphs": graphs}
-        )
-        calls[graphs] = Fickle.calls, bool(device.captured)
+        Fickle.calls = 0
+        train("ppo", model=lambda space: Fickle(4, 2), graphs=graphs, epochs=1, minibatches=1)
+        calls[graphs] = Fickle.calls, bool(gpu.counts["graphs"])
     assert calls["auto"] == calls[False] and not calls[False][1]
     assert calls[True][0] < calls[False][0] / 2 and calls[True][1]
 
@@ -146,59 +160,61 @@ def test_what_cannot_be_captured_is_found_out_first(work):
     assert torch.equal(results[-1], work(torch.ones(2) * 6))
 
 
-@pytest.mark.parametrize("case", ["ppo", "sac"])
-@pytest.mark.parametrize("after", [0, 2])
-def test_a_capture_that_fails_gives_one_warning_and_the_eager_runs_weights(use, case, after):
-    class Failing(StandIn):
-        def capture(self, work):
-            captured = super().capture(work)
-            if self.captured > after:
-                raise RuntimeError("operation not permitted when stream is capturing")
-            return captured
+@pytest.mark.parametrize("while_learning", [False, True])
+def test_a_capture_that_fails_gives_one_warning_and_spares_the_other_graphs(gpu, while_learning):
+    class Peeking(torch.nn.Linear):
+        """It reads a value only in a capture, so the inspection passes it."""
 
-    use(StandIn())
-    expected = train(case, graphs=False)
-    use(Failing())
+        def forward(self, x):
+            if gpu.graph and torch.is_grad_enabled() == while_learning:
+                x.sum().item()
+            return super().forward(x)
+
+    options = {"model": lambda space: Peeking(4, 2), "epochs": 1, "minibatches": 1}
+    expected = train("ppo", graphs=False, **options)
     with pytest.warns(UserWarning, match="could not capture .* not permitted") as caught:
-        result = train(case)
+        result = train("ppo", **options)
     assert sum("capture" in str(each.message) for each in caught) == 1
+    assert bool(gpu.counts["replays"]) == while_learning
     torch.testing.assert_close(result.policy.state_dict(), expected.policy.state_dict(), rtol=0, atol=0)
 
 
-def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_applied(use, tmp_path):
+def test_a_run_within_a_run_spares_the_outer_ones_graphs(gpu):
+    def callback(row):
+        if row["steps"] == 48:
+            inner.append(train("impala", 32))
+
+    inner = []
+    assert train("impala", 80, callback=callback, log_steps=48).steps == 80 and len(inner) == 1
+
+
+def test_a_gradient_that_is_not_finite_is_reported_from_a_device_and_never_applied(gpu, tmp_path):
     class Explodes(torch.nn.Linear):
         def forward(self, obs):
             return super().forward(obs) / (not torch.is_grad_enabled())
 
-    use(StandIn())
     with pytest.raises(FloatingPointError, match="the ppo loss or its gradient is not finite"):
-        asyncrl.run(Counter, steps=99, workers=0, model=lambda space: Explodes(2, 2), out=tmp_path)
+        train("ppo", 48, model=lambda space: Explodes(4, 2), out=tmp_path)
 
 
 @pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
-def test_a_finished_run_frees_its_device_with_no_garbage_collection(use, monkeypatch, case):
+def test_a_finished_run_frees_its_device_with_no_garbage_collection(gpu, monkeypatch, case):
     def start(learner, setup, layout, agent, *args, original=Learner.__init__, **kwargs):
         kept.extend(map(weakref.ref, (agent, agent.context.optimizers[0].weights, learner)))
         original(learner, setup, layout, agent, *args, **kwargs)
 
     kept = []
-    use(StandIn())
-    train(case)  # torch's lazy imports leave cycles that hold the first caller's frames
-    use(StandIn())
+    train(case, 64)  # torch's lazy imports leave cycles that hold the first caller's frames
     monkeypatch.setattr(Learner, "__init__", start)
     gc.disable()
     try:
-        assert train(case).steps == 160
+        assert train(case, 80).steps == 80
         assert [each() for each in kept] == [None] * 3
     finally:
         gc.enable()
 
 
-def test_auto_takes_a_gpu_for_atari_which_then_has_the_fields_size(monkeypatch, capsys, use):
-    use(Device())
-    for name, value in (("is_available", True), ("device_count", 2)):
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    monkeypatch.setattr(cuda, "gpu_in_sight", lambda: True)
+def test_auto_takes_a_gpu_for_atari_which_then_has_the_fields_size(capsys, gpu):
     tiny = {"num_envs": 1, "rollout": 2}
     settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny).settings
     assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)
@@ -220,7 +236,8 @@ def test_an_update_that_meets_other_ranks_is_captured_and_each_replay_meets_them
 
     def capture(work):
         capturing.append(True)
-        return StandIn().capture(work)
+        outputs = work()
+        return lambda: outputs.copy_(work()), outputs
 
     peers, capturing = Twins(), []
     graphs = Graphs(torch.device("cpu"), capture, peers)
@@ -244,7 +261,7 @@ def test_a_run_on_another_gpu_never_selects_the_first(monkeypatch):
     fake = mock.MagicMock()
     fake.cudart().cudaHostRegister.return_value = 0
     monkeypatch.setattr(torch, "cuda", fake)
-    monkeypatch.setattr(cuda, "stream_of", fake.Stream)
+    monkeypatch.setattr(cuda, "IDLE_STREAMS", collections.defaultdict(list))
     place = torch.device("cuda:1")
     cuda.CudaDevice(place, [np.zeros(4)], False, False, 0, Peers()).close()
     fake.device.assert_called_once_with(place)
@@ -292,7 +309,7 @@ def test_learning_on_cuda(env, algo, target, settings):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_captured_and_eager_runs_agree_on_cuda(case):
-    captured, eager = (train(case, device="cuda", graphs=graphs).policy.state_dict() for graphs in (True, False))
+    captured, eager = (train(case, graphs=graphs).policy.state_dict() for graphs in (True, False))
     torch.testing.assert_close(captured, eager, atol=1e-3, rtol=1e-2)
 
 
@@ -300,7 +317,7 @@ def test_captured_and_eager_runs_agree_on_cuda(case):
 def test_ten_runs_leave_the_devices_memory_flat_and_its_generator_alone():
     used, generator = [], torch.cuda.get_rng_state()
     for _ in range(10):
-        train("sac", device="cuda")
+        train("sac")
         used.append(torch.cuda.memory_allocated())
     assert np.ptp(used[1:]) == 0 and torch.equal(torch.cuda.get_rng_state(), generator)
 

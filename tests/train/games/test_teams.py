@@ -11,8 +11,8 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
+from fake_gpu import FakeGPU
 from gymnasium import spaces
-from stand_ins import Meta, StandIn
 from support import ROOT, as_json, launched, wait_until
 from toy_games import Fold, Kuhn, Nim, Relay, Signal, kuhn_exploitability
 
@@ -416,13 +416,11 @@ def test_an_algorithm_sees_each_slots_agent_game_and_state(made, workers):
         train(Relay, algo=Central)
 
 
-@pytest.mark.parametrize("device", [StandIn, Meta])
-def test_teams_and_a_pool_run_on_a_device_with_its_own_memory(use, device):
-    installed = use(device())
-    result = train(
-        Signal, 300, {"pool": 2, "optimizer": "adam", "graphs": True, "lstm": 4, "epochs": 1, "minibatches": 1}
-    )
-    assert result.steps >= 300 and installed.captured >= 4
+def test_teams_and_a_pool_run_on_a_gpu():
+    settings = {"pool": 2, "optimizer": "adam", "device": "cuda", "lstm": 4, "epochs": 1, "minibatches": 1}
+    with FakeGPU().installed() as gpu:
+        result = train(Signal, 300, settings)
+    assert result.steps >= 300 and gpu.counts["graphs"] >= 4
 
 
 def test_ranks_share_their_teams_and_their_pool(tmp_path):
