@@ -49,7 +49,8 @@ def speaker_listener(seed: int) -> None:
 def simple_tag(seed: int) -> None:
     folder = train("simple_tag", "mpe2.simple_tag_v4:parallel_env", seed, 1_000_000, **POOL)
     for at_random in (["agent"], ["adversary"], ["agent", "adversary"]):
-        scores = asyncrl.evaluate(folder, episodes=300, deterministic=True, players=dict.fromkeys(at_random, "random"))
+        players = dict.fromkeys(at_random, "random")
+        scores = asyncrl.evaluate(folder, episodes=300, checkpoint="best", deterministic=True, players=players)
         means = ", ".join(f"{team} {scores[f'{team}/mean_return']:.1f}" for team in ("adversary", "agent"))
         error = scores["std_return"] / scores["games"] ** 0.5
         print(f"  {' and '.join(at_random)} at random: {means}, over {scores['games']} games (error {error:.1f})")
@@ -84,7 +85,7 @@ def connect_four(seed: int) -> None:
         f"{names[-1]} against {quarter}, both sampling": (f"{folder}@{names[-1]}", f"{folder}@{quarter}", False),
     }
     for label, (run, opponent, greedy) in matches.items():
-        scores = asyncrl.evaluate(run, against=opponent, episodes=GAMES, deterministic=greedy)
+        scores = asyncrl.evaluate(run, against=opponent, episodes=GAMES, checkpoint="best", deterministic=greedy)
         print(f"  {label}: " + "{wins} wins, {draws} draws, {losses} losses, {win_rate:.1%}".format_map(scores))
 
 

@@ -50,14 +50,14 @@ def load(
     algo: str | type[Algorithm] | None = None,
     team: str | None = None,
 ) -> Policy:
-    """Returns a trained policy, on the CPU. It needs no simulator.
+    """Return a trained policy, on the CPU. It needs no simulator.
 
     Args:
-        run: This is a run folder, or a checkpoint file.
+        run: A run folder, or a checkpoint file.
         checkpoint: The checkpoint to read in a folder: "latest" or "best".
-        model: Pass the run's own model again if it had one that cannot be found by its name.
-        algo: Pass the run's own algorithm again if it cannot be found by its name.
-        team: If several teams have learnt, this names the one whose policy is wanted, or one of its agents.
+        model: The run's own model, if it cannot be found by its name.
+        algo: The run's own algorithm, if it cannot be found by its name.
+        team: If several teams have learnt, the one whose policy is wanted, or one of its agents.
     """
     saved = read_run(run, checkpoint)
     return saved_policy(selected(saved, team) if team else one_policy(saved), model, algo)
@@ -93,21 +93,21 @@ def evaluate(
     Args:
         run: A run folder, a checkpoint file, or a `Policy`.
         episodes: Episodes to play. A game counts as one, with the mean of its agents. A match has half on each side.
-        seed: This seeds the envs, and the policy's sampling.
+        seed: Seed of the envs, and of the policy's sampling.
         checkpoint: The checkpoint to read in a folder: "latest" or "best".
         deterministic: True for the best action, and False to sample one. By default a policy acts as it learnt to:
             probabilities over discrete actions are sampled, Q-values are greedy, and a Box takes the mean.
-        env: This env, which must have the same spaces, replaces the run's. It is needed if that has no name.
-        env_kwargs: These arguments go on top of the run's own.
-        model: Pass the run's own model again if it had one that cannot be found by its name.
-        workers: This many processes step the envs. By default none of them holds more envs than one did in training.
-        video: The first episode is recorded in this .mp4 or .gif file. The env must take render_mode="rgb_array".
-        algo: Pass the run's own algorithm again if it cannot be found by its name.
-        wrappers: These replace the run's own wrappers.
-        max_episode_steps: An episode that gets this long is cut short, and counted in "cut".
-        callback: Before each step, it gets a dict of the "episodes" and the "steps" so far.
-        against: The run plays a match against this player, which is anything that `players` takes.
-        players: Each of these teams or agents is played by "random", a run folder, a checkpoint, a `Policy` or a
+        env: An env with the same spaces, in place of the run's. It is needed if that has no name.
+        env_kwargs: Arguments on top of the run's own.
+        model: The run's own model, if it cannot be found by its name.
+        workers: Processes that step the envs. By default none of them holds more envs than one did in training.
+        video: An .mp4 or .gif file for the first episode. The env must take render_mode="rgb_array".
+        algo: The run's own algorithm, if it cannot be found by its name.
+        wrappers: Wrappers in place of the run's own.
+        max_episode_steps: The length at which an episode is cut short, and counted in "cut".
+        callback: A function that gets a dict of the "episodes" and the "steps" so far, before each step.
+        against: The opponent in a match: anything that `players` takes.
+        players: The player of each of these teams or agents: "random", a run folder, a checkpoint, a `Policy` or a
             function. The run's other fixed players stay.
         curriculum: Whether to repeat what the run's callback did to its envs. It is repeated by default, but this must
             be given if the envs differ, a value could not be stored, or another user's run would call a method.
