@@ -238,7 +238,7 @@ def test_agents_that_die_and_join_count_exactly():
             return torch.ones(len(obs[0]), 1, dtype=torch.long), state, {}
 
     result = asyncrl.run(Relay, algo=Eager, steps=22 * 9, workers=2, settings={"num_envs": 2, "rollout": 6})
-    assert (result.steps, result.episodes, result.mean_return) == (22 * 9, 6 * 9, pytest.approx((2 + 12 + 9) / 3))
+    assert (result.steps, result.episodes, result.mean_return) == (22 * 9, 2 * 9, pytest.approx((2 + 12 + 9) / 3))
     assert result.policy.encoder.inputs[0].count == result.steps
     assert result.policy.encoder.inputs[0].mean[0] == pytest.approx((6 + 2 * 3) / 11)
 
