@@ -91,6 +91,11 @@ def test_an_update_with_the_sb3_preset_is_stable_baselines3s_own(name, clip_valu
     assert max((mine - other).abs().max().item() for mine, other in pairs) < 2e-6
 
 
+def test_the_sb3_preset_keeps_a_minibatch_at_64_steps_unless_their_number_is_given():
+    given = {}, {"num_envs": 8}, {"rollout": 128}, {"num_envs": 8, "minibatches": 4}
+    assert [preset("sb3", **each)["minibatches"] for each in given] == [32, 256, 2, 4]
+
+
 def test_both_start_from_orthogonal_weights_with_stable_baselines3s_gains():
     theirs = TheirPPO("MlpPolicy", "Pendulum-v1", device="cpu").policy
     for name in ("sb3", "cleanrl"):

@@ -2,6 +2,7 @@
 
 from asyncrl.settings.presets import GAME, NATURE, Presets
 
+SB3_BATCH_SIZE = 64
 BOTH = {
     **NATURE,
     "hidden": "auto",

@@ -4,6 +4,7 @@
 recursion behind GAE and V-trace. On a CPU, `fused.py` makes the same update sooner.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch import Tensor
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
 from asyncrl.algos.algorithm import captured
 from asyncrl.algos.ppo.fused import Surrogate
-from asyncrl.algos.ppo.libraries import LIBRARY_PRESETS
+from asyncrl.algos.ppo.libraries import LIBRARY_PRESETS, SB3_BATCH_SIZE
 from asyncrl.algos.twins import fused
 from asyncrl.learning.batch import Batch, standardized, total_size
 from asyncrl.learning.context import Context
@@ -194,6 +195,13 @@ class PPO(ActorCritic):
             "scaled actions and a bound penalty (conventions)": self.gaussians and self.config.conventions == "asyncrl",
         }
         return [name for name, on in switches.items() if on]
+
+    @classmethod
+    def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Stable-Baselines3 keeps a minibatch's size, however large the rollout is."""
+        if chosen.get("preset") != "sb3":
+            return {}
+        return {"minibatches": min(math.ceil(chosen["num_envs"] * chosen["rollout"] / SB3_BATCH_SIZE), 10_000)}
 
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
