@@ -66,6 +66,6 @@ $(VENV)/peers: $(VENV)/with-dev
 	-$(PIP) --no-deps pufferlib-core
 	touch $@
 
-bench-atari: $(VENV)/sample-factory
+bench bench-atari: $(VENV)/sample-factory
 $(VENV)/sample-factory:
 	-bash bench/peers/install-sample-factory $(PYTHON) $@

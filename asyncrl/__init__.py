@@ -21,7 +21,7 @@ _MODULES = {
     "nets.policy": ["Policy"],
     "runs.export": ["export"],
     "sampler.backends.atari": ["make_atari"],
-    "sampler.collect": ["collect"],
+    "sampler.caller": ["collect"],
     "sampler.vector": ["make_vec"],
     "train.env_statistics": ["restore_wrappers"],
     "train.evaluate": ["evaluate", "load"],

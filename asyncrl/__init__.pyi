@@ -11,7 +11,7 @@ from asyncrl.learning.returns import vtrace
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.export import export
 from asyncrl.sampler.backends.atari import make_atari
-from asyncrl.sampler.collect import collect
+from asyncrl.sampler.caller import collect
 from asyncrl.sampler.vector import make_vec
 from asyncrl.train.env_statistics import restore_wrappers
 from asyncrl.train.evaluate import evaluate, load

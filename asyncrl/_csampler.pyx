@@ -52,7 +52,8 @@ cdef struct Header:
 cdef struct Lane:
     Bell orders  # counts the entries written
     int64_t completed
-    int64_t padding[7]
+    double busy  # the seconds that the worker has spent on orders
+    int64_t padding[6]
 
 cdef struct EnvState:
     int64_t row  # the env's first row in the observation ring
@@ -232,6 +233,10 @@ cdef class SharedBuffers:
         for env in range(self.envs):
             memcpy(self.slots(env).chosen, chosen.data + self.starts[env], self.width(env))
 
+    def busy_seconds(self):
+        """Returns the mean time that a worker has spent on orders."""
+        return sum([self.lanes[worker].busy for worker in range(self.workers)]) / self.workers
+
     def acting(self):
         cdef cnp.ndarray acting = empty(self.size, cnp.NPY_BOOL)
         cdef int64_t env
@@ -307,9 +312,12 @@ cdef class Stepper:
     def serve(self, double spin):
         cdef Bell* orders = &self.buffers.lanes[self.worker].orders
         cdef bint busy = True
+        cdef double start
         while True:
             busy = wait_one_tick(orders, self.position + 1, spin if busy else 0, INFINITY)
+            start = now()
             self.drain()
+            self.buffers.lanes[self.worker].busy += now() - start
 
     cdef int drain(self) except -1:
         """Carries out every order that is waiting."""
@@ -577,8 +585,11 @@ cdef class Dispatcher:
         self.scratch = self.submitted + buffers.workers
         self.env_of = self.scratch + buffers.workers
 
-    def submit(self, cnp.ndarray envs, cnp.ndarray rows, Op op, list actions):
-        """Orders `op` for `envs`, unless an action is bad. Without `rows`, each env takes the next free rows."""
+    def submit(self, cnp.ndarray envs, cnp.ndarray rows, Op op, list actions, bint notify_each=False):
+        """Orders `op` for `envs`, unless an action is bad. Without `rows`, each env takes the next free rows.
+
+        A worker rings when it has finished all of these orders, or with `notify_each` after each of them.
+        """
         cdef int64_t i, env, worker
         cdef EnvState* state
         if actions is not None:
@@ -591,7 +602,7 @@ cdef class Dispatcher:
             state = self.buffers.states + env
             state.op = op
             state.row = -1 if rows is None else numbers(rows)[i]
-            state.notify = rows is None
+            state.notify = notify_each or rows is None
             self.buffers.entry(worker, self.submitted[worker])[0] = env
             self.submitted[worker] += 1
             self.scratch[worker] += 1
@@ -691,7 +702,7 @@ cdef class Dispatcher:
         cdef double start = now()
         if self.local is not None:
             self.local.drain()  # An interrupt may have left orders undone.
-        elif not wait_one_tick(&self.buffers.header.results, target, self.spin, deadline):
+        elif not wait_one_tick(&self.buffers.header.results, target, self.spin, deadline) and check is not None:
             check()
         self.waited += now() - start
         return 0
@@ -708,6 +719,25 @@ cdef class Dispatcher:
                 return late == 0
             # Each late worker will ring at least once more, so one wake-up serves for all of them.
             self.sleep(rung + late, check, deadline)
+
+    def take_finished(self, cnp.ndarray busy, bint may_wait):
+        """Returns the envs that are flagged `busy` and whose orders are done, and clears their flags.
+
+        If there is none, it may wait for one, for a tick at most.
+        """
+        cdef list finished = []
+        cdef int64_t env
+        cdef uint32_t rung
+        while True:
+            rung = bell_count(&self.buffers.header.results)
+            for env in range(self.buffers.envs):
+                if busy.data[env] and load_acquire(&self.buffers.lanes[self.owner[env]].completed) >= self.due[env]:
+                    busy.data[env] = False
+                    finished.append(env)
+            if finished or not may_wait:
+                return finished
+            self.sleep(rung + 1, None, INFINITY)
+            may_wait = False
 
     def take_rows(self, int64_t start, int64_t count, check):
         """Waits for `count` rows from `start` on, and returns their envs, which all have equally many slots."""
@@ -765,7 +795,7 @@ cdef class Dispatcher:
 
 
 cdef class RolloutWriter:
-    """Copies each step's results into one rollout's [T, B] arrays. Every worker must be idle when it is made.
+    """Copies the results of `envs` into one rollout's [T, B] arrays. Those envs must be idle when it is made.
 
     Env e's columns begin at `columns[e]`. `first` and `acting` have an extra row, for what follows the last step. Each
     of the `payloads` is (t, env, index in `episodes` of the env's first new episode, decoded payload).
@@ -775,21 +805,23 @@ cdef class RolloutWriter:
     cdef readonly list episodes, payloads
     cdef SharedBuffers buffers
     cdef cnp.ndarray columns
+    cdef int64_t size
 
-    def __init__(self, SharedBuffers buffers, int64_t length, cnp.ndarray columns):
-        cdef int64_t env
+    def __init__(self, SharedBuffers buffers, int64_t length, cnp.ndarray envs, cnp.ndarray columns):
+        cdef int64_t i
         self.buffers = buffers
         self.columns = columns
-        self.rewards = np.zeros((length, buffers.size), np.float32)
-        self.terminated = np.zeros((length, buffers.size), bool)
-        self.truncated = np.zeros((length, buffers.size), bool)
-        self.present = np.zeros((length, buffers.size), bool)
-        self.first = np.empty((length + 1, buffers.size), bool)
-        self.acting = np.empty((length + 1, buffers.size), bool)
+        self.size = buffers.count_slots(envs)
+        self.rewards = np.zeros((length, self.size), np.float32)
+        self.terminated = np.zeros((length, self.size), bool)
+        self.truncated = np.zeros((length, self.size), bool)
+        self.present = np.zeros((length, self.size), bool)
+        self.first = np.empty((length + 1, self.size), bool)
+        self.acting = np.empty((length + 1, self.size), bool)
         self.episodes = []
         self.payloads = []
-        for env in range(buffers.envs):
-            self.write_state(env, numbers(columns)[env])
+        for i in range(envs.shape[0]):
+            self.write_state(numbers(envs)[i], numbers(columns)[numbers(envs)[i]])
 
     cdef inline void write_state(self, int64_t env, int64_t at) noexcept:
         memcpy(self.first.data + at, self.buffers.slots(env).first, self.buffers.width(env))
@@ -803,9 +835,9 @@ cdef class RolloutWriter:
             if self.buffers.states[env].payload_size:
                 for payload in self.buffers.read_payload(env):
                     self.payloads.append((t, env, len(self.episodes), payload))
-            at = t * self.buffers.size + numbers(self.columns)[env]
+            at = t * self.size + numbers(self.columns)[env]
             self.write_outcome(env, at)
-            self.write_state(env, at + self.buffers.size)
+            self.write_state(env, at + self.size)
 
     cdef int write_outcome(self, int64_t env, int64_t at) except -1:
         cdef Slots slots = self.buffers.slots(env)

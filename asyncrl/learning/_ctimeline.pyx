@@ -11,23 +11,28 @@ cdef enum:
 
 
 def link(int64_t[::1] newest, uint8_t[::1] ended, const uint8_t[:, :] present, const uint8_t[:, :] first,
-         const int8_t[:, :] endings, int64_t next_id):
-    """Return the id of the step before each present one of a [T, B] rollout, whose steps get ids from `next_id` on.
+         const int8_t[:, :] endings, const int64_t[:] slots, const int64_t[:] stops, int64_t next_id):
+    """Give the present steps of a [T, B] rollout ids from `next_id` on. Return their places, and the steps before them.
 
-    `newest` has each slot's last step, and `ended` says whether that ended an episode. Both are moved on.
+    The columns up to each of the `stops` have no slot twice, so a step's id is always above its forerunner's. `newest`
+    has each slot's last step, and `ended` says whether that ended an episode. Both are moved on.
     """
-    cdef int64_t[::1] previous = np.empty(np.count_nonzero(present), np.int64)
-    cdef Py_ssize_t t, slot, count = 0
-    for t in range(present.shape[0]):
-        for slot in range(present.shape[1]):
-            if first[t, slot] and not ended[slot]:  # The env was reset in between.
-                newest[slot] = NONE
-            if present[t, slot]:
-                previous[count] = newest[slot]
-                newest[slot] = next_id + count
-                ended[slot] = endings[t, slot] != CONTINUES
-                count += 1
-    return previous.base
+    cdef int64_t[::1] places = np.empty(np.count_nonzero(present), np.int64)
+    cdef int64_t[::1] previous = np.empty(places.shape[0], np.int64)
+    cdef Py_ssize_t span, t, column, slot, count = 0
+    for span in range(stops.shape[0]):
+        for t in range(present.shape[0]):
+            for column in range(stops[span - 1] if span else 0, stops[span]):
+                slot = slots[column]
+                if first[t, column] and not ended[slot]:  # The env was reset in between.
+                    newest[slot] = NONE
+                if present[t, column]:
+                    places[count] = t * present.shape[1] + column
+                    previous[count] = newest[slot]
+                    newest[slot] = next_id + count
+                    ended[slot] = endings[t, column] != CONTINUES
+                    count += 1
+    return places.base, previous.base
 
 
 def look_ahead(const int64_t[::1] following, const int8_t[::1] endings, const float[::1] rewards,

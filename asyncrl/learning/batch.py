@@ -51,7 +51,9 @@ class Batch(NamedTuple):
         slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
         end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
         slot_ids: The [B] numbers of the slots that filled the columns, among this process's slots of this policy. Keep
-            whatever lasts from one rollout to the next by these, and not by the column.
+            whatever lasts from one rollout to the next by these, and not by the column. Where envs go at their own
+            pace, a slot may fill several columns, which then come in their order.
+        versions: The [T, B] numbers of updates that the weights had had when they chose the actions.
         portion: The batch's weight among those of several learners or ranks, which `mean` applies.
     """
 
@@ -68,6 +70,7 @@ class Batch(NamedTuple):
     slots: Slots | None = None
     end_slots: Slots | None = None
     slot_ids: Tensor | None = None
+    versions: Tensor | None = None
     portion: Portion | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
@@ -170,6 +173,7 @@ class Batch(NamedTuple):
             ends=None,
             slots=tree_map_only(Tensor, take, self.slots) if self.slots else None,
             slot_ids=None if self.state is None or self.slot_ids is None else self.slot_ids[index],
+            versions=None if self.versions is None else take(self.versions),
         )
         if is_empty:
             batch = batch._replace(present=torch.zeros_like(batch.first))

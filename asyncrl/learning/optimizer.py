@@ -1,6 +1,7 @@
 """RMSProp, Adam and SOAP over one flat block of weights: shared in Hogwild mode, and averaged across ranks."""
 
 import math
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import torch
@@ -32,6 +33,7 @@ class Optimizer:
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
         self.soap_period = soap.PERIOD
         self.base_lr = config.lr  # The rate before any schedule.
+        self.pause: Callable[[], object] = lambda: None  # Called before and after the backward pass, to let envs go on.
         self.flatten(torch.device("cpu"))
 
     def _all_parameters(self) -> list[Tensor]:
@@ -156,11 +158,13 @@ class Optimizer:
 
     def begin_step(self) -> list[Tensor]:
         """Zeroes the gradients, and returns the parameters that need one."""
+        self.pause()
         self._follow_changes()
         self._grads.zero_()
         return [param for param in self._params if param.requires_grad]
 
     def end_step(self) -> Tensor:
+        self.pause()
         self._share.average(self._grads)
         # Momentum and weight decay would still move a parameter that has been frozen.
         pairs = zip(self._params, self._spans, strict=True)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from asyncrl.core.checks import conform, whole
 from asyncrl.core.processes.signals import uninterrupted
-from asyncrl.core.rollout import Rollout
+from asyncrl.core.rollout import Rollout, rounds
 from asyncrl.core.shared._creplay import MAX_ROWS, Priorities
 from asyncrl.devices.device import Placement
 from asyncrl.learning import _ctimeline
@@ -174,16 +174,17 @@ class Replay:
         """`follows` says that the rollout's first observations are the ones that the last one ended with."""
         assert batch.ends
         timeline, present, truncated = self._timeline, rollout.present, rollout.truncated
-        slots = len(self._newest)
+        slots = present.shape[1]
         endings = np.where(rollout.terminated, TERMINATES, truncated * TRUNCATES).astype(np.int8)
         self._newest = np.where((self._newest >= timeline.oldest) & follows, self._newest, NONE)
         ended = timeline["endings"][timeline.rows(self._newest)] != CONTINUES
-        previous = _ctimeline.link(self._newest, ended, present, rollout.first, endings, timeline.count)
-        if not present.any():
+        stops = np.array([span.stop for span in rounds(rollout)])
+        flags = present, rollout.first, endings
+        places, previous = _ctimeline.link(self._newest, ended, *flags, rollout.slots, stops, timeline.count)
+        if not len(places):
             return
 
         # The observations are followed by the batch's ends: the last ones, and then those of the truncated episodes.
-        places = np.flatnonzero(present)
         next_places = np.where(
             truncated.flat[places], present.size + slots - 1 + truncated.cumsum()[places], places + slots
         )
@@ -193,7 +194,7 @@ class Replay:
         records |= {} if states is None else {"state": states}
         records = {name: x.flatten(0, 1).index_select(0, here) for name, x in records.items()}
         before, after = ([x.index_select(0, rows) for x in obs] for rows in (here, there))
-        self._append(Steps(before, after, records, rollout.rewards[present], endings[present], previous))
+        self._append(Steps(before, after, records, rollout.rewards.take(places), endings.take(places), previous))
 
     def add(
         self,

@@ -14,6 +14,7 @@ from asyncrl.runs.metrics import Row, cut_after
 from asyncrl.runs.teams import selected
 from asyncrl.runs.toml import to_toml
 from asyncrl.runs.tracking import WandbRecord
+from asyncrl.settings.fields import Settings
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -79,7 +80,7 @@ class RunFolder:
             (self.path / BEST).rename(self.path / f"best-{steps}.pt")
         if fresh := not holds_run(self.path):
             checkpoint.save(self.path / LATEST, state)
-        write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(state["settings"], self.path).encode()))
+        self.write_settings(state["settings"])
         if not fresh:
             checkpoint.save(self.path / LATEST, state)
         cut_after(self.path / METRICS, steps)
@@ -89,6 +90,9 @@ class RunFolder:
             self._board = SummaryWriter(self.path / "tensorboard", purge_step=steps + 1)
         if self.record:
             self.record.begin(state["settings"])
+
+    def write_settings(self, settings: Settings) -> None:
+        write_atomically(self.path / SETTINGS, lambda file: file.write(to_toml(settings, self.path).encode()))
 
     def log(self, row: Row, news: Row | None = None) -> None:
         """Append a row, or replace the last one by a row that has gained the metrics in `news`."""

@@ -6,16 +6,17 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
 from asyncrl.core.checks import WorkerError
+from asyncrl.runs.window import Episode as Episode
+from asyncrl.runs.window import Window
 
 Row: TypeAlias = dict[str, Any]  # The keys are partly the user's, and a value is a number, a flag or None.
-Episode: TypeAlias = dict[str, float]
 WINDOW = 100  # A mean return is taken over this many episodes, or games.
 PHASES = ("env", "inference", "learning", "waiting")
 
@@ -35,6 +36,8 @@ class Report(NamedTuple):
     sums: dict[str, tuple[float, float]]  # These totals and counts are averaged over a row.
     rivals: bool = False  # Several teams learn, and they have not always had the same return.
     rating: float | None = None  # A run with a pool has this Elo rating.
+    clocks: Mapping[int, int] = {}  # Where envs go at their own pace, each slot has given this many steps.
+    changes: Mapping[str, Any] = {}  # The run has given these settings other values on its way.
 
 
 def merged(reports: Sequence[Report]) -> Report:
@@ -49,7 +52,9 @@ def merged(reports: Sequence[Report]) -> Report:
     for name in first.sums:
         totals, counts = zip(*(each.sums[name] for each in reports if name in each.sums), strict=True)
         sums[name] = sum(totals), sum(counts)
-    return first._replace(episodes=episodes, seconds=seconds, sums=sums, rewarded=any(x.rewarded for x in reports))
+    clocks = {slot: steps for each in reports for slot, steps in each.clocks.items()}
+    rewarded = any(each.rewarded for each in reports)
+    return first._replace(episodes=episodes, seconds=seconds, sums=sums, rewarded=rewarded, clocks=clocks)
 
 
 def numbered_from(first_slot: int, episodes: list[Episode]) -> list[Episode]:
@@ -164,6 +169,7 @@ class Metrics:
         self.recent: deque[Episode] = deque(state["recent"], WINDOW * games.learning)
         self.on_task = state.get("on_task", len(self.recent))  # The last this many episodes are of the present task.
         self.standing = state.get("standing", Standing()).copy()
+        self._window: Window | None = None
         self._task_changed_at = -math.inf
         self._renewed: set[tuple[int, float]] | None = None  # These envs have begun an episode since that change.
         self.gauges: dict[str, float | None] = {}
@@ -180,6 +186,8 @@ class Metrics:
         self.on_task = 0
         self._task_changed_at = time.monotonic()
         self._renewed = set()
+        if self._window:
+            self._window.mark()
 
     def _count(self, report: Report) -> None:
         firsts = list(map(self._games.is_first, report.episodes))
@@ -208,7 +216,13 @@ class Metrics:
         self.steps = max(self.steps, report.steps)
         self.began = min(self.began, report.began)
         self.ended = max(self.ended, report.ended)
-        self.recent.extend(report.episodes)
+        if report.clocks:
+            size = WINDOW * self._games.learning
+            self._window = window = self._window or Window(size, self.recent)
+            self.recent = deque(window.add(report.episodes, report.clocks), size)
+            self.on_task = min(self.on_task, sum(map(window.began_after_mark, self.recent)) // self._games.learning)
+        else:
+            self.recent.extend(report.episodes)
         self.rewarded |= report.rewarded
         self.gauges |= {name: finite(value) for name, value in report.gauges.items()}
         self.gauges |= {name: max(value, self.gauges.get(name) or 0) for name, value in report.peaks.items()}

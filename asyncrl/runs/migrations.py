@@ -25,6 +25,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"log_steps": 0, "checkpoint_steps": 0, "wrappers": (), "batched": False}),
     ("algo", {"workers": 1, "learners": 1, "threads": 1, "bf16": False, "graphs": "auto", "on_policy": False}),
     ("algo", {"teams": (), "players": {}, "pool": 0, "pool_share": 0.25, "env_digest": ""}),
+    ("algo", {"pace": "together"}),
     ("algo", {"frame_size": 84, "frame_stack": 4, "life_loss": False, "fire_on_reset": False}),
     ("algo", {"fixed_skip": 4, "adapt_env": False}),
     ("algo", {"hidden": (64, 64), "activation": "tanh", "layer_norm": False, "action_std": 1.0}),

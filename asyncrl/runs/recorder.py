@@ -100,6 +100,12 @@ class Recorder:
     def record(self, report: Report) -> Row | None:
         """Takes in a report, and writes a row and a checkpoint if they are due. Returns the row."""
         self.metrics.add(report)
+        if any(self.header.settings[key] != value for key, value in report.changes.items()):
+            self.header.settings.update(report.changes)
+            if self._opening:
+                self._opening["settings"].update(report.changes)
+            elif self.folder:
+                self.folder.write_settings(self.header.settings)
         steps, period, keep = self.metrics.steps, self.config.log_steps, self.config.checkpoint_steps
         if period:
             row = self._log(steps // period > self._logged_steps // period)

@@ -1,23 +1,17 @@
-"""Whole [T, B] rollouts, for the built-in learners and for the caller's own."""
+"""Whole [T, B] rollouts from envs that step together."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-import gymnasium as gym
 import numpy as np
 
 from asyncrl._csampler import Op, RolloutWriter
-from asyncrl.core.checks import Mismatch, conform, same_keys, whole
+from asyncrl.core.checks import Mismatch
 from asyncrl.core.rollout import Rollout
-from asyncrl.core.spaces import nest
-from asyncrl.sampler.backends import Options
 from asyncrl.sampler.backends.slots import RESULT
-from asyncrl.sampler.layout import blank
 from asyncrl.sampler.pool import Pool, Replaced
-from asyncrl.sampler.vector import VectorEnv, guarded
 
 Columns: TypeAlias = slice | np.ndarray
 Leaves: TypeAlias = list[np.ndarray]
@@ -40,6 +34,7 @@ class Turn(NamedTuple):
     slots: np.ndarray
     first: np.ndarray  # These begin an episode.
     acting: np.ndarray | None  # The actions of these will be used. It is None if no slot can be absent.
+    times: np.ndarray | None = None  # Where envs go at their own pace, each slot has taken this many steps.
 
 
 class GameResult(NamedTuple):
@@ -53,6 +48,8 @@ class Collector:
     Each worker's envs form two groups, so one steps while the caller chooses the other's actions. Columns go group by
     group, which lets slices do the copying, unless `by_env` asks for the slots' order. A wait raises `Replaced` if a
     worker has been replaced; the caller then calls `resume`, and begins again.
+
+    Given `envs`, it steps only those, as one group, and each env's observations are in the rows of its slots.
     """
 
     def __init__(
@@ -62,6 +59,7 @@ class Collector:
         gamma: float,
         *,
         by_env: bool = False,
+        envs: np.ndarray | None = None,
         info_keys: Sequence[str] = (),
         next_obs: bool = False,
     ) -> None:
@@ -73,20 +71,22 @@ class Collector:
         self._next_obs: Leaves = []
         widths = np.diff(pool.starts)
         parity = np.zeros(len(widths), np.int64)
-        if pool.workers:
+        if pool.workers and envs is None:
             for first, end in pairwise(pool.bounds):
                 parity[first:end] = np.sort(np.arange(first, end) % 2)
         order = np.argsort(parity, kind="stable")
         self.rows = (widths[order].cumsum() - widths[order])[np.argsort(order)]  # by env
-        self.columns = pool.starts[:-1] if by_env else self.rows  # by env
+        self.envs = order if envs is None else envs
+        self.slots = np.arange(pool.size) if by_env else pool.dispatcher.slots_of(self.envs)  # by column
+        offset = int(self.rows[self.envs[0]])
+        self.columns = pool.starts[:-1] if by_env else self.rows - offset  # by env
         self.groups = []
-        for envs in (np.flatnonzero(parity == 0), np.flatnonzero(parity == 1)):
-            if len(envs):
-                span = slice(int(self.rows[envs[0]]), int(self.rows[envs[-1]] + widths[envs[-1]]))
-                slots = pool.dispatcher.slots_of(envs)
-                columns = slots if by_env and pool.workers else span
-                self.groups.append(EnvGroup(envs, self.rows[envs], [array[span] for array in pool.obs], columns, slots))
-        self.slots = np.arange(pool.size) if by_env else pool.dispatcher.slots_of(order)  # by column
+        for group in (self.envs[parity[self.envs] == 0], self.envs[parity[self.envs] == 1]):
+            if len(group):
+                start, stop = int(self.rows[group[0]]), int(self.rows[group[-1]] + widths[group[-1]])
+                slots = pool.dispatcher.slots_of(group)
+                columns = slots if by_env and pool.workers else slice(start - offset, stop - offset)
+                self.groups.append(EnvGroup(group, self.rows[group], [x[start:stop] for x in pool.obs], columns, slots))
         self._games: list[GameResult] = []
         self._read = 0
         self._idle: list[tuple[int, dict[str, float]]] = []  # These episodes go in at these places.
@@ -114,8 +114,8 @@ class Collector:
 
     def begin(self) -> None:
         if self.next_obs:
-            self._next_obs = [np.empty((self.length, self.pool.size, *x.shape[1:]), x.dtype) for x in self.pool.obs]
-        self._writer = RolloutWriter(self.pool.buffers, self.length, self.columns)
+            self._next_obs = [np.empty((self.length, len(self.slots), *x.shape[1:]), x.dtype) for x in self.pool.obs]
+        self._writer = RolloutWriter(self.pool.buffers, self.length, self.envs, self.columns)
         self._read = 0
         self._idle = []
 
@@ -163,7 +163,7 @@ class Collector:
 
     def finish(self, obs: Sequence[Any], actions: object, extras: dict[str, Any]) -> Rollout:
         """Waits for the last step, and adds the envs' results to what the caller has recorded."""
-        last_obs = [np.empty((self.pool.size, *array.shape[1:]), array.dtype) for array in self.pool.obs]
+        last_obs = [np.empty((len(self.slots), *array.shape[1:]), array.dtype) for array in self.pool.obs]
         for group in self.groups:
             self.observe(self.length, group)
             for last, view in zip(last_obs, group.obs, strict=True):
@@ -199,7 +199,7 @@ class Collector:
 
     def _add_finals(self, rollout: Rollout, writer: RolloutWriter) -> None:
         noted = [
-            (t * self.pool.size + self.columns[env], finals) for t, env, _, (finals, _) in writer.payloads if finals
+            (t * len(self.slots) + self.columns[env], finals) for t, env, _, (finals, _) in writer.payloads if finals
         ]
         if not noted:
             return
@@ -210,7 +210,7 @@ class Collector:
             rows = np.concatenate([leaves[index] for _, (_, leaves) in noted])
             rollout.final_obs[index] = rows[truncations]
             if self.next_obs:
-                rollout.next_obs[index][divmod(places, self.pool.size)] = rows
+                rollout.next_obs[index][divmod(places, len(self.slots))] = rows
 
     def _add_reports(self, rollout: Rollout, writer: RolloutWriter) -> None:
         shape = rollout.rewards.shape
@@ -224,14 +224,12 @@ class Collector:
                     rollout.episodes[episode + row][names[index]] = values.item(row, index)
             for key, slots, found in (each for each in picked if each[0] != RESULT):
                 columns = np.atleast_1d(self.columns[env] + slots)
-                _store(infos, key, shape, (t, columns), np.asarray([found] if isinstance(slots, int) else found))
+                store(infos, key, shape, (t, columns), np.asarray([found] if isinstance(slots, int) else found))
                 infos[f"_{key}"][t, columns] = True
         rollout.infos = {key: np.zeros(shape) for key in self.info_keys} | {str(key): infos[key] for key in infos}
 
 
-def _store(
-    arrays: dict[Hashable, np.ndarray], name: Hashable, lead: tuple[int, ...], at: Any, rows: np.ndarray
-) -> None:
+def store(arrays: dict[Hashable, np.ndarray], name: Hashable, lead: tuple[int, ...], at: Any, rows: np.ndarray) -> None:
     """The first rows fix an array's shape. Its dtype widens to hold whatever comes."""
     if (array := arrays.get(name)) is None:
         array = arrays[name] = np.zeros((*lead, *rows.shape[1:]), rows.dtype)
@@ -240,155 +238,3 @@ def _store(
     if rows.dtype != array.dtype and not np.can_cast(rows.dtype, array.dtype):
         array = arrays[name] = array.astype(np.result_type(array, rows))
     array[at] = rows
-
-
-class Caller:
-    """Collects rollouts with the `act` that was given to `collect`, which sees only the slots that are acting."""
-
-    def __init__(self, collector: Collector, act: Callable[..., Any], stateful: bool, copy: bool) -> None:
-        self.collector = collector
-        self.pool = collector.pool
-        self.act = act
-        self.stateful = stateful
-        self.copy = copy
-        self.slots = np.arange(self.pool.size)
-        self.extra_names: list[str] | None = None  # Every call of `act` must give these.
-        self.held: dict[Hashable, np.ndarray] = {}  # Each slot recorded this at its last move.
-
-    def rollout(self) -> Rollout:
-        collector, pool = self.collector, self.pool
-        shape = collector.length, pool.size
-        obs = [np.empty((*shape, *x.shape[1:]), x.dtype) for x in pool.obs]
-        records: dict[Hashable, np.ndarray] = {}  # It has the actions' leaves by number, and the extras by name.
-        collector.begin()
-        for t in range(collector.length):
-            for group in collector.groups:
-                first, acting = collector.observe(t, group)
-                if pool.on_wait:
-                    pool.on_wait()  # A rollout may be long, and never wait.
-                for kept, view in zip(obs, group.obs, strict=True):
-                    kept[t, group.columns] = view
-                record = self._record(group, first, acting)
-                for name, rows in record.items():
-                    _store(records, name, shape, (t, group.columns), rows)
-                collector.submit(group, [record[index] for index in range(len(pool.action_space.leaves))])
-        actions = nest(pool.layout.action_tree, [records.pop(index) for index in range(len(pool.action_space.leaves))])
-        return collector.finish(obs, actions, {str(name): rows for name, rows in records.items()})
-
-    def _record(self, group: EnvGroup, first: np.ndarray, acting: np.ndarray | None) -> dict[Hashable, np.ndarray]:
-        """A slot that is not acting repeats what it last recorded."""
-        slots = self.slots[group.columns]
-        if acting is None:
-            return self._act(group.obs, slots, first)
-        if not self.held:
-            self.held = {index: blank(leaf, self.pool.size) for index, leaf in enumerate(self.pool.action_space.leaves)}
-        if acting.any():
-            obs = group.obs if acting.all() else [view[acting] for view in group.obs]
-            for name, rows in self._act(obs, slots[acting], first[acting]).items():
-                _store(self.held, name, self.slots.shape, slots[acting], rows)
-        return {name: held[group.columns] for name, held in self.held.items()}
-
-    def _act(self, views: Leaves, slots: np.ndarray, first: np.ndarray) -> dict[Hashable, np.ndarray]:
-        leaves = [tuple(view) if view.dtype.hasobject else view.copy() if self.copy else view for view in views]
-        obs = nest(self.pool.layout.ring_tree, leaves)
-        result = self.act(obs, slots.copy(), first.copy()) if self.stateful else self.act(obs)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise TypeError("act must return (actions, extras), where extras is a dict, perhaps an empty one")
-        extras = {str(name): np.asarray(value) for name, value in result[1].items()}
-        for name, rows in extras.items():
-            if rows.shape[:1] != slots.shape:
-                raise Mismatch(f"extras[{name!r}] needs a row for each of {len(slots)} envs, got shape {rows.shape}")
-        self.extra_names = list(extras) if self.extra_names is None else self.extra_names
-        same_keys(extras, self.extra_names)
-        space = self.pool.action_space
-        pairs = zip(space.leaves, space.split(result[0], "actions"), strict=True)
-        actions = [conform(f"actions{leaf.label}", x, (len(slots), *leaf.shape), leaf.dtype) for leaf, x in pairs]
-        return dict([*enumerate(actions), *extras.items()])
-
-
-class Counted:
-    """Stands in for a method of a vector env, and counts its calls. Nothing else shows that the env has been used."""
-
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.method = method
-        self.calls = 0
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.calls += 1
-        return self.method(*args, **kwargs)
-
-
-def _uses_of(envs: gym.vector.VectorEnv) -> int:
-    """Returns how often the env beneath all wrappers has been reset or stepped, since this was first asked."""
-    env, calls = envs.unwrapped, 0
-    for name in ("reset", "step", "reset_async", "step_async", "async_reset", "send"):
-        if method := getattr(env, name, None):
-            if not isinstance(method, Counted):
-                setattr(env, name, method := Counted(method))
-            calls += method.calls
-    return calls
-
-
-def collect(
-    envs: gym.vector.VectorEnv,
-    act: Callable[..., tuple[Any, Mapping[str, Any]]],
-    *,
-    length: int = 32,
-    gamma: float = 0.99,
-    seed: int | None = None,
-    stateful: bool = False,
-    info_keys: Sequence[str] = (),
-    next_obs: bool = False,
-) -> Iterator[Rollout]:
-    """Yields rollouts for ever. No env steps between them, so each comes from one version of the caller's policy.
-
-    Args:
-        envs: This may be any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are
-            the fastest, and carry on from their present state; any other is reset first, and again if anything else
-            has used it between two rollouts.
-        act: `act(obs)` returns the actions, and a dict of arrays to record with one row for each env. It sees half of
-            the envs at a time, while the other half step, and never sees one whose action would not be used.
-        length: Each env takes this many steps in a rollout.
-        gamma: This discount factor fills `Rollout.discounts`.
-        seed: If it is given, every env is first reset with this seed plus the env's number.
-        stateful: If this is true, `act(obs, env_ids, first)` is called instead, which suits a recurrent policy.
-        info_keys: These keys of each step's info fill `Rollout.infos`. A dot goes into a nested dict.
-        next_obs: If this is true, `Rollout.next_obs` is filled.
-    """
-    if not isinstance(envs, gym.vector.VectorEnv):
-        raise TypeError(f"collect needs a gymnasium VectorEnv, as make_vec returns; got {type(envs).__name__}")
-    if envs.closed:
-        raise ValueError("this vector env is closed")
-    if not 0 <= gamma <= 1:
-        raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
-    if isinstance(info_keys, str) or not all(isinstance(key, str) for key in info_keys):
-        raise TypeError(f"info_keys must be a list of strings, got {info_keys!r}")
-    length = whole("length", length)
-    seed = seed if seed is None else whole("seed", seed, 0)
-    if isinstance(envs, VectorEnv):
-        pool = envs._pool
-    else:  # this pool is never closed, since that would close the caller's envs
-        pool = Pool([lambda num_envs: envs] * envs.num_envs, 0, options=Options(batched=True))
-    collector = Collector(pool, length, gamma, by_env=True, info_keys=info_keys, next_obs=next_obs)
-    caller = Caller(collector, act, stateful, copy=not isinstance(envs, VectorEnv) or envs.copy)
-
-    uses: int | None = None
-
-    def one_rollout(envs: gym.vector.VectorEnv, seed: int | None) -> Rollout:
-        nonlocal uses
-        restart = envs._hand_over(collector) if isinstance(envs, VectorEnv) else _uses_of(envs) != uses
-        collector.resume(seed, restart=restart)
-        rollout = caller.rollout()
-        uses = None if isinstance(envs, VectorEnv) else _uses_of(envs)
-        names = ["obs", "last_obs", "final_obs", "next_obs"] if next_obs else ["obs", "last_obs", "final_obs"]
-        nested = {name: nest(pool.layout.ring_tree, getattr(rollout, name)) for name in names}
-        return replace(rollout, **nested)
-
-    def rollouts(seed: int | None) -> Iterator[Rollout]:
-        take = guarded(one_rollout) if isinstance(envs, VectorEnv) else one_rollout
-        while not envs.closed:
-            yield take(envs, seed)
-            seed = None
-        raise ValueError("this vector env is closed")
-
-    return rollouts(seed)

@@ -60,6 +60,13 @@ def _share(values: object, first: int, end: int) -> object:
     return list(values[first:end]) if isinstance(values, list | tuple) else values
 
 
+def _answer(reply: bytes) -> Any:
+    error, value = pickle.loads(reply)
+    if error:
+        raise error
+    return value
+
+
 def _raise(error: WorkerError) -> None:
     raise error
 
@@ -98,6 +105,9 @@ class Pool:
         self.on_wait = on_wait
         self.closed = False
         self.needs_reset = True  # some worker's envs are new
+        self.is_paced = False  # The envs go at their own pace, so some are always in the middle of a step.
+        self.lost: set[int] = set()  # These workers have failed since their envs' collector last looked.
+        self._owing: set[int] = set()  # These workers are yet to answer `swap_statistics`.
         self._on_worker_error = on_worker_error
         # A worker's replacement is given these three, so that it matches the others.
         self.changes: list[Change] = []
@@ -172,15 +182,19 @@ class Pool:
             assert error.rank is not None
             self._group.start(error.rank)
             self._unready.add(error.rank)
+            self.lost.add(error.rank)
+            self._owing.discard(error.rank)
 
-    def _admit(self) -> set[int]:
+    def _admit(self, wait: bool = True) -> set[int]:
         """Answers each new worker's traits with the layout, and waits until it is ready. Returns their ranks."""
         assert self._group
         admitted = set()
         while self._unready:
-            self.needs_reset = True
+            self.needs_reset |= not self.is_paced
             rank = next((rank for rank in sorted(self._unready) if self._group.inbox[rank]), None)
             if rank is None:
+                if not wait:
+                    break
                 self._poll(TICK_SECONDS)
             elif (message := self._group.inbox[rank].popleft()) == READY:
                 self._unready.remove(rank)
@@ -199,6 +213,14 @@ class Pool:
         self._poll(0)
         if self._admit():
             raise Replaced
+
+    def tend(self) -> set[int]:
+        """Look for failed workers and help their replacements on, with no wait. Return those that are not ready."""
+        if not self._group:
+            return set()
+        self._poll(0)
+        self._admit(wait=False)
+        return self._unready
 
     def wait(self, envs: np.ndarray | None = None, timeout: float | None = None) -> bool:
         """Waits for the orders of `envs`, or for every order. Returns False if the time runs out."""
@@ -220,6 +242,8 @@ class Pool:
         self.settle()
         if not (group := self._group):
             return [self._shard.answer(method, arguments(0, self._shares[-1]))]
+        self._admit()
+        self._owing.clear()
         shares = pairwise(self._shares[:2] if first_only else self._shares)
         requests = [dumps((method, arguments(first, end))) for first, end in shares]
         while any(channel.poll() for channel in group.channels.values()):
@@ -234,11 +258,7 @@ class Pool:
                 group.send(rank, requests[rank])
             self._poll(TICK_SECONDS)
             unasked = {rank for rank in self._admit() if rank < len(requests)}
-        replies = [pickle.loads(inbox.popleft()) for inbox in inboxes]
-        for error, _ in replies:
-            if error:
-                raise error
-        return [value for _, value in replies]
+        return [_answer(reply) for reply in [inbox.popleft() for inbox in inboxes]]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Returns each env's result of calling the method `name`, or its value of the attribute `name`."""
@@ -276,6 +296,21 @@ class Pool:
     def new_statistics(self) -> list[Statistics]:
         """Return what the normalising wrappers of each worker's envs have seen since `put_statistics`."""
         return self.ask("new_statistics", lambda *_: ())
+
+    def swap_statistics(self, statistics: Statistics) -> list[Statistics]:
+        """Do both of those with no wait. A worker answers after its step, and its news come from a later call."""
+        assert self._group
+        self._statistics, news = (statistics, False), []
+        request = dumps(("swap_statistics", (statistics,)))
+        for rank in sorted(set(range(self.workers)) - self.tend()):
+            if inbox := self._group.inbox[rank]:
+                news.append(_answer(inbox.popleft()))
+            elif rank in self._owing:
+                continue
+            self.dispatcher.announce_request(rank)
+            self._group.send(rank, request)
+            self._owing.add(rank)
+        return news
 
     def put_statistics(self, statistics: Statistics, freeze: bool = False) -> None:
         self._statistics = statistics, freeze
@@ -317,12 +352,12 @@ class Pool:
             now[:] = rows
 
     def close(self, graceful: bool = False) -> None:
-        """Closes the envs. `graceful` gives them longer to do so, unless one is in the middle of a call."""
+        """Closes the envs. `graceful` gives them longer to do so, unless one is stuck in a call."""
         if hasattr(self, "dispatcher"):
             self._waited_in_all = self.dispatcher.waited
         self.closed = True
         with self._cleanup:
-            if self._group and graceful and not self._group.status[:, BUSY].any():
+            if self._group and graceful and (self.is_paced or not self._group.status[:, BUSY].any()):
                 self._group.close(graceful=True)
         for name in ("obs", "dispatcher", "buffers"):  # the mappings go with their last view
             vars(self).pop(name, None)

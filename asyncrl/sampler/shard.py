@@ -16,6 +16,7 @@ from asyncrl.sampler.backends.normalizers import Normalizers, Statistics
 from asyncrl.sampler.backends.stacks import FrameStack
 from asyncrl.sampler.factories import Factory
 from asyncrl.sampler.layout import Layout
+from asyncrl.sampler.timing import Calls, timed
 
 
 class Sightings(NamedTuple):
@@ -24,6 +25,7 @@ class Sightings(NamedTuple):
     mask: str  # The source of a mask in its infos.
     frame_stack: int
     steps_needed: int  # `frame_stack` holds once the env has taken this many.
+    calls: Calls
 
 
 class Shard:
@@ -49,6 +51,7 @@ class Shard:
         self.reset_arguments: dict[int, dict[str, Any]] = {}
         self.backends: list[Backend] = []
         self.normalizers = Normalizers()
+        self.calls = Calls([], [])
         self.close_errors: set[str] = set()
         with self._inside(0):
             self.traits = self._build(0).traits
@@ -87,6 +90,9 @@ class Shard:
                     )
                 self.traits.require_same(backend.traits, (self.first_number, number))
                 backend.prepare(layout)
+                if self.options.timed:
+                    for name, calls in zip(("reset", "step"), self.calls, strict=True):
+                        setattr(backend, name, timed(getattr(backend, name), calls))
 
     def _enter(self, index: int) -> None:
         self.status[BUSY] = self.first_number + index + 1
@@ -195,10 +201,15 @@ class Shard:
 
     def sightings(self) -> Sightings:
         stack = (self.stack.frames, self.stack.steps_needed) if self.stack else (1, 0)
-        return Sightings(self.backends[0].seen_mask, *stack)
+        return Sightings(self.backends[0].seen_mask, *stack, self.calls)
 
     def new_statistics(self) -> Statistics:
         return self.normalizers.news()
+
+    def swap_statistics(self, statistics: Statistics) -> Statistics:
+        news = self.normalizers.news()
+        self.normalizers.put(statistics, freeze=False)
+        return news
 
     def put_statistics(self, statistics: Statistics, freeze: bool) -> None:
         self.normalizers.put(statistics, freeze)

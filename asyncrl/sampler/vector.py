@@ -266,7 +266,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._next = self._half
         self._pool.dispatcher.rewind(self._half)
 
-    def _hand_over(self, collector: object) -> bool:
+    def _hand_over(self, collector: object, is_paced: bool) -> bool:
         """Readies the pool for a rollout. Returns True if the envs must be reset, as they cannot carry on."""
         if self._waiting or self._awaited:
             self._pool.wait()
@@ -274,8 +274,9 @@ class VectorEnv(gym.vector.VectorEnv):
         self._settle()
         restart = self._scattered or (self._pool.traits.holds and collector is not self._collector)
         self._collector = collector
-        self._started = True
-        self._scattered = False
+        # Envs that go at their own pace are left in the middle of a step, so any other use of them begins with a reset.
+        self._started = not is_paced
+        self._scattered = is_paced
         return restart
 
     def _seeds(self, seed: Any) -> list[int | None]:

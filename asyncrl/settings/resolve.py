@@ -14,6 +14,7 @@ from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_valu
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
+MOST_WAITING_WORKERS = 256  # Each takes three of the 1,024 descriptors that a process may usually have.
 TEAM_KEYS = ("teams", "players", "pool", "pool_share")
 # These shape the run, whatever an algorithm reads in them.
 RESERVED = ("learners", "wandb", "stored_format", "env_digest", *TEAM_KEYS)
@@ -42,6 +43,8 @@ class Facts(NamedTuple):
     gpu: bool = False
     random_seed: int = 0
     teams: bool = False  # The slots are routed to several policies, fixed players or snapshots.
+    waits: bool = False  # A step's wall time is well above its CPU time.
+    uneven: bool = False  # Stepping together, the envs would hold each other up.
 
 
 class Resolved(NamedTuple):
@@ -143,17 +146,21 @@ def resolve(
         values["hidden"] = ()  # The encoder already ends in a hidden layer.
     if "seed" not in chosen:
         values["seed"] = facts.random_seed
-    if "workers" not in chosen:
-        values["workers"] = _default_workers(algorithm, values["num_envs"], facts)
     if "num_envs" not in given:
         values["num_envs"] = math.ceil(values["num_envs"] / facts.tasks) * facts.tasks
-    if "lr" not in given and algorithm.hogwild and preset != "paper" and values["workers"] > 2 and not facts.teams:
+    if values["pace"] == "auto" or values["workers"] == 0:
+        chosen.pop("pace", None)
+        values["pace"] = _default_pace(algorithm, chosen, facts)
+    is_hogwild = in_hogwild_mode(algorithm, values, facts.teams)
+    if "workers" not in chosen:
+        values["workers"] = facts.cores if is_hogwild else _default_workers(values, facts)
+    if "lr" not in given and is_hogwild and preset != "paper" and values["workers"] > 2:
         values["lr"] *= math.sqrt(2 / values["workers"])  # A gradient is `workers` updates old when it is applied.
     if "eps" not in given and ("eps" not in from_preset or preset == "paper"):
         values["eps"] = EPS.get(values["optimizer"], values["eps"])
     _refuse_conflicts(algorithm, values, facts)
-    if algorithm.hogwild and facts.teams:  # Its updates assume a CPU, and weights hardly older than their rollout.
-        values |= {"on_policy": True, "device": "cpu"}
+    if algorithm.hogwild and not is_hogwild:  # Its updates assume a CPU, and weights hardly older than their rollout.
+        values |= {"on_policy": values["on_policy"] or values["pace"] == "together", "device": "cpu"}
     warnings = _guesses(values, facts) + _token_warnings(values, given, facts)
     return Resolved(values, "the run's own" if resumed else reason, warnings, frozenset(chosen))
 
@@ -211,9 +218,22 @@ def _choose_preset(algorithm: type[Configurable], chosen: Settings, facts: Facts
     return preset_for(facts.spaces, chosen.get("channels", "auto")) if facts.spaces else ("auto", "")
 
 
-def _default_workers(algorithm: type[Configurable], num_envs: int, facts: Facts) -> int:
-    if algorithm.hogwild and not facts.teams:
-        return facts.cores
+def in_hogwild_mode(algorithm: type[Configurable], values: Settings, has_teams: bool) -> bool:
+    """With teams, or with envs that go at their own pace, a Hogwild algorithm is placed as any other is."""
+    return algorithm.hogwild and not has_teams and values["pace"] != "own"
+
+
+def _default_pace(algorithm: type[Configurable], chosen: Settings, facts: Facts) -> str:
+    """A Hogwild worker steps its envs in turn, so there it is enough that they wait."""
+    if chosen.get("workers") == 0 or chosen.get("learners", 1) > 1 or (algorithm.hogwild and "workers" in chosen):
+        return "together"
+    return "own" if facts.uneven or (facts.waits and algorithm.hogwild) else "together"
+
+
+def _default_workers(values: Settings, facts: Facts) -> int:
+    num_envs = values["num_envs"]
+    if facts.waits or values["pace"] == "own":
+        return min(num_envs, MOST_WAITING_WORKERS)
     # A trainer is busy enough to need a core of its own, unless the envs are as slow as an emulator.
     free_cores = facts.cores if facts.atari else max(facts.cores - 1, 1)
     return min(free_cores, num_envs)
@@ -227,7 +247,7 @@ def _refuse_conflicts(algorithm: type[Configurable], values: Settings, facts: Fa
         raise ValueError(f"{name} shares memory and so runs as one rank; for several use a trainer, such as ppo")
     if values["lstm"] and not algorithm.recurrent:
         raise ValueError(f"lstm needs an algorithm that learns from rollouts or sequences, as ppo does; got {name}")
-    learners = max(values["workers"], 1) if algorithm.hogwild else facts.ranks
+    learners = max(values["workers"], 1) if in_hogwild_mode(algorithm, values, facts.teams) else facts.ranks
     if values["num_envs"] * learners < facts.tasks:
         raise ValueError(f"num_envs is {values['num_envs']}, which is too few for {facts.tasks} tasks")
 

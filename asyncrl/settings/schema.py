@@ -54,6 +54,11 @@ class TrainerConfig:
         1,
         1024,
     )
+    pace: Literal["auto", "together", "own"] = setting(
+        "auto",
+        "Whether the envs step `together`, or each at its `own` pace with a worker of its own. `auto` times them, and "
+        "takes `own` where they would hold each other up.",
+    )
     threads: int = setting(1, "A CPU trainer uses this many threads. More of them speed up a large network.", 1, 1024)
     bf16: bool = setting(False, "A CUDA trainer computes under bfloat16 autocast.")
     graphs: bool | Literal["auto"] = setting(

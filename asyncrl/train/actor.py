@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.rollout import Rollout
@@ -18,69 +19,108 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
 from asyncrl.runs.metrics import Report
 from asyncrl.sampler.collect import Collector, Leaves, Turn
+from asyncrl.sampler.pacing import HELD_COLUMNS, PacedCollector
+from asyncrl.sampler.pool import Pool
 from asyncrl.train.own_act import watched_act
 
-# The [N, ...] tensors of one call of `act`: "actions", each of the extras as "/NAME", and "state" and "next_state".
-Move: TypeAlias = dict[str, Tensor]
+# The [N, ...] tensors of one call of `act`: "actions", each of the extras as "/NAME", "state" and "next_state", and
+# the observation's leaves by number.
+Move: TypeAlias = dict[str | int, Tensor]
+LEAST_DEVICE_ROWS = 32
 
 
 class Actor:
     """Acts for one agent. Each call of `act` costs one upload and one wait."""
 
-    def __init__(self, agent: Algorithm, collector: Collector, action_space: Space | None = None) -> None:
-        self.collector = collector
+    def __init__(self, agent: Algorithm, pool: Pool, action_space: Space | None = None) -> None:
+        placement = agent.context.placement
+        self.pool = pool
         self.device = agent.context.device
-        self.states: State = None  # The recurrent state before each step of the last rollout, [T, B, ...].
+        self.version = 0  # The weights have had this many updates.
+        # Each step of the last rollout was acted on with this version, and with this recurrent state.
+        self.versions: np.ndarray = np.zeros(0, np.int64)
+        self.states: State = None
         self._next_states: State = None
         self._act = watched_act(agent)
         self._decoder = agent.policy.decoder
         self._state_size = agent.policy.state_size
-        self._leaves = (action_space or collector.pool.action_space).leaves
-        self._has_turns = collector.pool.traits.holds  # A move's outcome may come some steps later.
+        self._leaves = (action_space or pool.action_space).leaves
+        self._has_turns = pool.traits.holds  # A move's outcome may come some steps later.
         # The indices of a discrete space that starts at 0 are the env's actions as they are.
         self._needs_decoding = len(self._leaves) > 1 or self._leaves[0].kind == "Box" or self._leaves[0].low.any()
-        self._obs: list[Obs] = []
-        self._moves: list[Move] = []
-        self._is_new = np.ones(agent.context.placement.slots, bool)
+        self._is_checked = False
+        self._spare_slot = placement.slots  # The rows that only pad a batch belong to this one.
+        self._is_new = np.ones(placement.slots + 1, bool)
         self._last: Move = {}  # Each slot's last move, by the slot's number.
+        self._moves: list[Move] = []  # Where the envs step together, the moves are kept in their order.
+        self._move_versions: list[int] = []
+        # Otherwise a slot's move at some time has a row of its own, which comes round after `_depth` steps.
+        self._depth = HELD_COLUMNS * placement.rollout
+        self._rows: Move = {}
+        self._row_versions = np.zeros(len(self._is_new) * self._depth, np.int64)
 
     def forget(self) -> None:
-        self._obs.clear()
         self._moves.clear()
+        self._move_versions.clear()
 
     def move(self, turn: Turn) -> Leaves:
-        device = self.device
-        if not (self._state_size or self._has_turns):
-            obs = device.upload(turn.obs)
-            move, actions = device.call(self._move, obs, None)
+        device, count, more = self.device, len(turn.slots), {}
+        if turn.times is not None and not device.is_host:
+            turn = self._padded(turn)
+        if turn.times is not None:
+            more["rows"] = rows = turn.slots * self._depth + turn.times % self._depth
+            self._row_versions[rows] = self.version
+        if remembers := self._state_size or self._has_turns:
+            more |= {"slots": turn.slots, "first": turn.first}
+            if turn.acting is not None:
+                more["acting"] = turn.acting | self._is_new[turn.slots]
+                self._is_new[turn.slots] = False
+        tensors = device.upload([*turn.obs, *more.values()])
+        obs, given = tensors[: len(turn.obs)], dict(zip(more, tensors[len(turn.obs) :], strict=True))
+        if remembers:
+            move, actions = device.call(self._move_or_wait, obs, given["slots"], given["first"], given.get("acting"))
         else:
-            acting = [] if turn.acting is None else [turn.acting | self._is_new[turn.slots]]
-            self._is_new[turn.slots] = False
-            tensors = device.upload([*turn.obs, turn.slots, turn.first, *acting])
-            obs = tensors[: len(turn.obs)]
-            move, actions = device.call(self._move_or_wait, obs, *tensors[len(obs) :])
-        self._obs.append(obs)
-        self._moves.append(move)
+            move, actions = device.call(self._move, obs, None)
+        self._keep(move | dict(enumerate(obs)), given.get("rows"))
         # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
         pairs = zip(device.download(actions), self._leaves, strict=True)
-        return [x.numpy().astype(leaf.dtype, copy=False).reshape(len(x), *leaf.shape) for x, leaf in pairs]
+        return [x.numpy()[:count].astype(leaf.dtype, copy=False).reshape(count, *leaf.shape) for x, leaf in pairs]
+
+    def _padded(self, turn: Turn) -> Turn:
+        """A device keeps a graph for each size of batch, so the sizes are few: all the slots, or a power of 2."""
+        count = len(turn.slots)
+        size = min(max(1 << (count - 1).bit_length(), LEAST_DEVICE_ROWS), self._spare_slot)
+        rows = np.arange(size).clip(max=count - 1)
+        padded = tree_map_only(np.ndarray, lambda x: x[rows], turn)
+        padded.slots[count:] = self._spare_slot
+        return padded
+
+    def _keep(self, move: Move, rows: Tensor | None) -> None:
+        if rows is None:
+            self._moves.append(move)
+            self._move_versions.append(self.version)
+            return
+        for name, x in move.items():
+            if name not in self._rows:
+                self._rows[name] = x.new_empty(len(self._row_versions), *x.shape[1:])
+            self._rows[name].index_copy_(0, rows, x)
 
     def _choose(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         return self._act(obs, state)
 
     def _move(self, obs: Obs, state: State) -> tuple[Move, list[Tensor]]:
         result = self._choose(obs, state)
-        if not self._moves:
+        if not self._is_checked:
             self._check(result, len(obs[0]))
+            self._is_checked = True
         actions, next_state, extras = result
-        move = {"actions": actions} | {f"/{name}": x for name, x in extras.items()}
+        move: Move = {f"/{name}": x for name, x in extras.items()}
+        move["actions"] = actions
         if state is not None and next_state is not None:
             move |= {"state": state, "next_state": next_state}
         return move, self._decoder.forward(actions) if self._needs_decoding else [actions]
 
-    def _move_or_wait(
-        self, obs: Obs, slots: Tensor, first: Tensor, acting: Tensor | None = None
-    ) -> tuple[Move, list[Tensor]]:
+    def _move_or_wait(self, obs: Obs, slots: Tensor, first: Tensor, acting: Tensor | None) -> tuple[Move, list[Tensor]]:
         """A slot that is not acting waits for its last move's outcome, and so repeats that move."""
         last, state = self._last, None
         if self._state_size:
@@ -88,7 +128,7 @@ class Actor:
             state = first.new_zeros(len(first), self._state_size).float() if blank else last["next_state"][slots]
             state = state * ~first[:, None]
         move, actions = self._move(obs, state)
-        for name in ["next_state"] if acting is None else move:
+        for name in ("next_state",) if acting is None else move:
             x = move[name]
             if name not in last:
                 last[name] = x.new_zeros(len(self._is_new), *x.shape[1:])
@@ -114,13 +154,23 @@ class Actor:
     @torch.no_grad()
     def part_of(self, rollout: Rollout) -> Rollout:
         """Add to the envs' results the observations, actions and extras, which are on the device already."""
-        shape = rollout.rewards.shape  # Within a step, the turns came in the order of their columns.
+        shape = rollout.rewards.shape
         with self.device.working():
-            obs = [torch.cat(leaf).unflatten(0, shape) for leaf in zip(*self._obs, strict=True)]
-            moves = {name: torch.cat([x[name] for x in self._moves]).unflatten(0, shape) for name in self._moves[0]}
+            if rollout.times is None:  # Within a step, the turns came in the order of their columns.
+                flat = {name: torch.cat([move[name] for move in self._moves]) for name in self._moves[0]}
+                versions = np.repeat(self._move_versions, [len(move["actions"]) for move in self._moves])
+            else:
+                rows = (rollout.slots * self._depth + rollout.times % self._depth).ravel()
+                (index,) = self.device.upload([rows])
+                flat = {name: x.index_select(0, index) for name, x in self._rows.items()}
+                versions = self._row_versions[rows]
+        moves = {name: x.unflatten(0, shape) for name, x in flat.items()}
         self.forget()
-        self.states, self._next_states = moves.get("state"), moves.get("next_state")
-        extras = {name[1:]: x for name, x in moves.items() if name.startswith("/")}
+        self._is_checked = False
+        self.versions, self.states = versions.reshape(shape), moves.get("state")
+        self._next_states = moves.get("next_state")
+        obs = [x for name, x in moves.items() if isinstance(name, int)]
+        extras = {name[1:]: x for name, x in moves.items() if isinstance(name, str) and name.startswith("/")}
         return replace(rollout, obs=obs, actions=moves["actions"], extras=extras)
 
     @torch.no_grad()
@@ -129,8 +179,8 @@ class Actor:
         ends = [np.concatenate(pair) for pair in zip(rollout.last_obs, rollout.final_obs, strict=True)]
         arrays = rollout.rewards, rollout.discounts, rollout.first, rollout.present, np.flatnonzero(rollout.truncated)
         with self.device.working():
-            rewards, discounts, first, present, truncated, slots, *end_obs = self.device.upload(
-                [*arrays, rollout.slots, *ends]
+            rewards, discounts, first, present, truncated, slots, versions, *end_obs = self.device.upload(
+                [*arrays, rollout.slots, self.versions, *ends]
             )
             next_obs = rollout.next_obs and self.device.upload(rollout.next_obs)
             state = end_state = None
@@ -138,25 +188,36 @@ class Actor:
                 state = self.states[0]
                 last = torch.where(present[-1, :, None], self._next_states[-1], self.states[-1])
                 end_state = torch.cat([last, self._next_states.flatten(0, 1)[truncated]])
-        flags = first, present if self.collector.pool.can_be_absent else None
+        flags = first, present if self.pool.can_be_absent else None
         end = Ends(end_obs, end_state, truncated)
         batch = Batch(rollout.obs, rollout.actions, rewards, discounts, *flags, state, rollout.extras, end)
-        return batch._replace(next_obs=next_obs, slot_ids=slots)
+        return batch._replace(next_obs=next_obs, slot_ids=slots, versions=versions)
 
 
 class Table:
     """Collects rollouts: call `step` for each t from 0, and then `finish`. Here the only actor has every slot."""
 
-    def __init__(self, collector: Collector, actors: Mapping[str, Actor], device: Device = CPU) -> None:
+    def __init__(
+        self, collector: Collector | PacedCollector, actors: Mapping[str, Actor], device: Device = CPU
+    ) -> None:
         self.collector = collector
         self.actors = actors
         self.device = device
-        self.seconds = 0.0  # Choosing actions has taken this long.
+        self.seconds = 0.0  # Choosing actions has taken this long,
+        self.paused = 0.0  # and updates have paused for this long to `serve`.
 
     def step(self, t: int) -> None:
         """Choose the actions of step t, and send them to the envs. It does not wait for the envs to take them."""
         with self.device.working(), torch.set_grad_enabled(False):
             self.collector.step(t, self._timed_move)
+
+    def serve(self) -> None:
+        """Act for the envs that are ready, where they go at their own pace."""
+        if isinstance(self.collector, PacedCollector):
+            start = time.perf_counter()
+            with torch.set_grad_enabled(False):
+                self.collector.serve(self._timed_move)
+            self.paused += time.perf_counter() - start
 
     def _timed_move(self, turn: Turn) -> Leaves:
         start = time.perf_counter()

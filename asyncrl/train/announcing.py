@@ -27,6 +27,11 @@ def announce(league: League, layout: Layout, sources: Iterable[Collection[str]])
         if team.settings["preset"] != setup.run.preset:
             lines.append(f"{name} has the {team.settings['preset']} preset ({team.preset_reason})")
     lines.append(str(layout))
+    if layout.pace == "own":
+        why = "as the settings say" if "pace" in setup.chosen else setup.timing.unevenness or "they wait"
+        lines.append(f"each env goes at its own pace ({why})")
+    elif layout.pace == "watched":
+        lines.append("the envs step together (their steps look even)")
     if departures := league.first.departures(setup.settings):
         lines.append(f"unlike the published algorithm, this has {', '.join(departures)}")
     for line in lines:
@@ -56,4 +61,6 @@ def _unused(setup: Setup, layout: Layout, settings: Settings, agent: Algorithm) 
     unused = unused_settings(setup.algorithm, settings, [part for part, found in has.items() if found])
     if settings["learners"] > 1 and not layout.processes:
         unused.setdefault("learners", layout.reason)
+    if layout.pace == "together" and not layout.workers and not layout.processes:
+        unused["pace"] = "workers=0 keeps the whole run in one process"
     return unused

@@ -69,16 +69,18 @@ def hand_out(policy: Policy, pool: Pool, *, freeze: bool) -> None:
 
 def share(agent: Algorithm, pool: Pool, peers: Peers) -> None:
     """Add what the envs of every peer have seen to the policy's statistics, and give those to the envs."""
-    news = [each for own in peers.gather(pool.new_statistics()) for each in own]
     device = agent.context.device
     with device.working():
+        own = pool.swap_statistics(statistics_of(agent.policy)) if pool.is_paced else pool.new_statistics()
+        news = [each for part in peers.gather(own) for each in part]
         for name in pool.traits.normalizers:
             buffer = agent.policy.get_buffer(PREFIX + name)
             moments = reduce(combined, (each[name] for each in news), device.download([buffer])[0].numpy().copy())
             (merged,) = device.upload([moments])
             buffer[1:] = merged[1:]
             buffer[:1] = merged[:1]  # The count comes last, so that a race of Hogwild's workers only loses a rollout.
-        hand_out(agent.policy, pool, freeze=False)
+        if not pool.is_paced:
+            hand_out(agent.policy, pool, freeze=False)
 
 
 def restore_wrappers(env: Env, policy: Policy) -> Env:

@@ -23,6 +23,7 @@ from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
 from asyncrl.sampler.pool import Pool, Replaced
 from asyncrl.sampler.random_play import random_rollouts
 from asyncrl.sampler.shard import Sightings
+from asyncrl.sampler.timing import Timing
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import AtariConfig, EnvConfig, RunConfig
 from asyncrl.train import user_code
@@ -42,6 +43,7 @@ class Probe(NamedTuple):
     warnings: list[str]
     restarts: Restarts
     traits: Traits
+    timing: Timing
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,14 @@ class Envs:
     def capped(self, max_episode_steps: int) -> "Envs":
         return replace(self, options=replace(self.options, max_episode_steps=max_episode_steps))
 
-    def probe(self, run: RunConfig, restarts: Restarts, *, is_new: bool = True) -> Probe:
+    def probe(self, run: RunConfig, restarts: Restarts, *, is_new: bool = True, timed: bool = False) -> Probe:
         """Build one env in a worker, since some simulators cannot be built twice in a process, or before a fork.
 
-        The mask of a policy that `is_new` may show only after some steps. A trained one has its own already.
+        The mask of a policy that `is_new` may show only after some steps. A trained one has its own already. If the
+        env is `timed` and does not wait, a few of the other tasks' are timed too.
         """
         options = {"seed": run.seed, "stall_limit": run.stall_limit, "on_worker_error": restarts.on_worker_error}
-        probing = replace(self, options=replace(self.options, probing=True))
+        probing = replace(self, options=replace(self.options, probing=True, timed=timed))
         with closing(probing.open(1, min(run.workers, 1), first=0, **options)) as pool:
             spaces = pool.observation_space, pool.action_space
             left_out = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
@@ -77,9 +80,15 @@ class Envs:
             raise ValueError(f"mask={self.options.mask} was asked for, but no info had one. Have the reset give one.")
         if seen.mask and _lacks_mask(self.options, pool.traits):
             masked = replace(self, options=replace(self.options, mask=seen.mask))
-            return masked.probe(run, restarts, is_new=False)
+            return masked.probe(run, restarts, is_new=False, timed=timed)
         envs = replace(self, frame_stack=max(self.frame_stack, seen.frame_stack if len(self.factories) == 1 else 1))
-        return Probe(envs, spaces, pool.mask or self.options.mask, pool.traits.agents, left_out, restarts, pool.traits)
+        timing, tasks = seen.calls.judged(), len(self.factories)
+        for task in sorted({1, tasks // 2, tasks - 1}) if timed and tasks > 1 else ():
+            if not timing.waits:
+                other = replace(self, factories=[self.factories[task]]).probe(run, restarts, is_new=False, timed=True)
+                timing = max(timing, other.timing)
+        mask = pool.mask or self.options.mask
+        return Probe(envs, spaces, mask, pool.traits.agents, left_out, restarts, pool.traits, timing)
 
     def _patience(self, traits: Traits) -> tuple[int, float]:
         if self.options.mask in INFO_MASKS and len(self.factories) == 1:
@@ -96,9 +105,9 @@ def _lacks_mask(options: Options, traits: Traits) -> bool:
 
 
 def _look_at(pool: Pool, steps: int, seconds: float) -> Sightings:
-    """Play at random until an info has a mask or the patience runs out, and until a frame stack is sure."""
+    """Play at random until an info has a mask or the patience runs out, and until stack and timing are sure."""
     seen = pool.sightings()
-    if not (seen.steps_needed or steps or _lacks_mask(pool.options, pool.traits)):
+    if not (seen.steps_needed or steps or pool.options.timed or _lacks_mask(pool.options, pool.traits)):
         return seen
     collector = Collector(pool, 1, 1.0)
     collector.resume()
@@ -108,7 +117,11 @@ def _look_at(pool: Pool, steps: int, seconds: float) -> Sightings:
             seen = pool.sightings()
             waits = not seen.mask and step < steps and time.monotonic() < deadline
             would_be_illegal = seen.mask and _lacks_mask(pool.options, pool.traits)
-            if would_be_illegal or not (waits or step < seen.steps_needed):
+            is_timing = pool.options.timed and seen.calls.are_too_few()
+            if would_be_illegal or not (waits or is_timing or step < seen.steps_needed):
+                if seen.calls.is_reset_in_doubt():
+                    collector.resume(restart=True)
+                    return seen._replace(calls=pool.sightings().calls)
                 return seen
             next(rollouts)
     return seen._replace(frame_stack=1)

@@ -158,7 +158,8 @@ def evaluate(
         lineup = _lineup(
             pool.traits, pick(EnvConfig, saved["settings"] if is_game else {}), players or {}, against is not None
         )
-        referee = Referee(pool, lineup, policy_of, deterministic, on_step)
+        is_paced = saved["settings"]["pace"] == "own" and not video
+        referee = Referee(pool, lineup, policy_of, deterministic, on_step, is_paced)
         return referee.scores(episodes, seed) if against is None else referee.match(against, episodes, seed)
 
 
@@ -206,11 +207,14 @@ def _keep_evaluating(setup: Setup, most: int, policies: dict[str, Policy], worke
     run, envs = setup.run, setup.envs.capped(MAX_EPISODE_STEPS)
     lineup = setup.lineup or lineup_for(setup.probe.traits, (), {})
     own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
+    # More workers than cores are for envs that wait, and those may as well wait side by side.
+    at_once = max(most, MOST_ENVS) if run.workers > cpu_count() else most
+    is_paced = setup.settings["pace"] == "own"
     opened = 0
     worker.send({})
     while True:
         steps, weights, changes, news = worker.channel.recv()
-        count, episodes = _envs_and_episodes(run.eval_episodes, len(envs.factories), most, changes)
+        count, episodes = _envs_and_episodes(run.eval_episodes, len(envs.factories), at_once, changes)
         if count > opened:
             workers = math.ceil(count / most) if count > most else 0
             pool = envs.open(count, workers, inside=worker, seed=run.seed, stall_limit=run.stall_limit)
@@ -221,7 +225,7 @@ def _keep_evaluating(setup: Setup, most: int, policies: dict[str, Policy], worke
         for team, state in split(from_bytes(weights), policies).items():
             restore_policy(policies[team], state)
             env_statistics.hand_out(policies[team], pool, freeze=True)
-        scores = Referee(pool, lineup, own.__getitem__, None).scores(episodes, run.seed)
+        scores = Referee(pool, lineup, own.__getitem__, None, is_paced=is_paced).scores(episodes, run.seed)
         worker.send({"eval_return": scores["mean_return"], "eval_steps": steps})
 
 

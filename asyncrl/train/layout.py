@@ -1,11 +1,12 @@
 """Where a run's work is done. Outside Hogwild mode the choice changes how fast the run learns, and never what."""
 
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from asyncrl.core.checks import ceil_div
 from asyncrl.settings.fields import Settings
 
+Pace: TypeAlias = Literal["together", "own", "watched"]  # Watched envs step together until that loses much.
 LEAST_STEPS = 512  # A shorter rollout of a network without convolutions is learnt from no faster in parts.
 LEAST_GPU_WEIGHTS = 100_000  # Below this, a launch and a wait for each inference cost more than the CPU's arithmetic.
 
@@ -19,6 +20,7 @@ class Workload(NamedTuple):
     has_cnn: bool = False
     has_replay: bool = False
     own_optimizer: str = ""  # The name of a `torch.optim` optimizer, which would not average its gradients.
+    waits: bool = False  # A step's wall time is well above its CPU time.
     fewest_envs: int = 1  # A learner needs this many envs to have a seat for each team.
 
 
@@ -35,6 +37,7 @@ class Layout(NamedTuple):
     overlaps: bool  # A rollout is learnt from while the next is collected. It follows from `on_policy` alone.
     device: str
     reason: str
+    pace: Pace = "together"
 
     def __str__(self) -> str:
         if not self.processes:
@@ -64,7 +67,10 @@ def choose_layout(settings: Settings, chosen: Collection[str], work: Workload, m
     if learners > 1:
         return Layout(learners, "gradients", 0, overlaps, "cpu", reason)
     shares: Literal["nothing", "gradients"] = "gradients" if machine.ranks > 1 else "nothing"
-    return Layout(0, shares, min(workers, settings["num_envs"]), overlaps, device, reason)
+    pace: Pace = (
+        "watched" if work.waits and settings["pace"] == "together" and "pace" not in chosen else settings["pace"]
+    )
+    return Layout(0, shares, min(workers, settings["num_envs"]), overlaps, device, reason, pace)
 
 
 def _learners(
@@ -78,6 +84,8 @@ def _learners(
         "each of several ranks has one trainer": machine.ranks > 1,
         "a run on a GPU has one trainer": device != "cpu",
         "the envs are too few to divide": most < 2,
+        "the envs wait more than they compute": work.waits,
+        "learners would wait for each other's envs": settings["pace"] == "own",
     }
     if reason := _first(obstacles):
         return 1, reason

@@ -94,6 +94,7 @@ class League:
             has_cnn=any(agent.policy.encoder.cnns for agent in agents),
             has_replay=bool(self.replays),
             own_optimizer=next(optimizers, ""),
+            waits=setup.timing.waits,
             fewest_envs=setup.lineup.fewest_games(setup.run.num_envs) if setup.lineup else 1,
         )
 

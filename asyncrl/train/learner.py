@@ -40,14 +40,14 @@ class Learner:
         # With no lag, the normalisers wait until a rollout's updates are over, so those start from the policy that
         # acted. A move in a game may be from long before, and the user's code could change that policy in other ways.
         has_lag = layout.overlaps or layout.shares == "weights"
-        self._can_wait = not (has_lag or self.context.replays or actor.collector.pool.traits.holds)
+        self._can_wait = not (has_lag or self.context.replays or actor.pool.traits.holds)
         self._own_code = setup.own_code
         for replay in self.context.replays:
             replay.begin()
         self._all_updates = updates
         self._updates: Iterator[Stats] = iter(())
-        self._version = int(updates)  # The weights have had this many updates.
-        self._acting_versions: list[int] = []  # Each step of the rollout under way was acted on with this version.
+        self._length = setup.run.rollout
+        actor.version = int(updates)
         self._made = 0  # This process has made this many updates,
         self._done = 0  # and this many from the present rollout.
         self._expected = 0  # It made this many from the rollout before.
@@ -63,7 +63,6 @@ class Learner:
     def note_gap(self) -> None:
         """Some envs have been reset, so the next rollout does not go on from the last one."""
         self._follows = False
-        self._acting_versions.clear()
         self.actor.forget()
 
     def start(self, rollout: Rollout, count: int, steps: int, newest: int) -> None:
@@ -72,7 +71,6 @@ class Learner:
         The team has `count` steps in it, over all the peers. The run has now taken `steps`, of which `newest` are new.
         """
         began, context = time.perf_counter(), self.context
-        acting_versions, self._acting_versions = self._acting_versions, []
         self._unseen_steps += newest
         if not count:  # Even a gradient of 0 would let momentum move the weights.
             return
@@ -86,7 +84,7 @@ class Learner:
                 batch = with_portion(batch, self.share)
             if not waits:
                 self._update_normalizers(batch)
-            batch = context.rewards.prepare(batch)
+            batch = context.rewards.prepare(batch, rollout)
             for replay in context.replays:
                 replay.record(batch, rollout, self.actor.states, self._follows)
                 replay.count(count, min(steps / context.total_steps, 1))
@@ -95,7 +93,11 @@ class Learner:
             rates = [optimizer.schedule(steps, context.total_steps, newest) for optimizer in context.optimizers]
         if rates:
             self.stats.add({"lr": rates[0]})
-        self._updates = self._learn(batch, acting_versions, waits)
+        if not context.replays:  # The lag is the number of updates between an action and its rollout's first update.
+            lags = int(self._all_updates) - self.actor.versions
+            self.stats.add({"lag": lags.mean()})
+            self._peaks["max_lag"] = max(int(lags.max()), self._peaks.get("max_lag", 0))
+        self._updates = self._learn(batch, waits)
         self._follows = True
         self._expected = self._done
         self._done = 0
@@ -106,7 +108,7 @@ class Learner:
         if self.context.networks.adapts():
             self.device.call(self.context.networks.update_normalizers, self.share.peers, batch.obs, batch.present)
 
-    def _learn(self, batch: Batch, acting_versions: list[int], normalizers_wait: bool) -> Iterator[Stats]:
+    def _learn(self, batch: Batch, normalizers_wait: bool) -> Iterator[Stats]:
         result = self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
         self._check_policy()
@@ -114,11 +116,6 @@ class Learner:
             self._update_normalizers(batch)
         if self.context.replays:
             self.stats.add({"replay_ratio": self.context.replays[0].ratio()})
-            return
-        # The lag is the number of updates between an action and the last update that learnt from it.
-        lags = [self._version - 1 - version for version in acting_versions]
-        self.stats.add({"lag": sum(lags) / len(lags)})
-        self._peaks["max_lag"] = max(lags[0], self._peaks.get("max_lag", 0))
 
     def _check_policy(self) -> None:
         if self._watch.changed():
@@ -131,8 +128,7 @@ class Learner:
 
     def update_during(self, t: int) -> None:
         """Makes the share of the updates that is due while the envs take step t of the next rollout."""
-        self._acting_versions.append(self._version)
-        length = self.actor.collector.length
+        length = self._length
         due = math.inf if t == length - 1 else max(self._expected, 1) * (t + 1) / length
         if self._done < due:
             self.update(due)
@@ -146,7 +142,7 @@ class Learner:
                     self.stats.add(stats or {})
                     self._made += 1
                     self._done += 1
-                    self._version = increment(self._all_updates)
+                    self.actor.version = increment(self._all_updates)
                     if self._done >= due:
                         break
         except FloatingPointError:

@@ -27,11 +27,13 @@ from asyncrl.runs.local import NAMES, RECORD, located
 from asyncrl.runs.metrics import Restarts
 from asyncrl.runs.plain import is_missing
 from asyncrl.runs.teams import one_policy
+from asyncrl.sampler.timing import Timing
 from asyncrl.settings.fields import Settings, fields_in, pick
 from asyncrl.settings.resolve import (
     Facts,
     cleaned,
     fields_for,
+    in_hogwild_mode,
     is_stored,
     refuse_constants,
     resolve,
@@ -78,6 +80,7 @@ class Setup:
     probe: Probe
     resumed: Checkpoint | None
     teams: dict[str, TeamSetup]  # The teams that learn. A run without teams has one, named "".
+    timing: Timing
     lineup: Lineup | None = None  # It is None if every slot goes to one policy, which sees only observations.
 
     @cached_property
@@ -86,7 +89,7 @@ class Setup:
 
     @property
     def is_hogwild(self) -> bool:
-        return self.algorithm.hogwild and not self.lineup
+        return in_hogwild_mode(self.algorithm, self.settings, bool(self.lineup))
 
     @property
     def steps(self) -> int:
@@ -172,7 +175,7 @@ def resolve_setup(
     facts = Facts(None, atari, len(tasks), factory is not None, own_cores(), peers.size, gpu, secrets.randbelow(2**31))
     before, start = (each["settings"] if each else None for each in (resumed, initial))
     settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
-    draft = settings_for(facts).values
+    draft, _, _, chosen = settings_for(facts)
     _check_machine(draft)
     if draft["seed"] == facts.random_seed:
         facts = facts._replace(random_seed=peers.agree(facts.random_seed, 2 * draft["stall_limit"]))
@@ -181,7 +184,12 @@ def resolve_setup(
     earlier_restarts = resumed["restarts"] if resumed else 0
     with_state = sight_of(algorithm) == "state"
     envs = envs_for(tasks, draft, with_state)
-    probe = envs.probe(pick(RunConfig, draft), Restarts(draft["max_restarts"], earlier_restarts), is_new=not saved)
+    is_placed = {"workers", "pace"} <= chosen or draft["workers"] == 0 or draft["learners"] > 1
+    restarts = Restarts(draft["max_restarts"], earlier_restarts)
+    timed = not (is_placed or atari or draft["batched"])
+    probe = envs.probe(pick(RunConfig, draft), restarts, is_new=not saved, timed=timed)
+    timing = probe.timing
+    facts = facts._replace(waits=timing.waits, uneven=bool(timing.unevenness))
     if probe.traits.atari and not atari:  # A factory has built a batch of Atari games.
         facts = facts._replace(atari=True, gpu=may_take_gpu and cuda.gpu_in_sight())
     lineup = _lineup(algorithm, probe, draft, given, stored)
@@ -208,7 +216,7 @@ def resolve_setup(
     if resumed:
         refuse_regrouping(resumed, lineup, probe.traits.names)
         resumed = carried_over(resumed, settings, curriculum)
-    setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {})
+    setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {}, timing)
     if lineup:
         return _with_teams(setup, lineup, initial, given, facts)
     return replace(setup, teams={"": _team(settings, preset_reason, probe.spaces, given, resumed, initial)})

@@ -7,10 +7,12 @@ import sys
 import tempfile
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asyncrl.core.host import cpu_count
+from bench import slow_envs
 
 
 def _learn(model: Any, target: float | None, limit: float, steps: int = 10**7) -> dict[str, Any]:
@@ -119,29 +121,64 @@ def sb3_pong(rollout: int, epochs: int, limit: float) -> dict[str, Any]:
     return _learn(PPO("CnnPolicy", envs, n_steps=rollout, batch_size=256, n_epochs=epochs, device="cpu"), None, limit)
 
 
-def sample_factory_pong(rollout: int, epochs: int, steps: int, asynchronous: bool) -> dict[str, Any]:
-    import ale_py
+def sb3_slow(task: str, delays: str, target: float | None, limit: float, seed: int = 1) -> dict[str, Any]:
+    """A process for each of 16 envs. CartPole and Pendulum have RL Baselines3 Zoo's settings, at a steady rate."""
+    import torch
+    from stable_baselines3 import PPO, SAC
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv
 
+    torch.set_num_threads(1)
+    forked = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    envs = make_vec_env(partial(slow_envs.make, task, delays), 16, seed, **forked)
+    common: dict[str, Any] = {"learning_rate": 1e-3, "seed": seed, "device": "cpu"}
+    if task == "Pendulum-v1":
+        model = SAC("MlpPolicy", envs, gradient_steps=-1, **common)
+    elif task == "echoes":
+        from sb3_contrib import RecurrentPPO
+
+        network = {"lstm_hidden_size": 32}
+        model = RecurrentPPO("MlpLstmPolicy", envs, n_steps=32, n_epochs=4, gamma=0.9, policy_kwargs=network, **common)
+    else:
+        tuned = {"batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 4 if task == "signs" else 20}
+        model = PPO("MlpPolicy", envs, n_steps=32, **tuned, **common)
+    return _learn(model, target, limit)
+
+
+def _sample_factory(arguments: list[str], options: dict[str, Any], variables: dict[str, str]) -> dict[str, Any]:
     python = Path(sys.prefix, "sample-factory", "bin", "python")
     if not python.with_name("installed").exists():
-        raise ModuleNotFoundError("Sample Factory's own environment; `make bench-atari` installs it")
-    workers = min(cpu_count(), 4)
+        raise ModuleNotFoundError("Sample Factory's own environment; `make bench` installs it")
     with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "env": "atari_pong",
-            "device": "cpu",
-            "train_dir": folder,
-            "train_for_env_steps": 4 * steps,
-        }  # frames
-        options |= {"async_rl": asynchronous, "num_workers": workers, "num_envs_per_worker": 8 // workers}
-        options |= {"worker_num_splits": 1 + asynchronous, "rollout": rollout, "num_epochs": epochs}
-        options |= {"batch_size": 256, "num_batches_per_epoch": 8 * rollout // 256}
-        command = [python, "-m", "sf_examples.atari.train_atari", *(f"--{k}={v}" for k, v in options.items())]
-        roms = {"ALE_PY_ROM_DIR": str(Path(ale_py.__file__).with_name("roms"))}
-        log = subprocess.run(command, capture_output=True, text=True, env=os.environ | roms, cwd=folder).stderr
+        flags = (f"--{key}={value}" for key, value in {"device": "cpu", "train_dir": folder, **options}.items())
+        command = [python, "-m", *arguments, *flags]
+        log = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, cwd=folder).stderr
     # Every 5 s it logs the samples that it has acted on. Start-up is left out.
     found = re.findall(r"\[([\d\- :,]+)\]\[\d+\] Fps is.*Total num frames: [1-9].*Samples: (\d+)", log)
     if len(found) < 3:
         raise RuntimeError(f"Sample Factory did not train:\n{log[-2000:]}")
     (start, first), (end, last) = ((datetime.fromisoformat(at), int(steps)) for at, steps in (found[0], found[-1]))
     return {"value": (last - first) / (end - start).total_seconds(), "steps": last}
+
+
+def sample_factory_pong(rollout: int, epochs: int, steps: int, asynchronous: bool) -> dict[str, Any]:
+    import ale_py
+
+    workers = min(cpu_count(), 4)
+    options: dict[str, Any] = {"env": "atari_pong", "train_for_env_steps": 4 * steps}  # It counts frames.
+    options |= {"async_rl": asynchronous, "num_workers": workers, "num_envs_per_worker": 8 // workers}
+    options |= {"worker_num_splits": 1 + asynchronous, "rollout": rollout, "num_epochs": epochs}
+    options |= {"batch_size": 256, "num_batches_per_epoch": 8 * rollout // 256}
+    roms = {"ALE_PY_ROM_DIR": str(Path(ale_py.__file__).with_name("roms"))}
+    return _sample_factory(["sf_examples.atari.train_atari"], options, roms)
+
+
+def sample_factory_slow(delays: str, seconds: float) -> dict[str, Any]:
+    """Asynchronous, with a worker for each env, a small network, and the rollout and the updates of our `ppo`."""
+    options: dict[str, Any] = {"env": "slow", "train_for_seconds": seconds, "async_rl": True, "use_rnn": False}
+    options |= {"num_workers": 16, "num_envs_per_worker": 1, "worker_num_splits": 1, "rollout": 32, "num_epochs": 4}
+    options |= {"batch_size": 128, "num_batches_per_epoch": 4, "encoder_mlp_layers": 64}
+    options |= {"decorrelate_experience_max_seconds": 0, "decorrelate_envs_on_one_worker": False}
+    options |= {"set_workers_cpu_affinity": False, "force_envs_single_thread": True}
+    root = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    return _sample_factory(["bench.peers.sample_factory_slow", delays], options, root)

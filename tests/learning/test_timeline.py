@@ -98,7 +98,9 @@ class World:
         ends = Ends(leaves(self.obs + finals), None, None)
         batch = Batch(leaves(obs), column, None, None, None, None, None, {"mine": -column}, ends)
         flags = endings == "terminated", endings == "truncated", first
-        rollout = Rollout(None, None, numbers.astype("f"), None, *flags, None, None, present=present)
+        rollout = Rollout(
+            None, None, numbers.astype("f"), None, *flags, None, None, present=present, slots=np.arange(shape[1])
+        )
         self.replay.record(batch, rollout, column, self.follows)
         self.follows = True
         if present.any():

@@ -19,7 +19,8 @@ from toy_games import Counters, Nim, Relay
 
 from asyncrl import WorkerError, collect, make_vec
 from asyncrl.sampler.backends import Options
-from asyncrl.sampler.collect import Caller, Collector
+from asyncrl.sampler.caller import Caller
+from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import factory_for, find_spec
 from asyncrl.sampler.pool import Pool
 

@@ -34,6 +34,7 @@ class Options:
     strict: bool = False  # leaves out variable-size observations, and refuses values that a network cannot take
     mask: str = ""  # obs:KEY, info:KEY, method:NAME or none; a game's may also be in its observations or first infos
     inspects: bool = False  # Any env is searched for a mask, unless `mask` names one, and for a frame stack.
+    timed: bool = False  # Each reset and step is timed.
     probing: bool = False  # The env is played only to learn about it, so a mask in its info is noted and not refused.
     info_last: tuple[str, ...] = ()  # info keys whose last value an episode logs, as "info/KEY"; dots nest
     info_sum: tuple[str, ...] = ()  # info keys whose sum over an episode is logged in the same way

@@ -8,6 +8,7 @@ import numpy as np
 from asyncrl.runs.checkpoint import AgentState
 from asyncrl.runs.metrics import WINDOW, Report
 from asyncrl.sampler.collect import Collector, GameResult
+from asyncrl.sampler.pacing import PacedCollector
 from asyncrl.train.games.lineup import side_return
 from asyncrl.train.games.opponents import PastPlayer, Snapshot
 from asyncrl.train.games.players import Player, PolicyPlayer, frozen, player_for
@@ -19,7 +20,7 @@ from asyncrl.train.state import restore_policy
 class Contest(Router):
     """One process's games. The peers pool their results, so all of them keep the same ratings and snapshots."""
 
-    def __init__(self, league: League, collector: Collector) -> None:
+    def __init__(self, league: League, collector: Collector | PacedCollector) -> None:
         setup, place = league.setup, league.place
         assert setup.lineup
         self.league = league
@@ -47,7 +48,7 @@ class Contest(Router):
                     (seats, player_for(lineup.players[team], team, role, place.seed + index, None, league.device))
                 )
                 continue
-            actors[team] = TeamActor(league.agents[team], collector, seats, self._first_game)
+            actors[team] = TeamActor(league.agents[team], collector.pool, seats, self._first_game)
             past = PastPlayer(team, len(lineup.names), self._opponents, partial(self._player_from, team))
             players.append((Seats(setup.seats_of(team, place.envs, past=True), role), past))
         super().__init__(collector, actors, players, league.device)

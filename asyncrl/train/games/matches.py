@@ -13,6 +13,7 @@ import torch
 from asyncrl.nets.policy import Policy
 from asyncrl.runs.metrics import Episode, Row, episode_means, episode_scores
 from asyncrl.sampler.collect import Collector, Leaves, Turn
+from asyncrl.sampler.pacing import PacedCollector
 from asyncrl.sampler.pool import Pool
 from asyncrl.train.games.lineup import Lineup, side_return
 from asyncrl.train.games.players import Player, PlayerLike, loaded, player_for
@@ -32,7 +33,9 @@ class Game(NamedTuple):
 class Notary(Router):
     """Keeps a checksum of what the agents of each env have seen and done."""
 
-    def __init__(self, collector: Collector, players: Sequence[tuple[Seats, Player]], is_match: bool) -> None:
+    def __init__(
+        self, collector: Collector | PacedCollector, players: Sequence[tuple[Seats, Player]], is_match: bool
+    ) -> None:
         super().__init__(collector, {}, players)
         self.is_match = is_match
         self.courses: dict[int, int] = {}
@@ -65,6 +68,7 @@ class Referee:
     policy_of: Callable[[str], Policy]
     deterministic: bool | None
     on_step: OnStep = lambda episodes, steps, first: None
+    is_paced: bool = False  # Envs that are no games go at their own pace.
     _games: int = 0
     _steps: int = 0
     _ways: dict[str, None] = field(default_factory=dict)  # The run's own policies act in these ways.
@@ -123,7 +127,8 @@ class Referee:
         return {"actions": " and ".join(self._ways) or "the players' own"}
 
     def _table(self, others: dict[int, PlayerLike], seed: int) -> Notary:
-        lineup, collector, players = self.lineup, Collector(self.pool, 1, 1.0), []
+        lineup, players = self.lineup, []
+        collector = (PacedCollector if self.is_paced and not self.pool.traits.names else Collector)(self.pool, 1, 1.0)
         for team, members in lineup.teams.items():
             for agents in ([x for x in members if x in others], [x for x in members if x not in others]):
                 if agents:
@@ -148,28 +153,31 @@ class Referee:
         episodes: dict[int, list[Episode]] = {env: [] for env in quotas}  # These are of the games under way,
         ages = dict.fromkeys(quotas, 0)  # which have lasted this many steps.
         limit = (pool.options.max_episode_steps or 0) * (agents if pool.traits.holds else 1)
+
+        def end(env: int, returns: list[float], is_last: bool = False) -> None:
+            played[env].append(Game(episodes[env], returns, table.courses.pop(env, 0)))
+            episodes[env], ages[env] = [], 0
+            self._games += 1
+            if is_last or len(played[env]) == quotas[env]:
+                del ages[env]
+
         while ages:
             self.on_step(self._games, self._steps, not (played[0] or self._games >= games))
             self._steps += pool.size
             table.step(0)
-            ended = table.collector.finish([], None, {}).episodes
-            for episode in ended:
+            for episode in table.collector.finish([], None, {}).episodes:
                 if (env := int(episode["env"]) // agents) in ages:
                     episodes[env].append(episode)
+                    if not pool.traits.names:  # Each episode is a game of one agent.
+                        end(env, [episode["return"]])
             results = dict(table.collector.read_games())
-            if not pool.traits.names:  # Each episode is a game of one agent.
-                results = {int(episode["env"]): [episode["return"]] for episode in ended}
             for env in list(ages):
                 ages[env] += 1
-                # A game whose agents die and come back may never end, though no episode gets long enough to be cut.
-                endless = env not in results and ages[env] > limit and bool(episodes[env])
-                if env in results or endless:
-                    returns = results.get(env) or _totals(episodes[env], agents)
-                    played[env].append(Game(episodes[env], returns, table.courses.pop(env, 0)))
-                    episodes[env], ages[env] = [], 0
-                    self._games += 1
-                    if endless or len(played[env]) == quotas[env]:
-                        del ages[env]
+                if env in results:
+                    end(env, results[env])
+                elif ages[env] > limit and episodes[env]:
+                    # A game whose agents die and come back may never end, though no episode is long enough to be cut.
+                    end(env, _totals(episodes[env], agents), is_last=True)
         return [game for own in played.values() for game in own]
 
 

@@ -15,6 +15,8 @@ from asyncrl.nets.policy import State
 from asyncrl.sampler.backends.roles import Role
 from asyncrl.sampler.collect import Collector, GameResult, Leaves, Turn
 from asyncrl.sampler.layout import blank
+from asyncrl.sampler.pacing import PacedCollector
+from asyncrl.sampler.pool import Pool
 from asyncrl.train.actor import Actor, Table
 from asyncrl.train.agent import sight_of
 from asyncrl.train.games.players import Player
@@ -38,8 +40,8 @@ class TeamActor(Actor):
     What an algorithm `sees` of its slots travels as further leaves of the observation, until it reaches the algorithm.
     """
 
-    def __init__(self, agent: Algorithm, collector: Collector, seats: Seats, first_game: int) -> None:
-        super().__init__(agent, collector, seats.role.layout().actions)
+    def __init__(self, agent: Algorithm, pool: Pool, seats: Seats, first_game: int) -> None:
+        super().__init__(agent, pool, seats.role.layout().actions)
         self.seats = seats
         self._first_game = first_game
         self._gamma = np.float32(agent.context.rewards.gamma)
@@ -59,13 +61,13 @@ class TeamActor(Actor):
         obs = [x[rows] for x in ring[self.seats.role.obs]]
         if not self._more:
             return obs
-        games, agents = np.divmod(slots, self.collector.pool.traits.agents)
+        games, agents = np.divmod(slots, self.pool.traits.agents)
         return [*obs, agents, self._first_game + games, *([ring[-1][rows]] if self._more == 3 else [])]
 
     def own_turn(self, turn: Turn, rows: np.ndarray) -> Turn:
         slots = turn.slots[rows]
-        acting = None if turn.acting is None else turn.acting[rows]
-        return Turn(self._inputs(turn.obs, rows, slots), self.seats.numbers[slots], turn.first[rows], acting)
+        acting, times = (None if x is None else x[rows] for x in (turn.acting, turn.times))
+        return Turn(self._inputs(turn.obs, rows, slots), self.seats.numbers[slots], turn.first[rows], acting, times)
 
     def part_of(self, whole: Rollout) -> Rollout:
         columns = self.seats.among(whole.slots)
@@ -85,6 +87,7 @@ class TeamActor(Actor):
             present=whole.present.take(columns, 1),
             next_obs=whole.next_obs and [x.take(columns, 1) for x in whole.next_obs[self.seats.role.obs]],
             slots=self.seats.numbers[whole.slots[columns]],
+            times=None if whole.times is None else whole.times.take(columns, 1),
         )
         return super().part_of(own)
 
@@ -104,7 +107,7 @@ class Router(Table):
 
     def __init__(
         self,
-        collector: Collector,
+        collector: Collector | PacedCollector,
         actors: Mapping[str, TeamActor],
         players: Sequence[tuple[Seats, Player]],
         device: Device = CPU,
