@@ -104,8 +104,8 @@ def cleaned(values: Mapping[str, object], fields: Mapping[str, Field]) -> Settin
     if not (index.isdecimal() and kind == "cuda" if colon else kind in ("auto", "cpu", "cuda")):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {clean['device']!r}")
     kind, _, name = clean.get("mask", "").partition(":")
-    if clean.get("mask") and not (kind in ("obs", "info", "method") and name):
-        raise ValueError(f"mask must be obs:KEY, info:KEY or method:NAME; got {clean['mask']!r}")
+    if clean.get("mask", "") not in ("", "none") and not (kind in ("obs", "info", "method") and name):
+        raise ValueError(f"mask must be obs:KEY, info:KEY, method:NAME or none; got {clean['mask']!r}")
     return clean
 
 
@@ -189,6 +189,8 @@ def _with_checkpoint(
             given.setdefault("learners", 1)
         return {name: resumed.get(name, field.default) for name, field in fields_for(algorithm).items()} | given
     if initial:
+        if not (initial["mask"] or given.get("mask", "").startswith("obs:")):  # No other mask bears on the weights.
+            network.remove("mask")
         # Only the same algorithm, or a relative with some of its own settings, has saved the networks that they shape.
         is_same = given.get("algo", initial["algo"]) == initial["algo"]
         fields = fields_for(algorithm) if is_same or own_fields(algorithm).keys() & initial.keys() else SHARED

@@ -74,7 +74,9 @@ class EnvConfig:
     env_kwargs: Mapping[str, Any] = setting({}, "The env is built with these keyword arguments (`--env-arg`).")
     wrappers: tuple[str, ...] = setting((), "These wrap each env, the innermost first (`--wrapper module:Name`).")
     batched: bool = setting(False, "Each worker builds one vector env, by calling `factory(num_envs=k)`.")
-    mask: str = setting("", "The action mask is read from `obs:KEY`, `info:KEY` or `method:NAME`.")
+    mask: str = setting(
+        "", "The action mask's place: `obs:KEY`, `info:KEY`, `method:NAME` or `none`. One with a usual name is found."
+    )
     adapt_env: bool = constant(
         True, "Whether masks and frame stacks are searched for, and a batched Atari id takes the Atari settings."
     )

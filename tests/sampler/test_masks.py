@@ -178,6 +178,21 @@ def test_taxis_method_which_takes_a_state_is_passed_over_for_its_info():
     assert train("Taxi", steps=1).settings["mask"] == INFO
 
 
+@pytest.mark.parametrize("place", ["obs", "info", "method"])
+@pytest.mark.parametrize("is_game", [False, True])
+def test_mask_none_leaves_every_action_open(place, is_game, tmp_path):
+    doors = partial(Doors, place, raises=False)
+    env = partial(MaskFor, doors, doors) if is_game else doors
+    result = train(env, {"mask": "none"}, out=tmp_path)
+    assert result.mean_return > 2 and not result.policy.mask_source
+    assert asyncrl.evaluate(tmp_path, env=env, episodes=8, deterministic=False)["mean_return"] > 2
+
+
+def test_weights_that_had_no_mask_can_start_a_run_that_names_one():
+    policy = train(partial(NOWHERE, raises=False)).policy
+    assert train(partial(Doors, "info", since=7), {"mask": INFO}, init=policy).policy.mask_source == INFO
+
+
 @pytest.mark.parametrize("env", [partial(Doors, "info", since=7), batch(partial(Doors, "info", since=7))])
 def test_a_mask_that_comes_later_still_is_refused_before_an_illegal_action_and_obeyed_once_named(env):
     with pytest.raises(asyncrl.WorkerError, match=f"lacked when the run began. Start a run with mask={INFO}"):
