@@ -164,6 +164,6 @@ class Loop:
 
     def close(self) -> None:
         for optimizer in self._optimizers:
-            optimizer.pause = None
+            optimizer.pause = lambda: None
         for learner in self.learners.values():
             learner.close()
