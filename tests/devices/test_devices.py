@@ -104,6 +104,19 @@ def test_bf16_works_with_soap_and_keeps_float32_weights(case, gpu):
     assert gpu.counts["graphs"] >= 2 and gpu.counts["decompositions"] and 0 < result.metrics["grad_norm"] < math.inf
 
 
+@pytest.mark.parametrize("case", ["ppo", "ppo with an lstm", "dqn"])
+def test_envs_at_their_own_pace_take_no_graph_for_each_size_of_batch(case):
+    env, algo, settings = CASES[case]
+    graphs = {}
+    for pace in ("together", "own"):
+        with FakeGPU().installed() as gpu:
+            asked = SMALL | settings | {"pace": pace, "num_envs": 6}
+            result = asyncrl.run(env, algo=algo, steps=240, workers=6, device="cuda", settings=asked)
+        assert result.metrics["grad_norm"] > 0 and gpu.counts["replays"] > 20
+        graphs[pace] = gpu.counts["graphs"]
+    assert graphs["own"] <= graphs["together"] + 1  # The running returns have a graph for each number of rounds.
+
+
 def test_a_run_resumes_on_the_gpu_and_then_on_the_cpu_with_its_memory(gpu, tmp_path):
     train("sac", 64, out=tmp_path)
     for steps, device in ((96, "cuda"), (128, "cpu")):
