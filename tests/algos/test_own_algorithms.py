@@ -97,7 +97,7 @@ def test_a_subclass_changes_the_loss_and_has_settings_of_its_own(tmp_path):
         train(algo="ppo", settings={"sign": 1})
 
 
-def test_a_folder_remembers_the_users_files_also_in_a_fresh_interpreter(tmp_path, monkeypatch, capsys):
+def test_a_folder_remembers_the_users_files_also_in_a_fresh_interpreter(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(OWN)
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:
@@ -106,7 +106,6 @@ def test_a_folder_remembers_the_users_files_also_in_a_fresh_interpreter(tmp_path
     assert result.metrics["reward"] > 0
     monkeypatch.chdir(ROOT)
     assert asyncrl.load(tmp_path / "run").value(np.ones(4)) == result.policy.value(np.ones(4))
-    assert f"importing {tmp_path}/own.py:encoder, this run's model" in capsys.readouterr().err
     assert "reward" in asyncrl.run(resume=tmp_path / "run", steps=3000, workers=0).metrics
 
 

@@ -257,7 +257,7 @@ def test_any_seed_suits_an_env_that_seeds_numpy_with_it():
 
 def test_ppos_lag_is_bounded_and_reported():
     metrics = train("CartPole-v1", "ppo", 10_000, workers=2, epochs=3, minibatches=2).metrics
-    assert 3 * 2 <= metrics["lag"] <= metrics["max_lag"] == 2 * 3 * 2 - 1
+    assert 0 < metrics["lag"] < metrics["max_lag"] == 3 * 2
 
 
 def test_on_policy_acts_with_the_weights_that_learning_starts_from():

@@ -126,14 +126,16 @@ def test_resuming_restores_everything_with_another_worker_count(tmp_path, algo):
     assert second.steps - first.steps == second.settings["num_envs"] * second.settings["rollout"]
     assert second.seconds > first.seconds and second.episodes >= first.episodes
     before = saved["agent"]
-    made = second.settings["epochs"] * second.settings["minibatches"] if algo in ("ppo", "pqn") else int(algo != "dqn")
+    used, newest = second.settings, second.steps - first.steps
+    made = used["epochs"] * used["minibatches"] if algo in ("ppo", "pqn") else 1
+    made = newest * used["replay_ratio"] / used["batch_size"] if algo == "dqn" else made
     assert after["optimizer"]["0/updates"] - made == before["optimizer"]["0/updates"] > 0
     assert (after["optimizer"]["0/square"] >= 0.95 * before["optimizer"]["0/square"]).all()
     count = "encoder.inputs.0.count"
     assert after["policy"][count] - before["policy"][count] == second.steps - first.steps
     assert torch.equal(after["policy"]["actor.layer0.weight"], before["policy"]["actor.layer0.weight"])
     if algo not in ("a3c", "ppo"):
-        assert rows[0]["epsilon"] == pytest.approx(1 - 0.99 * second.steps / second.settings["epsilon_steps"])
+        assert rows[0]["epsilon"] == pytest.approx(1 - 0.99 * (second.steps + newest / 2) / used["epsilon_steps"])
     steps = [row["steps"] for row in rows_of(tmp_path)]
     assert steps == sorted(set(steps)) and steps[-2:] == [first.steps, second.steps]
 

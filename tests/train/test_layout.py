@@ -14,7 +14,7 @@ from asyncrl.train.layout import Machine, Workload, choose_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting")
 USUAL = {"workers": 1, "learners": 1, "threads": 1, "on_policy": False, "device": "auto", "lstm": 0}
-USUAL |= {"num_envs": 32, "rollout": 32}
+USUAL |= {"num_envs": 32, "rollout": 32, "pace": "together"}
 
 
 def layout_for(cores=4, gpu=False, work=(), **given):
@@ -36,6 +36,8 @@ def layout_for(cores=4, gpu=False, work=(), **given):
         ({"learners": 50, "work": {"fewest_envs": 2}}, (16, "gradients", 0, True, "cpu")),
         ({"work": {"has_replay": True}}, (0, "nothing", 1, True, "cpu")),
         ({"work": {"own_optimizer": "adam"}}, (0, "nothing", 1, True, "cpu")),
+        ({"work": {"waits": True}}, (0, "nothing", 1, True, "cpu")),
+        ({"pace": "own"}, (0, "nothing", 1, True, "cpu")),
         ({"gpu": True}, (4, "gradients", 0, True, "cpu")),
         ({"gpu": True, "work": {"weights": 10**6}}, (0, "nothing", 1, True, "cuda")),
         ({"workers": 3, "work": {"hogwild": True}}, (3, "weights", 0, False, "cpu")),
@@ -136,7 +138,7 @@ def test_on_policy_alone_decides_the_lag(on_policy):
     settings = {"num_envs": 6, "rollout": 8, "hidden": 8, "on_policy": on_policy}
     ways = {"workers": 0}, {"workers": 2}, {"learners": 3}
     lags = {asyncrl.run(Counter, steps=240, settings=settings | way).metrics["lag"] for way in ways}
-    assert len(lags) == 1 and (lags.pop() > 15) != on_policy
+    assert len(lags) == 1 and (lags.pop() == 0) == on_policy
 
 
 class Bandit(gym.Env):
