@@ -4,7 +4,7 @@
 2. `normalize_returns` divides the rewards by the root mean square of the discounted return.
 """
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +25,10 @@ class Rewards:
         self.config = config
         self.gamma = config.gamma
         self.normalizer = RewardNormalizer(config.normalize_returns)
-        self.as_gymnasium = False  # Its NormalizeReward drops the running return only at a step that terminates.
+        # The running return starts again after each "episode", or after each "stretch" of them that `_stretch_ends`
+        # finds. The NormalizeReward of "gymnasium" starts it again only at a terminating step itself.
+        self.restarts: Literal["episode", "stretch", "gymnasium"] = "episode"
+        self._stretches = np.zeros(placement.slots)  # The length of each slot's so far.
         self._placement = placement
         # Each slot's episode has this discounted return so far. The last entry takes what is not to be kept.
         self._returns = torch.zeros(placement.slots + 1, dtype=torch.float64, device=placement.device.place)
@@ -39,25 +42,44 @@ class Rewards:
             for row, span in zip(by_round, spans, strict=True):
                 row[span] = rollout.slots[span]
             device = self._placement.device
-            first = batch.discounts == 0 if self.as_gymnasium else batch.first
-            rewards = device.call(self._normalized, rewards, first, batch.present, *device.upload([by_round]))
+            flags = batch.discounts == 0 if self.restarts == "gymnasium" else batch.first
+            if self.restarts == "stretch":
+                (flags,) = device.upload([self._stretch_ends(rollout)])
+            rewards = device.call(self._normalized, rewards, flags, batch.present, *device.upload([by_round]))
         return batch._replace(rewards=rewards)
 
     def clipped(self, rewards: Array) -> Array:
         return rewards.clip(-1, 1) if self.config.clip_rewards else rewards
 
-    def _normalized(self, rewards: Tensor, first: Tensor, present: Tensor | None, by_round: Tensor) -> Tensor:
-        """The running return is R[t] = r[t] + gamma·R[t - 1], and starts again with each episode."""
-        carry = (~first).double().mul_(self.gamma)
+    def _stretch_ends(self, rollout: Rollout) -> np.ndarray:
+        """Flag the episodes' ends, but for time limits that come within half of the discount's horizon.
+
+        A value goes on across a time limit, so the returns of short episodes would make it far larger than 1.
+        """
+        ends = rollout.terminated.copy()
+        for span in rounds(rollout):
+            slots = rollout.slots[span]
+            for t, present in enumerate(rollout.present[:, span]):
+                lengths = self._stretches[slots] + present
+                ends[t, span] |= rollout.truncated[t, span] & (lengths * (1 - self.gamma) >= 0.5)
+                self._stretches[slots] = lengths * ~ends[t, span]
+        return ends
+
+    def _normalized(self, rewards: Tensor, flags: Tensor, present: Tensor | None, by_round: Tensor) -> Tensor:
+        """The running return is R[t] = r[t] + gamma·R[t - 1], and starts again at or after the `flags`."""
+        carry = (~flags).double().mul_(self.gamma)
         if present is not None:
             carry = torch.where(present, carry, 1)
+        last_carry = torch.ones_like(carry[0])
+        if self.restarts == "stretch":  # Each step's factor applies to the step after it.
+            carry, last_carry = torch.cat([last_carry[None], carry[:-1]]), carry[-1]
         before = torch.zeros_like(carry[0])
         for slots in by_round:  # A slot's second column goes on from its first.
             before = torch.where(slots < self._placement.slots, self._returns[slots], before)
             sums = rewards.double()
             sums[0].addcmul_(carry[0], before)
             returns = discounted_sums(sums.flip(0), carry.flip(0))  # The newest step comes first.
-            self._returns.index_copy_(0, slots, returns[0])
+            self._returns.index_copy_(0, slots, returns[0] * last_carry)
         moments = self.normalizer.moments(returns, None if present is None else present.flip(0))
         for each in self._placement.peers.gather_tensor(moments):
             self.normalizer.merge(each)

@@ -109,10 +109,21 @@ def test_a_histogram_that_cannot_hold_the_values_is_refused(settings, cause):
         algorithm("sac", BOX, BOX, **settings)
 
 
-@pytest.mark.parametrize(("bins", "q_mean", "advised"), [(32, -10.7, True), (32, 2.0, False), (0, 35.0, False)])
-def test_sac_advises_on_values_that_crowd_an_end_of_its_histogram(bins, q_mean, advised):
-    made = algorithm("sac", BOX, BOX, value_bins=bins, normalize_returns=True)
-    assert ("value_bins=0" in "".join(made.advise({"q_mean": q_mean}))) == advised
+@pytest.mark.parametrize("terminates", [False, True])
+def test_sacs_values_fit_its_histogram_however_soon_a_time_limit_comes(terminates):
+    class Brief(Quiz):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            ends = self.steps % 4 == 0
+            return self.show(0), 1.0, ends and terminates, ends and not terminates, {}
+
+    settings = {"num_envs": 1, "replay_start": 1000}
+    scale = train(lambda: Brief(answer="box"), "sac", 400, settings).policy.reward_normalizer.scale.item()
+    returns = (1 - 0.99 ** (1 + np.arange(400) % (4 if terminates else 52))) / 0.01
+    assert scale == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)
+    assert scale * (4 if terminates else 100) < 5  # The histogram reaches to 12.
 
 
 @pytest.mark.learns

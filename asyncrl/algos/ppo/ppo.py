@@ -76,7 +76,7 @@ class PPO(ActorCritic):
         if config.conventions != "asyncrl":
             self.policy.decoder.only_clip()
             self.policy.reward_normalizer.about_mean = True
-            context.rewards.as_gymnasium = config.conventions == "cleanrl"
+            context.rewards.restarts = "gymnasium" if config.conventions == "cleanrl" else "episode"
         # In training mode, dropout and a BatchNorm would give other probabilities at every pass with the same weights.
         self.policy.eval()
         if any("Dropout" in type(module).__name__ for module in self.policy.modules()):

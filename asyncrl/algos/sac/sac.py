@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from asyncrl.algos.algorithm import Algorithm, captured
 from asyncrl.algos.sac.critics import Critics
 from asyncrl.algos.sac.fused import SoftUpdate
-from asyncrl.algos.sac.histogram import LIMIT
 from asyncrl.algos.twins import fused
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
@@ -79,6 +78,8 @@ class SAC(Algorithm):
                 f"value_bins={config.value_bins} needs normalize_returns, since the bins have a fixed range. Set "
                 "normalize_returns=true, or start a new run with value_bins=0."
             )
+        if config.value_bins:  # Under a short time limit the values would otherwise leave the histogram's range.
+            context.rewards.restarts = "stretch"
         self.policy = policy = context.policy("squashed")
         features = policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0
         self.critics = Critics(context, config.action_scale, features, config.value_bins)
@@ -198,11 +199,6 @@ class SAC(Algorithm):
         entropy = -batch.mean(log_probs.detach())
         self.actor_optimizer.step(policy_loss + self.temperature_loss(entropy))
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
-
-    def advise(self, metrics: Mapping[str, float]) -> list[str]:
-        if self.config.value_bins and abs(metrics.get("q_mean", 0)) > 0.7 * LIMIT:
-            return ["The values are near the end of the critics' histogram: try a lower gamma, or --set value_bins=0."]
-        return []
 
     @classmethod
     def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
