@@ -106,13 +106,14 @@ class PacedCollector:
         flags = [self._collectors[env].observe(times[env], self._collectors[env].groups[0]) for env in ready]
         if pool.traits.names:
             self._games += [game for env in ready for game in self._collectors[env].read_games()]
-        envs = np.array(ready)
-        slots = pool.dispatcher.slots_of(envs)
-        first, acting = (None if part[0] is None else np.concatenate(part) for part in zip(*flags, strict=True))
+        envs = rows = slots = np.array(ready)
         at = np.array([self._done[env] * self.length + times[env] for env in ready])
+        if pool.size > self._count:
+            rows, slots, at = pool.starts[envs], pool.dispatcher.slots_of(envs), at.repeat(self._widths[envs])
+        first, acting = (None if part[0] is None else np.concatenate(part) for part in zip(*flags, strict=True))
         assert first is not None
-        turn = Turn([x[slots] for x in pool.obs], slots, first, acting, at.repeat(self._widths[envs]))
-        pool.dispatcher.submit(envs, pool.starts[envs], Op.ROLLOUT_STEP, [*move(turn)], True)
+        turn = Turn([x.take(slots, 0) for x in pool.obs], slots, first, acting, at)
+        pool.dispatcher.submit(envs, rows, Op.ROLLOUT_STEP, [*move(turn)], True)
         self._busy[envs] = True
         self._sent += len(ready)
         for env in ready:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,13 +18,11 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
 from asyncrl.runs.metrics import Report
 from asyncrl.sampler.collect import Collector, Leaves, Turn
-from asyncrl.sampler.pacing import HELD_COLUMNS, PacedCollector
+from asyncrl.sampler.pacing import PacedCollector
 from asyncrl.sampler.pool import Pool
+from asyncrl.train.backlog import Backlog, Move
 from asyncrl.train.own_act import watched_act
 
-# The [N, ...] tensors of one call of `act`: "actions", each of the extras as "/NAME", "state" and "next_state", and
-# the observation's leaves by number.
-Move: TypeAlias = dict[str | int, Tensor]
 LEAST_DEVICE_ROWS = 32
 
 
@@ -52,36 +49,27 @@ class Actor:
         self._spare_slot = placement.slots  # The rows that only pad a batch belong to this one.
         self._is_new = np.ones(placement.slots + 1, bool)
         self._last: Move = {}  # Each slot's last move, by the slot's number.
-        self._moves: list[Move] = []  # Where the envs step together, the moves are kept in their order.
-        self._move_versions: list[int] = []
-        # Otherwise a slot's move at some time has a row of its own, which comes round after `_depth` steps.
-        self._depth = HELD_COLUMNS * placement.rollout
-        self._rows: Move = {}
-        self._row_versions = np.zeros(len(self._is_new) * self._depth, np.int64)
+        self._backlog = Backlog(self.device, placement.slots)
 
     def forget(self) -> None:
-        self._moves.clear()
-        self._move_versions.clear()
+        self._backlog.drop_rollout()
 
     def move(self, turn: Turn) -> Leaves:
-        device, count, more = self.device, len(turn.slots), {}
+        device, count = self.device, len(turn.slots)
         if turn.times is not None and not device.is_host:
             turn = self._padded(turn)
-        if turn.times is not None:
-            more["rows"] = rows = turn.slots * self._depth + turn.times % self._depth
-            self._row_versions[rows] = self.version
-        if remembers := self._state_size or self._has_turns:
-            more |= {"slots": turn.slots, "first": turn.first}
+        if self._state_size or self._has_turns:
+            more = [turn.slots, turn.first]
             if turn.acting is not None:
-                more["acting"] = turn.acting | self._is_new[turn.slots]
+                more.append(turn.acting | self._is_new[turn.slots])
                 self._is_new[turn.slots] = False
-        tensors = device.upload([*turn.obs, *more.values()])
-        obs, given = tensors[: len(turn.obs)], dict(zip(more, tensors[len(turn.obs) :], strict=True))
-        if remembers:
-            move, actions = device.call(self._move_or_wait, obs, given["slots"], given["first"], given.get("acting"))
+            tensors = device.upload([*turn.obs, *more])
+            obs = tensors[: len(turn.obs)]
+            move, actions = device.call(self._move_or_wait, obs, *tensors[len(obs) :])
         else:
+            obs = device.upload(turn.obs)
             move, actions = device.call(self._move, obs, None)
-        self._keep(move | dict(enumerate(obs)), given.get("rows"))
+        self._backlog.add(move | dict(enumerate(obs)), turn, self.version)
         # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
         pairs = zip(device.download(actions), self._leaves, strict=True)
         return [x.numpy()[:count].astype(leaf.dtype, copy=False).reshape(count, *leaf.shape) for x, leaf in pairs]
@@ -94,16 +82,6 @@ class Actor:
         padded = tree_map_only(np.ndarray, lambda x: x[rows], turn)
         padded.slots[count:] = self._spare_slot
         return padded
-
-    def _keep(self, move: Move, rows: Tensor | None) -> None:
-        if rows is None:
-            self._moves.append(move)
-            self._move_versions.append(self.version)
-            return
-        for name, x in move.items():
-            if name not in self._rows:
-                self._rows[name] = x.new_empty(len(self._row_versions), *x.shape[1:])
-            self._rows[name].index_copy_(0, rows, x)
 
     def _choose(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         return self._act(obs, state)
@@ -120,7 +98,9 @@ class Actor:
             move |= {"state": state, "next_state": next_state}
         return move, self._decoder.forward(actions) if self._needs_decoding else [actions]
 
-    def _move_or_wait(self, obs: Obs, slots: Tensor, first: Tensor, acting: Tensor | None) -> tuple[Move, list[Tensor]]:
+    def _move_or_wait(
+        self, obs: Obs, slots: Tensor, first: Tensor, acting: Tensor | None = None
+    ) -> tuple[Move, list[Tensor]]:
         """A slot that is not acting waits for its last move's outcome, and so repeats that move."""
         last, state = self._last, None
         if self._state_size:
@@ -156,16 +136,8 @@ class Actor:
         """Add to the envs' results the observations, actions and extras, which are on the device already."""
         shape = rollout.rewards.shape
         with self.device.working():
-            if rollout.times is None:  # Within a step, the turns came in the order of their columns.
-                flat = {name: torch.cat([move[name] for move in self._moves]) for name in self._moves[0]}
-                versions = np.repeat(self._move_versions, [len(move["actions"]) for move in self._moves])
-            else:
-                rows = (rollout.slots * self._depth + rollout.times % self._depth).ravel()
-                (index,) = self.device.upload([rows])
-                flat = {name: x.index_select(0, index) for name, x in self._rows.items()}
-                versions = self._row_versions[rows]
+            flat, versions = self._backlog.take(rollout)
         moves = {name: x.unflatten(0, shape) for name, x in flat.items()}
-        self.forget()
         self._is_checked = False
         self.versions, self.states = versions.reshape(shape), moves.get("state")
         self._next_states = moves.get("next_state")
