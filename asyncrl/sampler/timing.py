@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 STEPS = 16  # An env is timed for this many steps,
-SECONDS = 0.5  # or for this long if it has taken three.
+MOST_STEPS = 512  # or for this many if it has slept in a few calls only,
+SECONDS = 0.5  # but for no longer than this once it has taken three.
 LEAST_WAIT = 100e-6  # A step that waits for less is not worth a process of its own.
 LONG_SECONDS = 0.05  # A call that takes this long holds up the other envs, however rare it is.
 LEAST_WORK = 2e-3  # Where steps compute for less, acting on them one at a time would cost more than their unevenness.
@@ -22,6 +23,9 @@ class Call(NamedTuple):
     work: float
     wait: float
 
+    def has_slept(self) -> bool:
+        return self.wait > max(self.work, LEAST_WAIT)
+
 
 class Timing(NamedTuple):
     waits: bool = False
@@ -35,26 +39,33 @@ class Calls(NamedTuple):
     steps: list[Call]
 
     def are_too_few(self) -> bool:
-        return len(self.steps) < 3 or (len(self.steps) < STEPS and sum(map(sum, self.steps[1:])) < SECONDS)
+        is_in_doubt = any(map(Call.has_slept, [*self.resets, *self.steps[1:]])) and not self._waits_often()
+        has_time = sum(map(sum, self._later())) < SECONDS
+        return len(self.steps) < 3 or (has_time and len(self.steps) < (MOST_STEPS if is_in_doubt else STEPS))
+
+    def _later(self) -> list[Call]:
+        return [*self.resets[1:], *self.steps[1:]]
 
     def is_reset_in_doubt(self) -> bool:
         """Tell whether the verdict would rest on a long first reset alone."""
-        return len(self.resets) == 1 and sum(self.resets[0]) > LONG_SECONDS and not self._always_waits()
+        return len(self.resets) == 1 and sum(self.resets[0]) > LONG_SECONDS and not self._waits_often()
 
-    def _always_waits(self) -> bool:
-        steps = self.steps[1:] or [Call(0, 0)]
-        return statistics.median(x.wait for x in steps) > max(statistics.fmean(x.work for x in steps), LEAST_WAIT)
+    def _waits_often(self) -> bool:
+        """One or two sleeps may only have read a file."""
+        calls = self._later()
+        are_many = sum(map(Call.has_slept, calls)) > min(2, len(calls) // 2)
+        return are_many and Call(*map(statistics.fmean, zip(*calls, strict=True))).has_slept()
 
     def judged(self) -> Timing:
         if len(self.steps) < 3:
             return Timing()
         reset, steps = self.resets[-1], self.steps[1:]
-        waits = self._always_waits() or any(call.wait > max(call.work, LONG_SECONDS) for call in (reset, *steps))
+        waits = self._waits_often() or any(call.wait > max(call.work, LONG_SECONDS) for call in (reset, *steps))
         seconds = list(map(sum, steps))
         mean = statistics.fmean(seconds)
         if not waits and mean < LEAST_WORK:
             return Timing()
-        if sum(reset) > max(LONG_SECONDS, 10 * mean):
+        if sum(reset) > max(LEAST_WORK if waits else LONG_SECONDS, 10 * mean):
             return Timing(waits, f"a reset takes {_ms(sum(reset))} ms, and a step {_ms(mean)} ms")
         if statistics.pstdev(seconds) > UNEVEN[waits] * mean:
             return Timing(waits, f"steps take from {_ms(min(seconds))} to {_ms(max(seconds))} ms")
@@ -66,7 +77,10 @@ def _ms(seconds: float) -> str:
 
 
 def timed(function: Callable[..., Any], calls: list[Call]) -> Callable[..., Any]:
-    """Time off the CPU counts as a wait only if the call gave the CPU up, so a busy machine makes no env wait."""
+    """Time off the CPU counts as a wait only if the call gave the CPU up, so a busy machine makes no env wait.
+
+    Only this thread's time is work, since a BLAS library's idle threads spin for a while after they have started.
+    """
 
     def switches() -> int:
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
@@ -75,9 +89,9 @@ def timed(function: Callable[..., Any], calls: list[Call]) -> Callable[..., Any]
     are_counted = switches() > 0  # Some sandboxes count none.
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        before, start, work = switches(), time.perf_counter(), time.process_time()
+        before, start, work = switches(), time.perf_counter(), time.thread_time()
         result = function(*args, **kwargs)
-        work, wall = time.process_time() - work, time.perf_counter() - start
+        work, wall = time.thread_time() - work, time.perf_counter() - start
         calls.append(Call(work, max(wall - work, 0) if switches() > before or not are_counted else 0))
         return result
 

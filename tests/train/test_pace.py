@@ -33,6 +33,8 @@ UNEVEN = [partial(Clock, seconds) for seconds in (0.0001, 0.0001, 0.001, 0.002)]
         ((0, 0), [(1e-5, 0.5)] + [(1e-5, 0)] * 7, False, False),  # The first step may load things.
         ((0, 0), [(1e-5, 0.01)] * 8, True, False),
         ((0, 0), [(1e-5, 0.001), (1e-5, 0.009)] * 4, True, True),
+        ((0, 0), ([(1e-5, 0)] * 19 + [(1e-5, 0.02)]) * 3, True, True),
+        ((0, 0), [(1e-5, 0)] * 30 + [(1e-5, 0.02)], False, False),  # It may have read a file.
         ((0, 0.3), [(1e-5, 0.002)] * 8, True, True),
         ((0, 0.3), [(1e-5, 0)] * 8, True, True),
         ((0, 0), [(0.004, 0), (0.008, 0)] * 4, False, False),
@@ -66,6 +68,31 @@ class Waiting(Counter):
         self.steps_to_stall -= 1
         time.sleep(self.step_seconds + 1.5 * (self.steps_to_stall == 0))
         return super().step(action)
+
+
+class Napping(Counter):
+    """Sleeps briefly in one step of five, or else in its resets alone."""
+
+    def __init__(self, in_resets):
+        super().__init__()
+        self.in_resets = in_resets
+
+    def reset(self, **kwargs):
+        if self.in_resets:
+            time.sleep(0.01)
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        result = super().step(action)
+        if (result[2] or result[3]) and not self.in_resets:
+            time.sleep(0.005)
+        return result
+
+
+@pytest.mark.parametrize("in_resets", [False, True])
+def test_an_env_that_waits_in_a_few_calls_only_is_found_out(in_resets):
+    settings = asyncrl.run(partial(Napping, in_resets), steps=1, settings=SMALL).settings
+    assert (settings["pace"], settings["workers"]) == ("own", 4)
 
 
 def test_envs_that_compute_step_together_as_they_always_have():
