@@ -42,6 +42,10 @@ class Leaf:
         """Returns `low` and `high`, each [size]."""
         return np.broadcast_to(self.low, self.shape).flatten(), np.broadcast_to(self.high, self.shape).flatten()
 
+    def blank(self, count: int) -> np.ndarray:
+        """Return `count` rows of the value nearest to zero that the leaf allows."""
+        return np.zeros((count, *self.shape), self.dtype).clip(self.low, self.high)
+
     def counts(self) -> list[int]:
         """Returns how many values each element of a discrete leaf can take."""
         return [int(high) - int(low) + 1 for low, high in zip(*self.bounds(), strict=True)]

@@ -48,6 +48,13 @@ class Networks:
             return None
         return image_of(leaf, self.config.channels) if is_plain or self.config.all_images else None
 
+    def _is_typed(self, leaf: Leaf) -> bool:
+        """Tell whether a user's module gets the leaf as it is. Whole numbers that are no pixels may be ids."""
+        if not self.config.typed_inputs:
+            return "Discrete" in leaf.kind
+        is_bytes = self._image(leaf) and leaf.high.max() == 255 and (leaf.dtype == "uint8" or len(leaf.shape) > 2)
+        return leaf.dtype.kind != "f" and not is_bytes
+
     def _to_floats(self, leaf: Leaf) -> nn.Module:
         config = self.config
         if "Discrete" in leaf.kind:
@@ -87,14 +94,16 @@ class Networks:
         numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
         # With more noise a body of many joints falls over, and may learn to move on its back.
         action_std = min(0.6, 1 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
-        encoder = (
-            self.encoder() if network is None else Encoder(self.observation_space, self.inputs, self._cnn, network)
-        )
+        encoder = self.encoder() if network is None else self._encoder(network)
         parts = encoder, self.action_space, reward_normalizer, self.mlp if network is None else None
         return Policy(*parts, head=head, lstm=config.lstm, action_std=action_std, mask=self.mask)
 
     def encoder(self) -> Encoder:
-        return Encoder(self.observation_space, self.inputs, self._cnn, self._model() if self._model else None)
+        return self._encoder(self._model() if self._model else None)
+
+    def _encoder(self, model: nn.Module | None) -> Encoder:
+        typed = [self._is_typed(leaf) for leaf in self.observation_space.leaves]
+        return Encoder(self.observation_space, self.inputs, typed, self._cnn, model)
 
     def _cnn(self, leaf: Leaf) -> CNN | None:
         config = self.config

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,13 +40,15 @@ class OneHot(nn.Module):
 class Encoder(nn.Module):
     """Maps N observations to [N, size]: images through `cnns` and the rest as they are, or all through `model`.
 
-    The encoders of one algorithm share their `inputs`, so they all see an observation normalised alike.
+    The encoders of one algorithm share their `inputs`, so they all see an observation normalised alike. A model gets
+    the leaves that are `typed` as the integers or bools that they are.
     """
 
     def __init__(
         self,
         space: Space,
         inputs: Sequence[nn.Module],
+        typed: Sequence[bool],
         cnn_for: Callable[[Leaf], CNN | None],
         model: nn.Module | None,
     ) -> None:
@@ -55,13 +56,18 @@ class Encoder(nn.Module):
         cnns = [cnn_for(leaf) if model is None else None for leaf in space.leaves]
         self.space = space
         self.inputs = nn.ModuleList(inputs)
+        self.typed = typed
         self.cnns = nn.ModuleDict({str(index): cnn for index, cnn in enumerate(cnns) if cnn})
         self.layouts = {index: (cnn.frames, cnn.input_shape) for index, cnn in enumerate(cnns) if cnn}
         self.model = model
         self._tracked = self._in_training_mode()
-        with torch.no_grad():
-            blank = [np.full((2, *leaf.shape), 0.0 if leaf.kind == "Box" else leaf.low) for leaf in space.leaves]
-            self.size: int = self([torch.from_numpy(x) for x in blank]).shape[1]
+        try:
+            with torch.no_grad():
+                self.size: int = self([torch.from_numpy(leaf.blank(2)) for leaf in space.leaves]).shape[1]
+        except RuntimeError as error:
+            if any(typed):
+                error.add_note("A model gets integers as int64 and bools as bools. For a Linear layer, call .float().")
+            raise
 
     def require_leaves(self, obs: Obs) -> None:
         """Refuse a bare batch, or a list of rows, whose first row would be read as the batch and its last as a mask."""
@@ -97,9 +103,12 @@ class Encoder(nn.Module):
     def model_inputs(self, obs: Obs) -> list[Tensor]:
         self.require_leaves(obs)
         values = []
-        for leaf, to_floats, x in zip(self.space.leaves, self.inputs, obs, strict=False):
+        for leaf, to_floats, typed, x in zip(self.space.leaves, self.inputs, self.typed, obs, strict=False):
             x = x.flatten(0, x.ndim - len(leaf.shape) - 1)
-            values.append(x.long() if isinstance(to_floats, OneHot) else to_floats(x).reshape(x.shape))
+            if typed:
+                values.append(x.bool() if leaf.dtype == bool else x.long())
+            else:
+                values.append(to_floats(x).reshape(x.shape))
         return values
 
     def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:

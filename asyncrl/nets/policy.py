@@ -145,7 +145,7 @@ class Policy(Accelerated):
         return self.encoder.space.nest(obs)
 
     def inputs(self, obs: Obs) -> Any:
-        """Returns `obs` as your own network or model gets it: nested like `named`, and with each Box normalised."""
+        """Return `obs` as your own network or model gets it: nested like `named`, with floats and images normalised."""
         return self.encoder.space.nest(self.encoder.model_inputs(obs))
 
     @property

@@ -78,9 +78,7 @@ def to_gymnasium(space: Space) -> spaces.Space:
 
 def blank(leaf: Leaf, count: int) -> np.ndarray:
     """Returns `count` rows of the value nearest to zero that the leaf allows."""
-    if leaf.dtype == object:
-        return np.full(count, None)
-    return np.zeros((count, *leaf.shape), leaf.dtype).clip(leaf.low, leaf.high)
+    return np.full(count, None) if leaf.dtype == object else leaf.blank(count)
 
 
 def as_rows(leaf: Leaf, values: Any, count: int) -> np.ndarray:

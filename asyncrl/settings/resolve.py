@@ -161,7 +161,7 @@ def resolve(
     _refuse_conflicts(algorithm, values, facts)
     if algorithm.hogwild and not is_hogwild:  # Its updates assume a CPU, and weights hardly older than their rollout.
         values |= {"on_policy": values["on_policy"] or values["pace"] == "together", "device": "cpu"}
-    warnings = _guesses(values, facts) + _token_warnings(values, given, facts)
+    warnings = _guesses(values, facts)
     return Resolved(values, "the run's own" if resumed else reason, warnings, frozenset(chosen))
 
 
@@ -263,17 +263,6 @@ def _guesses(values: Settings, facts: Facts) -> list[str]:
         "taken for them. Set channels to first or last."
         for leaf in volumes
         if leaf.shape[1] >= LEAST_SIDE and not guess_channels(leaf.shape)
-    ]
-
-
-def _token_warnings(values: Settings, given: Settings, facts: Facts) -> list[str]:
-    if not (facts.spaces and facts.own_model and values["normalize_obs"]) or "normalize_obs" in given:
-        return []
-    return [
-        f"obs{leaf.label} holds whole numbers, and your model gets them standardised. If they are ids, as for an "
-        "embedding, set normalize_obs=false or declare them as MultiDiscrete."
-        for leaf in facts.spaces[0].leaves
-        if leaf.kind == "Box" and leaf.dtype.kind in "iu" and not (leaf.dtype == "uint8" and image_of(leaf, "auto"))
     ]
 
 

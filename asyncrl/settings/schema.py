@@ -127,6 +127,7 @@ class NetworkConfig:
     strict_images: bool = constant(
         False, "Only bytes from 0 to 255 on three axes or more are an image, and its convolutions have no border."
     )
+    typed_inputs: bool = constant(True, "A module of your own gets integers and bools as they are, and not as floats.")
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
     action_std: float | Literal["auto"] = setting(
         1.0,

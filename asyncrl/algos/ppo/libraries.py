@@ -32,6 +32,6 @@ LIBRARY_PRESETS: Presets = {
     },
     "cleanrl/continuous": {**LONG_ROLLOUTS, "steps": 1_000_000, "normalize_obs": True, "normalize_returns": True},
     "cleanrl/atari": {**GAME, "hidden": (), "num_envs": 8, "clip": 0.1, "clip_value": 0.1},
-    "sb3": {**BOTH, **LONG_ROLLOUTS, "conventions": "sb3"},
+    "sb3": {**BOTH, **LONG_ROLLOUTS, "conventions": "sb3", "typed_inputs": False},
     "sb3/atari": GAME,
 }
