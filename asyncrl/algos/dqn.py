@@ -60,7 +60,7 @@ class DQN(ValueBased):
         onset = min(self.context.steps / (ONSET * self.config.epsilon_steps), 1)
         self.widening.fill_(onset * self.config.advantage_learning)
         yield {"epsilon": self.anneal(), "q_loss": math.nan, "q_mean": math.nan}  # Null until an update is made.
-        for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
+        for batch in self.replay.sequences(self.config.sequence) if self.policy.state_size else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
             yield stats

@@ -46,6 +46,10 @@ class Leaf:
         """Return `count` rows of the value nearest to zero that the leaf allows."""
         return np.zeros((count, *self.shape), self.dtype).clip(self.low, self.high)
 
+    def rows(self, x: Any) -> Any:
+        """Join the leading axes of a tensor of this leaf's values into one."""
+        return x.flatten(0, x.ndim - len(self.shape) - 1)
+
     def counts(self) -> list[int]:
         """Returns how many values each element of a discrete leaf can take."""
         return [int(high) - int(low) + 1 for low, high in zip(*self.bounds(), strict=True)]

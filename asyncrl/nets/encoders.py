@@ -1,16 +1,18 @@
 """From raw observations to features."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.core.spaces import Leaf, Space
 from asyncrl.nets.layers import CNN
+from asyncrl.nets.memory import packed_size, unroll_packed
 from asyncrl.nets.normalizers import CLIP
 
 Obs: TypeAlias = list[Tensor]  # It has the raw leaves of N observations, and then the action mask if there is one.
+State: TypeAlias = Tensor | None  # The memory's [B, state_size] state, or None without a memory.
 
 
 class OneHot(nn.Module):
@@ -61,13 +63,29 @@ class Encoder(nn.Module):
         self.layouts = {index: (cnn.frames, cnn.input_shape) for index, cnn in enumerate(cnns) if cnn}
         self.model = model
         self._tracked = self._in_training_mode()
+        self.state_size = packed_size(model)
         try:
-            with torch.no_grad():
-                self.size: int = self([torch.from_numpy(leaf.blank(2)) for leaf in space.leaves]).shape[1]
+            self.size = self._probe()
         except RuntimeError as error:
             if any(typed):
                 error.add_note("A model gets integers as int64 and bools as bools. For a Linear layer, call .float().")
             raise
+
+    @torch.no_grad()
+    def _probe(self) -> int:
+        """Return the number of features. A memory gets two like episodes in each of two like slots."""
+        obs = [torch.from_numpy(leaf.blank(8 if self.state_size else 2)) for leaf in self.space.leaves]
+        if not self.state_size:
+            return self(obs).shape[1]
+        first = torch.tensor([True, False, True, False])[:, None].repeat(1, 2)
+        x = self.unroll(obs, torch.zeros(2, self.state_size), first)[0]
+        is_random = not torch.allclose(x[::2], x[1::2], 1e-3, 1e-4)
+        if not is_random and not torch.allclose(x[:4], x[4:], 1e-3, 1e-4):
+            raise ValueError(
+                "the model gives other features for an episode that begins inside a sequence, so it would not learn "
+                "as it acts. Where first[t] is true, step t must start from initial_state() and see no earlier step."
+            )
+        return x.shape[1]
 
     def require_leaves(self, obs: Obs) -> None:
         """Refuse a bare batch, or a list of rows, whose first row would be read as the batch and its last as a mask."""
@@ -81,9 +99,10 @@ class Encoder(nn.Module):
             )
 
     def forward(self, obs: Obs) -> Tensor:
+        """A model that has a memory takes each of these observations for the first of an episode."""
+        if self.model is not None:
+            return self.unroll(obs)[0]
         self.require_leaves(obs)
-        if (model := self.model) is not None:
-            return self._through_model(model, obs, [] if torch.is_grad_enabled() else self._in_training_mode())
         parts, cnns = [], self.cnns
         for index, to_floats in enumerate(self.inputs):
             if not self.space.leaves[index].size:
@@ -104,29 +123,43 @@ class Encoder(nn.Module):
         self.require_leaves(obs)
         values = []
         for leaf, to_floats, typed, x in zip(self.space.leaves, self.inputs, self.typed, obs, strict=False):
-            x = x.flatten(0, x.ndim - len(leaf.shape) - 1)
+            x = leaf.rows(x)
             if typed:
                 values.append(x.bool() if leaf.dtype == bool else x.long())
             else:
                 values.append(to_floats(x).reshape(x.shape))
         return values
 
-    def _through_model(self, model: nn.Module, obs: Obs, switched: list[nn.Module]) -> Tensor:
+    def unroll(self, obs: Obs, state: State = None, first: Tensor | None = None) -> tuple[Tensor, State]:
+        """Return the model's [T·B, size] features for T steps of B slots, and its state after them."""
+        return self._through_model(obs, state, first, [] if torch.is_grad_enabled() else self._in_training_mode())
+
+    def _through_model(self, obs: Obs, state: State, first: Any, switched: list[nn.Module]) -> tuple[Tensor, State]:
         """The `switched` modules are in their other mode for this pass only, so a mode that the user has set lasts."""
+        assert self.model is not None
         values = self.model_inputs(obs)
+        axes: tuple[int, ...] = (values[0].shape[0],)
         for module in switched:
             module.training = not module.training
         try:
-            features = model(self.space.nest(values))
+            if self.state_size:
+                state = torch.zeros(*axes, self.state_size, device=values[0].device) if state is None else state
+                first = state.new_zeros(1, *axes, dtype=torch.bool) if first is None else first
+                axes = tuple(first.shape)
+                inputs = self.space.nest([x.unflatten(0, axes) for x in values])
+                features, state = unroll_packed(self.model, inputs, state, first)
+            else:
+                features = self.model(self.space.nest(values))
         finally:
             for module in switched:
                 module.training = not module.training
-        if not isinstance(features, Tensor) or features.ndim != 2 or features.shape[0] != values[0].shape[0]:
-            raise ValueError(f"the model must return a [batch, features] tensor, got {getattr(features, 'shape', '')}")
-        return features.float()
+        if not isinstance(features, Tensor) or features.shape[:-1] != axes:
+            wanted = "[steps, batch, features]" if self.state_size else "[batch, features]"
+            raise ValueError(f"the model must return a {wanted} tensor, got {getattr(features, 'shape', '')}")
+        return features.flatten(0, -2).float(), state
 
     @torch.no_grad()
     def track(self, obs: Obs) -> None:
         """Updates running statistics, such as a BatchNorm's, in the parts of the model that came in training mode."""
         if self.model is not None and any(True for _ in self.model.buffers()):
-            self._through_model(self.model, obs, [module for module in self._tracked if not module.training])
+            self._through_model(obs, None, None, [module for module in self._tracked if not module.training])

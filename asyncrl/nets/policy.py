@@ -1,7 +1,7 @@
-"""The network that acts: an encoder, an optional LSTM, and heads for the actions and the value."""
+"""The network that acts: an encoder, an optional memory, and heads for the actions and the value."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from asyncrl.core.spaces import Leaf, Space
 from asyncrl.nets.actions import ActionDecoder, Head, distribution_for
 from asyncrl.nets.distributions import ILLEGAL
-from asyncrl.nets.encoders import Encoder, Obs
+from asyncrl.nets.encoders import Encoder, Obs, State
 from asyncrl.nets.inference import plan_inference
+from asyncrl.nets.memory import LSTM, moves_of
 from asyncrl.nets.native import Accelerated
 from asyncrl.nets.native.stack import Kernel
 from asyncrl.nets.normalizers import RewardNormalizer, can_standardise
-
-State: TypeAlias = Tensor | None  # This is the LSTM's state, [B, state_size], or None without an LSTM.
 
 
 def mask_leaf(space: Space, source: str) -> Leaf | None:
@@ -47,8 +46,9 @@ class Policy(Accelerated):
     Q-values, and takes the mean for a Box. With `deterministic=True` it always takes its best action, and with
     `deterministic=False` it always samples.
 
-    `state` is the LSTM's state, with a row for each observation. It is None at the start of an episode, and always
-    without an LSTM. `mask` is true for legal actions; if the mask is part of the observation, it is found there.
+    `state` is the state of the memory, which is the LSTM or a module of your own, with a row for each observation. It
+    is None at the start of an episode, and always without a memory. `mask` is true for legal actions; if the mask is
+    part of the observation, it is found there.
     """
 
     origin: Mapping[str, Any] | None = None  # A trained policy has here what its checkpoint says besides the weights.
@@ -66,22 +66,25 @@ class Policy(Accelerated):
         mask: str,
     ) -> None:
         super().__init__()
+        if lstm and encoder.state_size:
+            raise ValueError("the model has a memory of its own, so leave out lstm")
         self.action_space = action_space
         self.head = head
         self.mask_source = mask
         self.obs_leaves = len(encoder.space.leaves)
-        self.state_size = 2 * lstm
+        self.state_size = 2 * lstm + encoder.state_size
+        self.feature_size = encoder.size + lstm
         self.encoder = encoder
-        self.lstm = nn.LSTMCell(encoder.size, lstm) if lstm else None
+        self.lstm = LSTM(encoder.size, lstm) if lstm else None
         self.distribution = distribution_for(action_space, head, action_std)
         size, has_value = self.distribution.size, head in ("actor-critic", "dueling")
         if mlp is None and encoder.size != size + has_value:
             wanted = f"{size} outputs and then a value" if has_value else f"{size} outputs"
             raise ValueError(f"the network gives {encoder.size} columns, and the {head} head needs {wanted}")
-        self.actor = mlp(encoder.size + lstm, size, 0.01) if mlp else Columns(0, size)
+        self.actor = mlp(self.feature_size, size, 0.01) if mlp else Columns(0, size)
         self.critic: nn.Module | None = None
         if has_value:
-            self.critic = mlp(encoder.size + lstm, 1, 1.0) if mlp else Columns(size, 1)
+            self.critic = mlp(self.feature_size, 1, 1.0) if mlp else Columns(size, 1)
         self.decoder = ActionDecoder(action_space)
         self.reward_normalizer = reward_normalizer
         self._kernel = Kernel(plan_inference)
@@ -91,28 +94,31 @@ class Policy(Accelerated):
     def features(
         self, obs: Obs, state: State = None, first: Tensor | None = None, present: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """Returns the features of B observations, and the LSTM's state after them.
+        """Return the features of B observations, and the memory's state after them.
 
         If `first` is given, `obs` holds T steps of B envs, and the features have T·B rows. `first` is [T, B], and
-        resets the state where an episode begins. The state stands still at the steps where `present` is false.
+        resets the state where an episode begins. The memory passes over the steps where `present` is false, and no
+        state is returned then.
         """
-        x = self.encoder(obs)
-        if self.lstm is None:
-            return x, None
-        envs = x.shape[0] if first is None else first.shape[1]
+        if not self.state_size:
+            return self.encoder(obs), None
+        self.encoder.require_leaves(obs)
+        envs = obs[0].shape[0] if first is None else first.shape[1]
         if state is None or state.shape != (envs, self.state_size):
             found = "is None" if state is None else f"has shape {tuple(state.shape)}"
-            raise ValueError(f"the LSTM's state {found}, and {envs} envs need {(envs, self.state_size)}")
-        outputs = []
-        for t, step in enumerate([x] if first is None else x.split(envs)):
-            if first is not None:
-                state = state * ~first[t, :, None]
-            h, c = self.lstm(step, state.chunk(2, 1))
-            after = torch.cat([h, c], 1).float()
-            state = after if present is None else torch.where(present[t, :, None], after, state)
-            outputs.append(h)
+            raise ValueError(f"the memory's state {found}, and {envs} envs need {(envs, self.state_size)}")
+        if first is None:
+            first = state.new_zeros(1, envs, dtype=torch.bool)
+        if present is not None:
+            steps, moves, first = moves_of(first, present)
+            obs = [leaf.rows(x)[steps] for leaf, x in zip(self.encoder.space.leaves, obs, strict=False)]
+            return self.features(obs, state, first)[0][moves], None
+        if self.lstm is None:
+            return self.encoder.unroll(obs, state, first)
+        x = self.encoder(obs)
+        recalled, state = self.lstm(x.unflatten(0, first.shape), state, first)
         # The heads see the present as well as the memory, so a task that needs none is learnt no slower.
-        return torch.cat([x, torch.cat(outputs)], 1), state
+        return torch.cat([x, recalled.flatten(0, 1)], 1), state
 
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
         """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
@@ -132,7 +138,7 @@ class Policy(Accelerated):
         return self.critic(features).float().squeeze(1)
 
     def predict(self, obs: Obs, state: State = None) -> tuple[Tensor, State]:
-        """Returns the `outputs` for N observations, and the LSTM's state after them."""
+        """Return the `outputs` for N observations, and the memory's state after them."""
         self.encoder.require_leaves(obs)
         if self.native and not torch.is_grad_enabled() and can_standardise(obs[0]):
             for inference in self._kernel.steps_for(self):
@@ -158,11 +164,11 @@ class Policy(Accelerated):
     def forward(
         self, obs: Any, state: State = None, mask: Tensor | None = None, deterministic: bool | None = None
     ) -> Any:
-        """Return the actions for a batch of raw observations, as tensors. An LSTM makes it (actions, state)."""
+        """Return the actions for a batch of raw observations, as tensors. A memory makes it (actions, state)."""
         outputs, state = self.outputs_for(obs, state, mask)
         leaves = self.decoder(self.distribution.play(outputs, deterministic))
         actions = self.action_space.nest([x.float() if x.is_floating_point() else x for x in leaves])
-        return actions if self.lstm is None else (actions, state)
+        return (actions, state) if self.state_size else actions
 
     def outputs_for(self, obs: Any, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
         parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)

@@ -25,6 +25,7 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 Runner: TypeAlias = Callable[[Arrays], Arrays]
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 CHECKED_ROWS = 200
+CHECKED_STEPS = 3  # A memory is checked from the start of an episode, since not every state is one that it can have.
 TIED_ROWS = 2  # Rounding may tip the choice between two actions that are all but equal, in this many of those rows.
 
 
@@ -88,7 +89,7 @@ def _random_inputs(policy: Policy, rows: int) -> Arrays:
             values = rng.integers(low, high, (rows, leaf.size), endpoint=True)
         inputs[name] = values.astype(leaf.dtype).reshape(rows, *leaf.shape)
     if policy.state_size:
-        inputs["state"] = rng.uniform(-1, 1, (rows, policy.state_size)).astype(np.float32)
+        inputs["state"] = np.zeros((rows, policy.state_size), np.float32)
     if policy.mask_source:
         counts = [count for leaf in policy.action_space.leaves for count in leaf.counts()]
         draws = [rng.random((rows, count)) for count in counts]
@@ -167,7 +168,10 @@ def export(policy: Policy, file: PathLike) -> str:
             data, run = _as_program(program) if path.suffix == ".pt2" else _as_onnx(program, [*inputs], [*outputs])
             for rows in (1, CHECKED_ROWS):
                 batch = _random_inputs(module.policy, rows)
-                _require_same(run(batch), module.expected(batch), rows)
+                for _ in range(CHECKED_STEPS if module.policy.state_size else 1):
+                    _require_same(run(batch), expected := module.expected(batch), rows)
+                    batch = {name: np.roll(x, 1, 0) for name, x in batch.items()}
+                    batch |= {"state": expected["next_state"]} if module.policy.state_size else {}
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -74,6 +74,8 @@ def build(
                 f"{algorithm.__name__} must set self.policy to what context.policy() returns. For a module of your "
                 "own, that is context.policy(head, network=module)."
             )
+        if agent.policy.state_size and not algorithm.recurrent:
+            raise ValueError(f"a model with a memory needs an algorithm that takes lstm, unlike {algorithm.__name__}")
         lay_out(agent, for_kernel=True)  # On any device, since a checkpoint's flat moments are in this order.
         agent.to(device.place)
         for optimizer in context.optimizers:

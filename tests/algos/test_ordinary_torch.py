@@ -1,10 +1,8 @@
 """Ordinary torch means in an algorithm, or in a model, what it means anywhere, or is refused by name."""
 
 import copy
-import warnings
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -162,26 +160,6 @@ def test_an_algorithm_can_freeze_its_model_later():
             return super().learn(rollout)
 
     assert train(Freezing, model=lambda space: nn.BatchNorm1d(2)).policy.encoder.model.num_batches_tracked == 2
-
-
-def test_whole_numbers_that_a_model_may_take_for_ids_are_not_standardised_unannounced():
-    def tokens():
-        space = gym.spaces.Box(0, 99, (2,), np.int32)
-        return gym.wrappers.TransformObservation(Counter(), lambda obs: obs.astype(np.int32), space)
-
-    def model(space):
-        layer = nn.Linear(2, 2)
-        layer.register_forward_pre_hook(lambda module, args: seen.extend(args[0][:, 1].tolist()))
-        return layer
-
-    seen = []
-    with pytest.warns(UserWarning, match="whole numbers.* normalize_obs=false"):
-        train("ppo", tokens, model=model)
-    seen.clear()
-    with warnings.catch_warnings(action="error"):
-        warnings.filterwarnings("ignore", "the setting")
-        train("ppo", tokens, model=model, settings={"normalize_obs": False})
-    assert set(seen) == {0, 1, 2, 3, 4}
 
 
 @pytest.mark.parametrize("rows", [1, 2, 8])

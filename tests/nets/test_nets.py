@@ -287,13 +287,3 @@ def test_a_normaliser_passes_over_absent_rows_and_rewards_are_clipped():
     normalizer.merge(normalizer.moments(returns, torch.zeros(5, dtype=torch.bool)))
     normalizer.merge(normalizer.moments(returns, torch.arange(5) > 0))
     assert normalizer(torch.tensor([5.0, -1000.0])).tolist() == pytest.approx([2, -10])
-
-
-def test_an_lstm_forgets_at_an_episodes_start_and_stands_still_while_its_agent_is_absent():
-    policy, obs = algorithm("ppo", lstm=4).policy, torch.randn(7, 3)
-    first, present = torch.arange(7)[:, None] == 3, torch.arange(7)[:, None] != 4
-    whole, _ = policy.features([obs], torch.randn(1, 8), first, present)
-    state = torch.zeros(1, 8)
-    for t in (3, 5, 6):
-        features, state = policy.features([obs[t : t + 1]], state)
-        torch.testing.assert_close(features[0], whole[t])

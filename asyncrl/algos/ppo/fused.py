@@ -45,7 +45,7 @@ class Surrogate:
         """Plan nothing unless the kernel can run both heads whole, and the actions are all of one kind."""
         policy = ppo.policy
         distribution = policy.distribution
-        if type(policy) is not Policy or policy.lstm is not None or policy.critic is None:
+        if type(policy) is not Policy or policy.state_size or policy.critic is None:
             return []
         if type(distribution) is not Categorical and type(distribution) is not Gaussian:
             return []

@@ -89,7 +89,7 @@ class SoftUpdate:
     def plan(cls, sac: Any) -> list["SoftUpdate"]:
         """Plan nothing unless no encoder learns, and the kernel can run the actor and both ensembles whole."""
         policy, both = sac.policy, (sac.critics, sac.targets.module)
-        if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.lstm is not None:
+        if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.state_size:
             return []
         if not all(type(each) is Critics and type(each.heads) is Ensemble for each in both):
             return []

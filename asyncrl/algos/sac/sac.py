@@ -81,12 +81,12 @@ class SAC(Algorithm):
         if config.value_bins:  # Under a short time limit the values would otherwise leave the histogram's range.
             context.rewards.restarts = "stretch"
         self.policy = policy = context.policy("squashed")
-        features = policy.encoder.size + policy.lstm.hidden_size if policy.lstm else 0
+        features = policy.feature_size if policy.state_size else 0
         self.critics = Critics(context, config.action_scale, features, config.value_bins)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
         # The actor and the critics share one memory, which only the critics' loss trains.
-        shared = (policy.encoder, policy.lstm) if policy.lstm else ()
+        shared = [part for part in policy.children() if part is not policy.actor] if policy.state_size else []
         self.critic_optimizer = context.optimizer(self.critics, *shared)
         actor_lr = config.actor_lr_share * self.critic_optimizer.base_lr
         self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature, lr=actor_lr)
@@ -98,7 +98,7 @@ class SAC(Algorithm):
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # Null until an update is made.
-        for batch in self.replay.sequences(self.config.sequence) if self.policy.lstm else self.replay.batches():
+        for batch in self.replay.sequences(self.config.sequence) if self.policy.state_size else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
             yield stats
