@@ -45,3 +45,12 @@ def stacked_mlps(activation: Callable[[Tensor], Tensor], layer_norm: bool, x: Te
             x = activation(nn.functional.layer_norm(x, x.shape[-1:], eps=NORM_EPS) if layer_norm else x)
         x = torch.baddbmm(params[depth + 1], x, params[depth])
     return x
+
+
+def lstm_states(x: Tensor, first: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
+    """Return the [T, B, 2·size] h and c after each of T steps. `weights` are an LSTMCell's, in its order."""
+    states = []
+    for step, kept in zip(x, ~first[..., None], strict=True):
+        state = torch.cat(torch.lstm_cell(step, (state * kept).chunk(2, 1), *weights), 1).float()
+        states.append(state)
+    return torch.stack(states)

@@ -2,28 +2,43 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.nets.encoders import Encoder
+from asyncrl.nets.encoders import Encoder, State
 from asyncrl.nets.layers import CNN, MLP
-from asyncrl.nets.native.passes import Chain
+from asyncrl.nets.memory import LSTM
+from asyncrl.nets.native import can_read
+from asyncrl.nets.native._clstm import Sequence
+from asyncrl.nets.native.passes import Chain, rows_of
+from asyncrl.nets.native.recurrence import fitting_weights
 from asyncrl.nets.native.stack import is_untouched, plan_sequence
 from asyncrl.nets.normalizers import ObsNormalizer
 
 
 class Inference:
-    def __init__(self, normalizer: ObsNormalizer, cnns: list[Chain], heads: list[Chain]) -> None:
+    def __init__(self, normalizer: ObsNormalizer, cnns: list[Chain], lstm: list[Tensor], heads: list[Chain]) -> None:
         self.normalizer = normalizer
         self.cnns = cnns
         self.heads = heads
-        self.params = [param for chain in (*cnns, *heads) for param in chain.params]
+        self.lstm = [rows_of(weight) for weight in lstm]
+        self.params = [*lstm, *(param for chain in (*cnns, *heads) for param in chain.params)]
 
-    def __call__(self, obs: Tensor) -> list[Tensor]:
+    def __call__(self, obs: Tensor, state: State) -> tuple[list[Tensor], State]:
         rows = self.normalizer.standardise(obs)
         for cnn in self.cnns:
             rows = cnn.outputs(rows)
-        return [torch.from_numpy(head.outputs(rows)) for head in self.heads]
+        if state is not None:
+            after = Sequence(rows[None], np.zeros((1, len(rows)), bool), state.numpy(), self.lstm).after[0]
+            rows = np.concatenate([rows, after[:, : after.shape[1] // 2]], 1)
+            state = torch.from_numpy(after)
+        return [torch.from_numpy(head.outputs(rows)) for head in self.heads], state
+
+    def takes(self, obs: Tensor, state: State) -> bool:
+        if state is None or not self.lstm:
+            return state is None and not self.lstm
+        return can_read(state) and state.shape == (obs.numel() // self.normalizer.size, len(self.lstm[1]) // 2)
 
 
 def whole_chain(stack: nn.Module, width: int) -> Chain | None:
@@ -35,21 +50,30 @@ def whole_chain(stack: nn.Module, width: int) -> Chain | None:
     return steps[0] if fits and isinstance(steps[0], Chain) else None
 
 
+def whole_lstm(cell: nn.Module | None, width: int) -> list[Tensor]:
+    """Return the LSTM's weights, or none unless the kernel can read them in place and run it on rows of this width."""
+    weights = fitting_weights(cell, width) if type(cell) is LSTM and is_untouched(cell) else []
+    return weights if all(x.is_contiguous() for x in weights) else []
+
+
 def plan_inference(policy: Any) -> list[Inference]:
     """Plans nothing unless the observation is one array, and the kernel can run every layer."""
     encoder = policy.encoder
     heads = [policy.actor, policy.critic] if policy.head == "dueling" else [policy.actor]
-    if type(encoder) is not Encoder or encoder.model is not None or len(encoder.inputs) > 1 or policy.lstm is not None:
+    if type(encoder) is not Encoder or encoder.model is not None or len(encoder.inputs) > 1:
         return []
     normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
     if type(normalizer) is not ObsNormalizer or not normalizer.suits_kernel():
         return []
     if not all(map(is_untouched, [policy, encoder, normalizer])) or any(n > 1 for n, _ in encoder.layouts.values()):
         return []
-    chains, width = [], normalizer.size
-    for stack in (*cnns, *heads):
-        if not (chain := whole_chain(stack, width)):
-            return []
-        chains.append(chain)
-        width = chain.shape.numel() if stack in cnns else width
-    return [Inference(normalizer, chains[: len(cnns)], chains[len(cnns) :])]
+    fronts = [whole_chain(cnn, normalizer.size) for cnn in cnns]
+    width = fronts[0].shape.numel() if fronts and fronts[0] else normalizer.size
+    lstm = whole_lstm(policy.lstm, width)
+    if policy.lstm is not None and not lstm:
+        return []
+    width += policy.state_size // 2
+    chains = [chain for chain in (*fronts, *(whole_chain(head, width) for head in heads)) if chain]
+    if len(chains) < len(cnns) + len(heads):
+        return []
+    return [Inference(normalizer, chains[: len(cnns)], lstm, chains[len(cnns) :])]

@@ -11,20 +11,29 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from asyncrl.nets.blocks import lstm_states
+from asyncrl.nets.native import Accelerated, can_take
+from asyncrl.nets.native.passes import Pass, rows_of
+from asyncrl.nets.native.recurrence import Recurrence, fitting_weights
 
-class LSTM(nn.LSTMCell):
+
+class LSTM(nn.LSTMCell, Accelerated):
     """Its state is h and c side by side. That is flat and starts at zero, so it needs no packing."""
 
     def initial_state(self) -> Tensor:
         return self.bias_hh.new_zeros(2 * self.hidden_size)
 
     def forward(self, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        outputs = []
-        for step, begins in zip(x, first, strict=True):
-            h, c = super().forward(step, (state * ~begins[:, None]).chunk(2, 1))  # type: ignore[arg-type]
-            state = torch.cat([h, c], 1).float()
-            outputs.append(h)
-        return torch.stack(outputs), state
+        params = state, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        fits = first.shape == x.shape[:-1] and state.shape == (*first.shape[1:], 2 * self.hidden_size) and x.ndim == 3
+        plain = (x.dtype, state.dtype, first.dtype) == (torch.float32, torch.float32, torch.bool)
+        if self.native and can_take(x) and fits and plain and fitting_weights(self, x.shape[2]):
+            step = Recurrence(first, *params)
+            learns = torch.is_grad_enabled()
+            states = Pass.apply(step, x, *params) if learns else torch.from_numpy(step.forward(rows_of(x))[0])
+        else:
+            states = lstm_states(x, first, *params)
+        return states[..., : self.hidden_size], states[-1]
 
 
 def packed_size(module: Any) -> int:

@@ -142,7 +142,9 @@ class Policy(Accelerated):
         self.encoder.require_leaves(obs)
         if self.native and not torch.is_grad_enabled() and can_standardise(obs[0]):
             for inference in self._kernel.steps_for(self):
-                return self._finished(obs, *inference(obs[0])), None
+                if inference.takes(obs[0], state):
+                    outputs, state = inference(obs[0], state)
+                    return self._finished(obs, *outputs), state
         features, state = self.features(obs, state)
         return self.outputs(features, obs), state
 

@@ -91,7 +91,7 @@ def _learners(
         return 1, reason
     if "learners" in chosen or "workers" in chosen or settings["threads"] > 1:
         return min(settings["learners"], most), "as the settings say"
-    is_mostly_calls = settings["rollout"] * num_envs * work.agents < LEAST_STEPS or settings["lstm"] > 0
+    is_mostly_calls = settings["rollout"] * num_envs * work.agents < LEAST_STEPS
     reasons_for_one = {
         "there is one core": machine.cores == 1,
         "a replay memory's batches are too small to divide": work.has_replay,

@@ -58,6 +58,22 @@ def test_the_update_and_its_scalars_are_torchs(observations, actions, hidden, co
     torch.testing.assert_close(weights(fused) - before, weights(plain) - before, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("model", [None, lambda space: torch.nn.Linear(3, 7)])
+@pytest.mark.parametrize("absent", [False, True])
+def test_the_update_of_a_policy_with_a_memory_is_torchs(absent, model):
+    plain, fused = (algorithm("ppo", lstm=5, native=x, model=model, **PLAIN_STEP) for x in (False, True))
+    fused.load_state_dict(plain.state_dict())
+    noise = torch.randn(3, 5, 4)
+    extras = {"prox_log_probs": 0.3 * noise[0] - 0.7, "advantages": noise[1], "targets": noise[2]}
+    present = torch.rand(5, 4) < 0.6 if absent else None
+    batch = rollout()[0]._replace(state=torch.randn(4, 10), extras=extras, present=present)
+    index, before = torch.tensor([3, 0, 2]), weights(plain)
+    with mock.patch.object(Surrogate, "update", autospec=True, side_effect=Surrogate.update) as twin:
+        torch.testing.assert_close(fused.update(batch, index), plain.update(batch, index), atol=1e-5, rtol=1e-4)
+    assert twin.call_count == 1
+    torch.testing.assert_close(weights(fused) - before, weights(plain) - before, atol=2e-5, rtol=1e-3)
+
+
 def test_an_action_outside_its_space_is_named():
     batch = rollout()[0]
     made = algorithm("ppo", native=True)

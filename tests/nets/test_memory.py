@@ -15,6 +15,7 @@ from toys import Counter, Quiz
 
 import asyncrl
 from asyncrl.algos import PPO
+from asyncrl.nets.inference import plan_inference
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting")
 EXAMPLE = ROOT / "examples" / "memories.py"
@@ -139,3 +140,40 @@ class Forgetful(GRU):
 def test_a_memory_that_would_go_wrong_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         asyncrl.run(Quiz, steps=1, workers=0, **options)
+
+
+@pytest.mark.parametrize(("length", "slots", "size"), [(1, 1, 1), (9, 8, 7), (3, 4, 16), (32, 20, 64)])
+def test_the_native_lstm_equals_torchs_cell_up_to_second_derivatives(length, slots, size):
+    lstm, cell = algorithm("ppo", lstm=size, native=True).policy.lstm, nn.LSTMCell(3, size)
+    cell.load_state_dict(lstm.state_dict())
+    x, start = torch.randn(length, slots, 3, requires_grad=True), torch.randn(slots, 2 * size, requires_grad=True)
+    first, weights = torch.rand(length, slots) < 0.2, torch.randn(length, slots, size)
+
+    def by_cell(x, state, first):
+        outputs = []
+        for t in range(length):
+            state = torch.cat(cell(x[t], (state * ~first[t, :, None]).chunk(2, 1)), 1)
+            outputs.append(state[:, :size])
+        return torch.stack(outputs), state
+
+    results = []
+    for function, module in ((lstm, lstm), (by_cell, cell)):
+        inputs = [x, start, *module.parameters()]
+        outputs, last = function(x, start, first)
+        loss = (outputs * weights).sum() + last.square().sum()
+        grads = torch.autograd.grad(loss, inputs, retain_graph=True)
+        slope = torch.autograd.grad(loss, x, create_graph=True)[0]
+        results.append([outputs, last, grads, torch.autograd.grad(slope.square().sum(), inputs)])
+    assert results[0][0].grad_fn.next_functions[0][0].name() == "PassBackward"
+    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 20, 20), np.uint8)])
+@torch.no_grad()
+def test_acting_on_the_kernel_gives_torchs_outputs_and_state(space):
+    fast, plain = (algorithm("dqn", space, lstm=6, native=native).policy for native in (True, False))
+    for policy in (fast, plain):
+        policy.predict(obs := [torch.tensor(np.array([space.sample()] * 5))], state := torch.randn(5, 12))
+        policy.lstm.weight_hh.mul_(2)
+    assert plan_inference(fast)
+    torch.testing.assert_close(fast.predict(obs, state), plain.predict(obs, state), atol=1e-3, rtol=1e-4)

@@ -4,6 +4,8 @@ On a small network, autograd and torch's calls take three times as long as the a
 equal is the one that the algorithm writes in torch, and the tests compare the two.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,12 @@ from asyncrl.algos.ppo import _closs
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import BOUND_WEIGHT, FLOOR_WEIGHT, ILLEGAL, Categorical, Gaussian
-from asyncrl.nets.inference import whole_chain
+from asyncrl.nets.encoders import Obs
+from asyncrl.nets.inference import whole_chain, whole_lstm
 from asyncrl.nets.layers import MLP
+from asyncrl.nets.memory import LSTM
 from asyncrl.nets.native import _cnet, can_take
+from asyncrl.nets.native._clstm import Sequence
 from asyncrl.nets.native.passes import CHUNK_ROWS, Chain, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched
 from asyncrl.nets.policy import Policy
@@ -27,15 +32,15 @@ STATS = "policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"
 class Surrogate:
     """The twin of `PPO.update`."""
 
-    parts = Batch, Policy, MLP, Categorical, Gaussian
+    parts = Batch, Policy, MLP, LSTM, Categorical, Gaussian
 
     def __init__(self, policy: Policy, actor: Chain, critic: Chain, distribution: Categorical | Gaussian) -> None:
-        self.encoder = policy.encoder
-        self.obs_leaves = policy.obs_leaves
+        self.policy = policy
         self.actor = actor
         self.critic = critic
         self.distribution = distribution
-        self.params = [*actor.params, *critic.params, *distribution.parameters()]
+        self.lstm = whole_lstm(policy.lstm, policy.encoder.size)
+        self.params = [*actor.params, *critic.params, *self.lstm, *distribution.parameters()]
         if isinstance(distribution, Gaussian):
             self.bound_weights = BOUND_WEIGHT * distribution.closed.numpy()
         self._grads: list[tuple[Tensor, np.ndarray]] = []
@@ -45,11 +50,11 @@ class Surrogate:
         """Plan nothing unless the kernel can run both heads whole, and the actions are all of one kind."""
         policy = ppo.policy
         distribution = policy.distribution
-        if type(policy) is not Policy or policy.state_size or policy.critic is None:
+        if type(policy) is not Policy or policy.critic is None:
             return []
         if type(distribution) is not Categorical and type(distribution) is not Gaussian:
             return []
-        actor, critic = (whole_chain(head, policy.encoder.size) for head in (policy.actor, policy.critic))
+        actor, critic = (whole_chain(head, policy.feature_size) for head in (policy.actor, policy.critic))
         if not (actor and critic and is_untouched(policy) and is_untouched(distribution)):
             return []
         fits = (actor.shape, critic.shape) == ((distribution.size,), (1,))
@@ -76,6 +81,8 @@ class Surrogate:
         optimizer = ppo.optimizer
         params = optimizer.begin_step()
         steps = rows_of(index)
+        if batch.state is not None:  # The index chooses whole columns.
+            steps = np.arange(batch.rewards.numel()).reshape(batch.rewards.shape)[:, steps].ravel()
         if batch.present is not None:
             steps = steps[batch.present.numpy().ravel()[steps]]
         sums = np.zeros(len(STATS))
@@ -86,25 +93,58 @@ class Surrogate:
             count = share.peers.total(len(steps)) * share.fraction
         if len(steps):
             obs = [torch.from_numpy(x.flatten(0, 1).numpy().take(steps, 0)) for x in batch.obs]
-            features = self.encoder(obs)
-            illegal = obs[-1].numpy().reshape(len(steps), -1) == 0 if len(obs) > self.obs_leaves else None
-            grad = self._backward(batch, steps, features, illegal, ppo, count, sums)
+            illegal = obs[-1].numpy().reshape(len(steps), -1) == 0 if len(obs) > self.policy.obs_leaves else None
+            heads = partial(self._backward, batch, steps, illegal, ppo, count, sums)
+            if self.lstm and batch.state is not None and batch.present is None:
+                features = self.policy.encoder(obs)
+                grad = self._through_lstm(features, batch.state, batch.first, rows_of(index), heads)
+            else:
+                features = self._features(batch, index, obs)
+                grad = heads(rows_of(features), features.requires_grad)
             if features.requires_grad:
                 features.backward(torch.from_numpy(grad), inputs=params)
         means = torch.from_numpy((sums / (count or 1)).astype(np.float32)).unbind()
         return {**dict(zip(STATS, means, strict=True)), "grad_norm": optimizer.end_step()}
 
+    def _through_lstm(
+        self, x: Tensor, state: Tensor, first: Tensor, columns: np.ndarray, heads: Callable[..., np.ndarray]
+    ) -> np.ndarray:
+        """Add the gradients of the LSTM and the heads to their parameters', and return that of the encoder's `x`."""
+        rows, width, size = rows_of(x), x.shape[1], state.shape[1] // 2
+        begins, weights = first.numpy().take(columns, 1), [rows_of(weight) for weight in self.lstm]
+        sequence = Sequence(rows.reshape(*begins.shape, width), begins, rows_of(state).take(columns, 0), weights)
+        after = sequence.after.reshape(len(rows), -1)
+        grad = heads(np.concatenate([rows, after[:, :size]], 1), True)
+        dafter = np.zeros_like(after)
+        dafter[:, :size] = grad[:, width:]
+        dx, _, *dweights = sequence.backward(dafter.reshape(sequence.after.shape), x.requires_grad)
+        start = len(self.actor.params) + len(self.critic.params)
+        for total, own in zip(self._gradient_arrays()[start:], dweights, strict=False):
+            total += own.T
+        return grad[:, :width] + dx.reshape(rows.shape) if x.requires_grad else dx
+
+    def _features(self, batch: Batch, index: Tensor, obs: Obs) -> Tensor:
+        """Return the features of the steps that are present, which have the observations `obs`."""
+        if batch.state is None:
+            return self.policy.features(obs)[0]
+        state, first = batch.state.index_select(0, index), batch.first.index_select(1, index)
+        if batch.present is None:
+            return self.policy.features(obs, state, first)[0]
+        present = batch.present[:, index]
+        return self.policy.features([x[:, index] for x in batch.obs], state, first, present)[0][present.flatten()]
+
     def _backward(
         self,
         batch: Batch,
         steps: np.ndarray,
-        features: Tensor,
         illegal: np.ndarray | None,
         ppo: Any,
         count: float,
         sums: np.ndarray,
+        rows: np.ndarray,
+        to_input: bool,
     ) -> np.ndarray:
-        """Add the heads' gradients to their parameters', and return that of the features, if they need one."""
+        """Add the heads' gradients to their parameters', and return that of the features' `rows` if `to_input`."""
         config, floor = ppo.config, float(ppo.floor)
         old_log_probs, advantages, targets = (
             rows_of(batch.extras[name]).ravel() for name in ("prox_log_probs", "advantages", "targets")
@@ -112,7 +152,6 @@ class Surrogate:
         actions = rows_of(batch.actions).reshape(len(targets), -1)
         loss = _closs.Loss(old_log_probs, advantages, config.clip, config.entropy_weight, 1 / count, sums)
         grads = self._gradient_arrays()
-        rows, to_input = rows_of(features), features.requires_grad
         feature_grads = []
         for start in range(0, len(steps), CHUNK_ROWS):
             chunk = slice(start, start + CHUNK_ROWS)

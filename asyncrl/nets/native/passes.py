@@ -80,6 +80,7 @@ class Chain:
                 continue
             self.named |= {f"{index}.{name}": module.get_parameter(name) for name in ("weight", "bias")}
             self.work += shapes[index + 1].numel() * module.weight[0].numel()
+        self.keeps_output = bool(self.layers[-1].activation)  # Its backward pass reads it.
         self.params = list(self.named.values())
         self.arrays = [in_memory_order(param).numpy() for param in self.params]
         self.padded_shape: tuple[int, ...] = ()
@@ -136,6 +137,8 @@ class Chain:
 class Members:
     """The kernel takes the members of an ensemble one after another. `params` are as `stacked_mlps` has them."""
 
+    keeps_output = False
+
     def __init__(self, params: Sequence[Tensor], activation: nn.Module, layer_norm: bool) -> None:
         self.params = params
         self.layer_norm = layer_norm
@@ -186,12 +189,12 @@ class Members:
 
 class Pass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Chain | Members, x: Tensor, *params: Tensor) -> Tensor:
+    def forward(ctx: Any, step: Any, x: Tensor, *params: Tensor) -> Tensor:
         ctx.step = step
         outputs, ctx.activations = step.forward(rows_of(x))
         y = torch.from_numpy(outputs)
         # Autograd then notices if one of these is changed in place before the backward pass.
-        ctx.save_for_backward(y if step.layers[-1].activation else None, x, *params)
+        ctx.save_for_backward(y if step.keeps_output else None, x, *params)
         return y
 
     @staticmethod

@@ -58,6 +58,12 @@ TARGET static inline __attribute__((always_inline)) void NAMED(panel)(
     }
     for (int v = 0; packed && v < wide * LANES; v++)
         packed = c.columns[j + v] == c.columns[j + v / LANES * LANES] + v % LANES;
+    if (tall == 6 && (m == 4 || m == 8)) { /* A step of an LSTM has so few rows that tiles of 6 would waste a third. */
+        for (int i = 0; i < m; i += 4)
+            NAMED(tile)(4, wide, 4, depth, (Matrix){a.data, a.rows + i, a.columns}, b, stride,
+                        (Matrix){c.data, c.rows + i, c.columns + j}, n - j, packed);
+        return;
+    }
     for (int i = 0; i < m; i += tall)
         NAMED(tile)(tall, wide, m - i, depth, (Matrix){a.data, a.rows + i, a.columns}, b, stride,
                     (Matrix){c.data, c.rows + i, c.columns + j}, n - j, packed);

@@ -1,0 +1,6 @@
+from numpy import ndarray
+
+class Sequence:
+    after: ndarray
+    def __init__(self, x: ndarray, first: ndarray, state: ndarray, weights: list[ndarray]): ...
+    def backward(self, dafter: ndarray, to_input: bool) -> list[ndarray]: ...
