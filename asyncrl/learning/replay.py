@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -60,6 +60,15 @@ class Transitions(NamedTuple):
         return x.mean()
 
 
+class BurnIn(NamedTuple):
+    """The K steps before each of B sequences, with the state that acted on the first of them."""
+
+    obs: Obs
+    state: Tensor
+    first: Tensor
+    usable: Tensor  # [B]: they are all there, and the sequence carries their episode on.
+
+
 class Sequences(NamedTuple):
     """These are B sampled stretches of one slot's history, each of T rows. They run on across the ends of episodes.
 
@@ -74,9 +83,10 @@ class Sequences(NamedTuple):
         first: These [T, B] flags mark the rows after the first at which a new episode begins.
         present: These [T, B] flags mark the rows that are steps.
         weights: These [T, B] are 0 where a row is no step, and otherwise its sequence's importance weight.
-        state: The LSTM had this [B, ...] state when it acted on the first row. It is None without an LSTM.
+        state: The memory had this [B, ...] state when it acted on the first row. It is None without a memory.
         extras: These [T, B, ...] tensors are what `act` recorded.
         n_step: This is the setting of that name, for `targets`.
+        burn_in: The steps before the first row, for `features`, or None.
     """
 
     obs: Obs
@@ -89,14 +99,22 @@ class Sequences(NamedTuple):
     state: State
     extras: dict[str, Tensor]
     n_step: int
+    burn_in: BurnIn | None = None
 
     def features(self, policy: Policy) -> Tensor:
-        """Returns the [T·B, features] of all the rows. An LSTM is run through them in order.
+        """Return the [T·B, features] of all the rows.
+
+        The stored state came from older weights, so a memory first goes through the burn-in, without gradients.
 
         Args:
             policy: This is the algorithm's policy, or its target network.
         """
-        return policy.features(self.obs, self.state, self.first)[0]
+        state: Any = self.state
+        if self.burn_in:
+            with torch.no_grad():
+                renewed: Any = policy.features(*self.burn_in[:3])[1]
+            state = torch.where(self.burn_in.usable[:, None], renewed, state)
+        return policy.features(self.obs, state, self.first)[0]
 
     def targets(self, values: Tensor) -> Tensor:
         """Returns the [T, B] n-step targets. Those near the end of a sequence or an episode sum fewer rewards.
@@ -364,6 +382,7 @@ class Replay:
             others = [rewards, discounts, first, present, weights[:, None] * present]
             frames = timeline.frame_rows(ids, ~present)
             draw = self._uploaded([rows, frames], others)
+            burn_ins = self._burn_ins(start_ids, round(config.burn_in * length))
             for index, parts in self._counted(zip(*draw, strict=True), starts * length):
                 steps, frame_rows, reward, *flags = parts
                 self._drawn = start_ids[index]
@@ -374,7 +393,21 @@ class Replay:
                 obs, actions = timeline.observations(frame_rows), timeline.recorded("actions", steps)
                 discount, begins, is_step, weight = flags
                 reward = self._rewards.normalizer(reward)
-                yield Sequences(obs, actions, reward, discount, begins, is_step, weight, state, extras, config.n_step)
+                fields = obs, actions, reward, discount, begins, is_step, weight, state, extras
+                yield Sequences(*fields, config.n_step, next(burn_ins, None))
+
+    def _burn_ins(self, starts: np.ndarray, count: int) -> Iterator[BurnIn]:
+        """Yield the `count` steps before each batch's sequences, if there is a state to renew."""
+        timeline = self._timeline
+        if not count or "state" not in timeline.records.columns:
+            return
+        ids, is_whole = timeline.look_back(starts, count)
+        ids = ids.swapaxes(0, 1)
+        ends = timeline["endings"][timeline.rows(ids)] != CONTINUES
+        first = np.concatenate([np.zeros_like(ends[:, :1]), ends[:, :-1]], 1)
+        rows = [timeline.rows(ids[:, 0]), timeline.frame_rows(ids, False)]
+        for steps, frames, begins, usable in zip(*self._uploaded(rows, [first, is_whole & ~ends[:, -1]]), strict=True):
+            yield BurnIn(timeline.observations(frames), timeline.recorded("state", steps), begins, usable)
 
     def _follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows' [batches, length + 1, B] steps, and is false where a row is only the observation after."""

@@ -90,6 +90,7 @@ class Timeline:
         self.books = Table(length)
         self.records = Table(length)
         self.frames = Table(math.ceil(HEADROOM * length))
+        self.previous = np.zeros(length, np.int64)  # The inverse of "following", which is not saved.
         self._oldest_frame = 0  # No frame before this one is in use.
         self._arrays: dict[str, np.ndarray] = {}  # The books' columns, as numpy sees them.
         frames, ids = torch.zeros(0, stack + 1).long(), torch.zeros(0).long()
@@ -162,6 +163,7 @@ class Timeline:
         self.books.count += count
         self["rewards"][rows] = steps.rewards
         self["endings"][rows] = steps.endings
+        self.previous[rows] = steps.previous
         self["following"][rows] = NONE
         self["following"][before[linked]] = ids[linked]
         frame_ids = self["frames"]
@@ -188,6 +190,15 @@ class Timeline:
     def look_ahead(self, ids: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the last step, the count and the [most, N] rewards of up to `most` steps from each of `ids` on."""
         return _ctimeline.look_ahead(self["following"], self["endings"], self["rewards"], ids, most)
+
+    def look_back(self, ids: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the [count, ...] steps that led to each of `ids`, and where the memory still holds all of them."""
+        steps, whole = [ids], np.ones(ids.shape, bool)
+        for _ in range(count):
+            previous = self.previous[self.rows(steps[-1])]
+            whole &= previous >= self.oldest
+            steps.append(np.where(whole, previous, steps[-1]))
+        return np.stack(steps[:0:-1]), whole
 
     def frame_rows(self, ids: np.ndarray, after: np.ndarray | bool) -> np.ndarray:
         """Returns the [..., stack] rows of the steps' observations, or where `after` is true, of their next ones."""
@@ -228,6 +239,10 @@ class Timeline:
         )
         self._refill(self.books, books, self.oldest)
         self._refill(self.records, records, self.oldest)
+        ids = np.arange(self.oldest, self.count)
+        following = self["following"][self.rows(ids)]
+        self.previous[self.rows(ids)] = NONE
+        self.previous[self.rows(following[following != NONE])] = ids[following != NONE]
         self._fit_frames(frames, 0)
 
 

@@ -189,6 +189,7 @@ class ReplayConfig:
     replay_ratio: float = setting(8.0, "This many transitions are sampled for each env step.", 0, 10_000, above=True)
     batch_size: int = setting(128, "An update learns from this many transitions.", 1, 1_000_000)
     n_step: int = setting(3, "A target sums this many rewards before it bootstraps.", 1, 1000)
+    burn_in: float = constant(0.5, "The steps that renew a replayed sequence's state, as a share of its length.", 0, 10)
     priority_alpha: float = setting(0.0, "Sampling is proportional to priority to this power, so 0 is uniform.", 0, 1)
     priority_beta: float = constant(0.4, "The importance weights' exponent rises from this to 1 over the run.", 0, 1)
     save_replay: bool = setting(

@@ -14,7 +14,7 @@ from toy_games import Nim, Relay
 from toys import Counter, Quiz
 
 import asyncrl
-from asyncrl.algos import PPO
+from asyncrl.algos import DQN, PPO
 from asyncrl.nets.inference import plan_inference
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting")
@@ -177,3 +177,31 @@ def test_acting_on_the_kernel_gives_torchs_outputs_and_state(space):
         policy.lstm.weight_hh.mul_(2)
     assert plan_inference(fast)
     torch.testing.assert_close(fast.predict(obs, state), plain.predict(obs, state), atol=1e-3, rtol=1e-4)
+
+
+def test_a_replayed_sequence_starts_from_a_state_that_the_present_weights_have_renewed(tmp_path):
+    class Summing(Tally):
+        gain = 1
+
+        def initial_state(self):
+            return torch.zeros(1)
+
+        def forward(self, obs, state, first):
+            sums = [state := state * ~begins[:, None] + Summing.gain for begins in first]
+            return torch.stack(sums), state
+
+    class Checking(DQN):
+        def learn(self, rollout):
+            Summing.gain = 100  # Each step has added 1 to the stored states.
+            for batch in self.replay.sequences(6):
+                steps, sums = batch.obs[0][0, :, 1], batch.features(self.policy).view(7, -1)[0]
+                seen.update(zip(steps.tolist(), (sums - 100).tolist(), strict=True))
+            Summing.gain = 1
+
+    options = {"algo": Checking, "model": Summing, "env_kwargs": {"length": 7, "ending": "truncated"}, "workers": 0}
+    settings = SMALL | {"replay_ratio": 40, "on_policy": True, "replay_size": 1000}
+    for more in ({"steps": 96, "out": tmp_path, "settings": settings, "seed": 1}, {"steps": 112, "resume": tmp_path}):
+        seen = set()
+        asyncrl.run(Counter, **options, **more)
+        # Up to three steps are renewed. A slot's first steps of a run have too few before them, and keep their state.
+        assert seen - {(1, 1), (2, 2)} == {(0, 0), (1, 100), (2, 200), (3, 300), (4, 301), (5, 302), (6, 303)}
