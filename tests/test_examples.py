@@ -17,6 +17,7 @@ EXPECTED = {
     "actors_and_replay": (0.7, 1),
     "two_models": (0, 0.3),
     "curiosity": (0.9, 1),
+    "pointer": (0.8, 1),
     "memories": (0.8, 1),
     "warm_start": (-175, -90),
 }

@@ -61,8 +61,6 @@ def _examine(env: str, settings: Settings, worker: Worker) -> None:
         return say("usage", str(error))
     watch(False)  # The probe watches a worker of its own.
     probe = envs.probe(RunConfig(seed=settings["seed"], stall_limit=settings["stall_limit"]), Restarts(0, 0))
-    for text in probe.warnings:
-        say("note", text)
     envs = probe.envs
     check = Check(envs.factories[0], say)
     copies = COPIES if envs.options.batched else 1

@@ -1,13 +1,14 @@
 """A space as a flat list of leaves, each an array of fixed shape, and the way back to the nested value."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from asyncrl.core.checks import Mismatch
+from asyncrl.core.checks import Mismatch, unknown
 
 Path: TypeAlias = tuple[Hashable, ...]
 Tree: TypeAlias = "int | dict[Hashable, Tree] | tuple[Tree, ...]"  # shaped like the space, with each leaf's index
@@ -19,12 +20,28 @@ def label(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def require_parts(names: Iterable[str], paths: Iterable[Path], setting: str) -> None:
+    """Refuse a dotted name that leads to no part of an observation with these leaves."""
+    known = dict.fromkeys(dotted(path[:end]) for path in paths for end in range(1, len(path) + 1))
+    for name in (name for name in names if name not in known):
+        cause = unknown("key", name, known) if known else "the observation is no Dict"
+        raise Mismatch(f"{setting} must name parts of the observation: {cause}")
+
+
 @dataclass(frozen=True, eq=False)
 class Leaf:
-    """`low` and `high` are inclusive, of the leaf's dtype, and either single numbers or of the leaf's shape."""
+    """`low` and `high` are inclusive, of the leaf's dtype, and either single numbers or of the leaf's shape.
+
+    "Text" is padded bytes. The mask of a padded Sequence has the kind "Stack" if the env stacks the items, and
+    otherwise "Sequence".
+    """
 
     path: Path
-    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary"]
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Sequence", "Stack"]
     shape: tuple[int, ...]
     dtype: np.dtype
     low: np.ndarray
@@ -63,6 +80,15 @@ def nest(tree: Tree, leaves: Sequence[Any]) -> Any:
     return tuple(nest(part, leaves) for part in tree)
 
 
+def part_at(value: Any, path: Path, name: str) -> Any:
+    try:
+        for key in path:
+            value = value[key]
+    except (LookupError, TypeError):
+        raise Mismatch(f"{name}{label(path)} is missing") from None
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class Space:
     leaves: tuple[Leaf, ...]
@@ -73,16 +99,34 @@ class Space:
 
     def split(self, value: Any, name: str) -> list[Any]:
         """Returns the leaves of a nested value, which errors call `name`."""
-        parts = []
-        for leaf in self.leaves:
-            part = value
-            try:
-                for key in leaf.path:
-                    part = part[key]
-            except (LookupError, TypeError):
-                raise Mismatch(f"{name}{leaf.label} is missing") from None
-            parts.append(part)
-        return parts
+        return [part_at(value, leaf.path, name) for leaf in self.leaves]
+
+    @cached_property
+    def ragged(self) -> dict[int, list[int]]:
+        """The index of each Sequence's mask, with those of its items' leaves, and that of each Text, with none."""
+        found: dict[int, list[int]] = {}
+        for index, leaf in enumerate(self.leaves):
+            if leaf.kind == "Text":
+                found[index] = []
+            elif leaf.kind in ("Sequence", "Stack"):
+                start = (*leaf.path[:-1], "items")
+                found[index] = [n for n, each in enumerate(self.leaves) if each.path[: len(start)] == start]
+        return found
+
+    @cached_property
+    def masks(self) -> dict[int, int]:
+        """The index of the mask, for each leaf of a Sequence's items."""
+        return {item: mask for mask, items in self.ragged.items() for item in items}
+
+    @cached_property
+    def units(self) -> tuple[Leaf, ...]:
+        """The leaves as a network takes them: of a Sequence's items, each describes one item."""
+        units = list(self.leaves)
+        for index in self.masks:
+            leaf = units[index]
+            low, high = (np.broadcast_to(bound, leaf.shape)[0, ...] for bound in (leaf.low, leaf.high))
+            units[index] = replace(leaf, shape=leaf.shape[1:], low=low, high=high)
+        return tuple(units)
 
 
 class Image(NamedTuple):

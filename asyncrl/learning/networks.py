@@ -15,6 +15,7 @@ from asyncrl.nets.encoders import Encoder, Obs, OneHot
 from asyncrl.nets.layers import CNN, MLP, Ensemble, unpadded
 from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
+from asyncrl.nets.ragged import trimmed
 from asyncrl.settings.schema import NetworkConfig
 
 BYTES_A_WEIGHT = 32  # This counts its gradient, its moments, a target and a checkpoint's copies.
@@ -40,7 +41,7 @@ class Networks:
         self._weights = 0
         self._has_lone_cnn = False
         self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
-        self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.leaves]
+        self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.units]
 
     def _image(self, leaf: Leaf) -> Image | None:
         is_plain = len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == "uint8")
@@ -51,12 +52,14 @@ class Networks:
     def _is_typed(self, leaf: Leaf) -> bool:
         """Tell whether a user's module gets the leaf as it is. Whole numbers that are no pixels may be ids."""
         if not self.config.typed_inputs:
-            return "Discrete" in leaf.kind
+            return leaf.kind not in ("Box", "MultiBinary")
         is_bytes = self._image(leaf) and leaf.high.max() == 255 and (leaf.dtype == "uint8" or len(leaf.shape) > 2)
         return leaf.dtype.kind != "f" and not is_bytes
 
     def _to_floats(self, leaf: Leaf) -> nn.Module:
         config = self.config
+        if leaf.kind in ("Text", "Sequence", "Stack"):
+            return nn.Identity()
         if "Discrete" in leaf.kind:
             return OneHot(leaf, config.scale_one_hot)
         is_mask = leaf is mask_leaf(self.observation_space, self.mask)
@@ -81,28 +84,42 @@ class Networks:
         return self.config.normalize_obs and not self._unchanged
 
     def update_normalizers(self, peers: Peers, obs: Obs, present: Tensor | None) -> None:
-        for part, x in zip(self.inputs, obs, strict=False):
+        space = self.observation_space
+        obs = trimmed(space, obs) if space.masks else obs
+        for index, (part, x) in enumerate(zip(self.inputs, obs, strict=False)):
             if isinstance(part, ObsNormalizer) and part.adaptive:
-                for moments in peers.gather_tensor(part.moments(x, present)):
+                counted = present
+                if index in space.masks:  # All the items count alike, and the padding does not count.
+                    mask = obs[space.masks[index]]
+                    counted = mask if present is None else mask & present.reshape(-1, 1)
+                for moments in peers.gather_tensor(part.moments(x, counted)):
                     part.merge(moments)
 
     def policy(self, head: Head, reward_normalizer: RewardNormalizer, network: nn.Module | None) -> Policy:
         config = self.config
-        if network is not None and (config.lstm or self._model):
-            raise ValueError("this algorithm's policy is a network of its own, so it takes neither lstm nor a model")
+        if network is not None and self._model:
+            raise ValueError("this algorithm's policy is a network of its own, so it takes no model")
         self._reserve(4 * config.lstm**2, "lstm")
         numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
         # With more noise a body of many joints falls over, and may learn to move on its back.
         action_std = min(0.6, 1 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
-        encoder = self.encoder() if network is None else self._encoder(network)
+        model = self._model() if self._model else network
+        if getattr(model, "has_heads", False):
+            network = model
+        if network is not None and config.lstm:
+            raise ValueError("a network that has its own heads takes no lstm: give it a memory of its own")
+        encoder = self._encoder(model)
         parts = encoder, self.action_space, reward_normalizer, self.mlp if network is None else None
         return Policy(*parts, head=head, lstm=config.lstm, action_std=action_std, mask=self.mask)
 
     def encoder(self) -> Encoder:
-        return self._encoder(self._model() if self._model else None)
+        model = self._model() if self._model else None
+        if getattr(model, "has_heads", False):
+            raise ValueError("this algorithm needs the model as an encoder too, so that cannot have heads")
+        return self._encoder(model)
 
     def _encoder(self, model: nn.Module | None) -> Encoder:
-        typed = [self._is_typed(leaf) for leaf in self.observation_space.leaves]
+        typed = [self._is_typed(leaf) for leaf in self.observation_space.units]
         return Encoder(self.observation_space, self.inputs, typed, self._cnn, model)
 
     def _cnn(self, leaf: Leaf) -> CNN | None:

@@ -461,13 +461,23 @@ class Replay:
         timeline, alpha = self._timeline, self._config.priority_alpha
         self._drop_before(timeline.count)  # The saved memory has what the algorithm's constructor added, if it lasted.
         timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
-        timeline.restore(state, self._size)
+        timeline.restore(state | self._lengthened(state), self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
         known = (saved > 0) & (state["priority_alpha"].item() == alpha)
         self._priorities.set(rows[known], saved[known])
         self._priorities.offer(rows[~known])
         self._restored = len(rows)
+
+    def _lengthened(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the saved Sequences and texts that need more padding, since `max_items` has been raised."""
+        space, found = self._networks.observation_space, {}
+        for index in space.ragged | space.masks:
+            leaf, name = space.leaves[index], f"frames/obs[{index}]"
+            if (x := state.get(name)) is not None and x.shape[1] < leaf.shape[0]:
+                padding = torch.from_numpy(leaf.blank(1)[:, x.shape[1] :])
+                found[name] = torch.cat([x, padding.expand(len(x), *padding.shape[1:])], 1)
+        return found
 
     def close(self) -> None:
         for name in ("_timeline", "_priorities"):

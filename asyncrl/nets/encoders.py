@@ -10,6 +10,7 @@ from asyncrl.core.spaces import Leaf, Space
 from asyncrl.nets.layers import CNN
 from asyncrl.nets.memory import packed_size, unroll_packed
 from asyncrl.nets.normalizers import CLIP
+from asyncrl.nets.ragged import SetEncoder, TextEncoder, trimmed
 
 Obs: TypeAlias = list[Tensor]  # It has the raw leaves of N observations, and then the action mask if there is one.
 State: TypeAlias = Tensor | None  # The memory's [B, state_size] state, or None without a memory.
@@ -40,7 +41,9 @@ class OneHot(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Maps N observations to [N, size]: images through `cnns` and the rest as they are, or all through `model`.
+    """Maps N observations to [N, size]: all through `model`, or else each part by its kind.
+
+    Images go through `cnns`, texts and Sequences through `readers`, and the rest stays as it is.
 
     The encoders of one algorithm share their `inputs`, so they all see an observation normalised alike. A model gets
     the leaves that are `typed` as the integers or bools that they are.
@@ -55,13 +58,17 @@ class Encoder(nn.Module):
         model: nn.Module | None,
     ) -> None:
         super().__init__()
-        cnns = [cnn_for(leaf) if model is None else None for leaf in space.leaves]
+        cnns = [cnn_for(leaf) if model is None else None for leaf in space.units]
         self.space = space
         self.inputs = nn.ModuleList(inputs)
         self.typed = typed
         self.cnns = nn.ModuleDict({str(index): cnn for index, cnn in enumerate(cnns) if cnn})
         self.layouts = {index: (cnn.frames, cnn.input_shape) for index, cnn in enumerate(cnns) if cnn}
+        self.readers = nn.ModuleDict()
         self.model = model
+        self._plain = [n for n, leaf in enumerate(space.leaves) if leaf.size and n not in space.masks | space.ragged]
+        if model is None:
+            self._add_readers()
         self._tracked = self._in_training_mode()
         self.state_size = packed_size(model)
         try:
@@ -72,9 +79,26 @@ class Encoder(nn.Module):
             raise
 
     @torch.no_grad()
+    def _add_readers(self) -> None:
+        """Texts come first, since they are a part of the context in which a Sequence's items are read."""
+        space = self.space
+        texts = [index for index, items in space.ragged.items() if not items]
+        self.readers.update({str(index): TextEncoder() for index in texts})
+        self._plain += texts
+
+        def width(indices: list[int]) -> int:
+            return sum(self._features(n, torch.from_numpy(space.units[n].blank(1))).shape[1] for n in indices)
+
+        for index, items in space.ragged.items():
+            if items:
+                self.readers[str(index)] = SetEncoder(width(items), width(self._plain))
+
+    @torch.no_grad()
     def _probe(self) -> int:
         """Return the number of features. A memory gets two like episodes in each of two like slots."""
         obs = [torch.from_numpy(leaf.blank(8 if self.state_size else 2)) for leaf in self.space.leaves]
+        for mask in self.space.masks.values():
+            obs[mask][:, 0] = True
         if not self.state_size:
             return self(obs).shape[1]
         first = torch.tensor([True, False, True, False])[:, None].repeat(1, 2)
@@ -103,31 +127,45 @@ class Encoder(nn.Module):
         if self.model is not None:
             return self.unroll(obs)[0]
         self.require_leaves(obs)
-        parts, cnns = [], self.cnns
-        for index, to_floats in enumerate(self.inputs):
-            if not self.space.leaves[index].size:
-                continue
-            x = to_floats(obs[index])
-            if str(index) in cnns:
-                frames, shape = self.layouts[index]
-                if frames > 1:  # The frames' colours go side by side.
-                    x = x.view(-1, frames, shape[0] * shape[1], shape[2] // frames).transpose(1, 2)
-                x = cnns[str(index)](x.reshape(-1, *shape))
-            parts.append(x)
+        parts = [self._features(index, obs[index]) for index in self._plain]
+        if self.space.masks:
+            parts += self._sets(trimmed(self.space, obs), parts)
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def _features(self, index: int, x: Tensor) -> Tensor:
+        if index in self.space.ragged:
+            return self.readers[str(index)](self.space.leaves[index].rows(x))
+        x = self.inputs[index](x)
+        if index not in self.layouts:
+            return x
+        frames, shape = self.layouts[index]
+        if frames > 1:  # The frames' colours go side by side.
+            x = x.view(-1, frames, shape[0] * shape[1], shape[2] // frames).transpose(1, 2)
+        return self.cnns[str(index)](x.reshape(-1, *shape))
+
+    def _sets(self, obs: Obs, context: list[Tensor]) -> list[Tensor]:
+        found = []
+        for index, items in self.space.ragged.items():
+            if items:
+                x = torch.cat([self._features(n, obs[n].flatten(0, 1)) for n in items], 1)
+                found.append(self.readers[str(index)](x.unflatten(0, obs[index].shape), obs[index], context))
+        return found
 
     def _in_training_mode(self) -> list[nn.Module]:
         return [] if self.model is None else [each for each in self.model.modules() if getattr(each, "training", False)]
 
     def model_inputs(self, obs: Obs) -> list[Tensor]:
         self.require_leaves(obs)
-        values = []
-        for leaf, to_floats, typed, x in zip(self.space.leaves, self.inputs, self.typed, obs, strict=False):
-            x = leaf.rows(x)
-            if typed:
-                values.append(x.bool() if leaf.dtype == bool else x.long())
+        space, values = self.space, []
+        obs = trimmed(space, obs)
+        for index, (leaf, x) in enumerate(zip(space.leaves, obs, strict=True)):
+            if self.typed[index]:
+                x = x.bool() if leaf.dtype == bool else x.long()
             else:
-                values.append(to_floats(x).reshape(x.shape))
+                x = self.inputs[index](x).reshape(x.shape)
+                if index in space.masks:
+                    x = x * obs[space.masks[index]].view(*x.shape[:2], *[1] * (x.ndim - 2))
+            values.append(x)
         return values
 
     def unroll(self, obs: Obs, state: State = None, first: Tensor | None = None) -> tuple[Tensor, State]:

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.core.spaces import Leaf, Space
+from asyncrl.core.checks import Mismatch
+from asyncrl.core.padding import padded
+from asyncrl.core.spaces import Leaf, Space, dotted
 from asyncrl.nets.actions import ActionDecoder, Head, distribution_for
 from asyncrl.nets.distributions import ILLEGAL
 from asyncrl.nets.encoders import Encoder, Obs, State
@@ -20,7 +22,7 @@ from asyncrl.nets.normalizers import RewardNormalizer, can_standardise
 
 def mask_leaf(space: Space, source: str) -> Leaf | None:
     """Returns the part of the observation that the `mask` setting names, if it names one."""
-    return next((leaf for leaf in space.leaves if f"obs:{'.'.join(map(str, leaf.path))}" == source), None)
+    return next((leaf for leaf in space.leaves if f"obs:{dotted(leaf.path)}" == source), None)
 
 
 class Columns(nn.Module):
@@ -233,7 +235,14 @@ class Policy(Accelerated):
 
     def _tensors(self, obs: Any) -> tuple[Obs, bool]:
         space = self.encoder.space
-        parts = [self._tensor(part) for part in space.split(obs, "obs")]
+        try:
+            arrays = padded(space, obs, "obs")
+        except Mismatch as error:
+            try:
+                arrays = padded(space, obs, "obs", batched=True)
+            except Mismatch as other:
+                raise Mismatch(str(error) if str(other) == str(error) else f"{error}; or as a batch, {other}") from None
+        parts = [self._tensor(part) for part in arrays]
         single = parts[0].ndim == len(space.leaves[0].shape)
         for leaf, x in zip(space.leaves, parts, strict=True):
             if tuple(x.shape if single else x.shape[1:]) != leaf.shape:

@@ -84,7 +84,8 @@ def _random_inputs(policy: Policy, rows: int) -> Arrays:
     for name, leaf, part in zip(names, space.leaves, policy.encoder.inputs, strict=True):
         low, high = leaf.bounds()
         if leaf.kind == "Box" and isinstance(part, ObsNormalizer):
-            values = (part.shift.numpy() + rng.normal(size=(rows, leaf.size)) / part.scale.numpy()).clip(low, high)
+            noise = rng.normal(size=(rows, leaf.size // max(part.size, 1), part.size))  # A Sequence has many items.
+            values = (part.shift.numpy() + noise / part.scale.numpy()).reshape(rows, leaf.size).clip(low, high)
         else:
             values = rng.integers(low, high, (rows, leaf.size), endpoint=True)
         inputs[name] = values.astype(leaf.dtype).reshape(rows, *leaf.shape)

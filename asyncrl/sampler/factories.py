@@ -121,7 +121,8 @@ def find_spec(env: EnvLike) -> EnvSpec | None:
     if not isinstance(env, str) or ".py:" in env:
         return env if isinstance(env, EnvSpec) else None
     source, _, name = env.rpartition(":")
-    module = _import(source or "ale_py", env) if source or not _registered(name) else None
+    owner = "minigrid" if name.startswith(("MiniGrid-", "BabyAI-")) else "ale_py"  # Importing it registers its ids.
+    module = _import(source or owner, env) if source or not _registered(name) else None
     spec = _registered(name)
     if source and callable(getattr(module, name, None)):
         return spec if spec and _package_of(spec) == source.partition(".")[0] else None

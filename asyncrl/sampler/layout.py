@@ -1,6 +1,7 @@
 """Converts between gymnasium's spaces and the package's own, and lays an env's values out in the ring."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,19 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
-from asyncrl.core.checks import conform
-from asyncrl.core.spaces import Leaf, Path, Space, Tree, label
+from asyncrl.core.checks import Mismatch, conform
+from asyncrl.core.spaces import Leaf, Path, Space, Tree, dotted, label
 
 FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Padded(spaces.Box):
+    """The bytes of a text or the mask of a Sequence, as a `Leaf` of this `kind` has them."""
+
+    def __init__(self, kind: str, length: int) -> None:
+        is_text = kind == "Text"
+        super().__init__(0, 255 if is_text else 1, (length,), np.uint8 if is_text else np.bool_)  # type: ignore[arg-type]
+        self.kind = kind
 
 
 def _parts(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
@@ -41,7 +51,8 @@ def _leaf(path: Path, space: Any) -> Leaf:
     shape = tuple(int(side) for side in space.shape)
     dtype = np.dtype(space.dtype)
     if isinstance(space, spaces.Box):
-        return Leaf(path, "Box", shape, dtype, _bound(space.low, dtype), _bound(space.high, dtype))
+        kind: Any = space.kind if isinstance(space, Padded) else "Box"
+        return Leaf(path, kind, shape, dtype, _bound(space.low, dtype), _bound(space.high, dtype))
     if isinstance(space, spaces.MultiBinary):
         return Leaf(path, "MultiBinary", shape, dtype, _bound(0, dtype), _bound(1, dtype))
     low = _bound(space.start, dtype)
@@ -56,20 +67,59 @@ def describe(space: spaces.Space) -> Space:
     return Space(leaves, _tree(space, [leaf.path for leaf in leaves]))
 
 
+def paths_in(space: spaces.Space) -> list[Path]:
+    return [path for path, _ in _parts(space)]
+
+
+def fixed_size(space: Any, most: int, ignored: Collection[str], path: Path = ()) -> spaces.Space:
+    """Return the space as training sees it: without the `ignored` parts, and padded to `most` items or bytes.
+
+    With a `most` of 0, what has no fixed size stays as it is, and a layout then passes over it.
+    """
+    if dotted(path) in ignored:
+        return spaces.Tuple(())  # It holds the place of a Tuple's part.
+    if isinstance(space, spaces.Dict):
+        kept = [key for key in space if dotted((*path, key)) not in ignored]
+        return spaces.Dict([(key, fixed_size(space[key], most, ignored, (*path, key))) for key in kept])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(fixed_size(part, most, ignored, (*path, index)) for index, part in enumerate(space))
+    if isinstance(space, FIXED_SIZE) or not most:
+        return space
+    if isinstance(space, spaces.Text):
+        return Padded("Text", space.max_length * max(len(each.encode()) for each in space.character_set))
+    if space.dtype is not None and space.dtype.kind == "U":  # as MiniGrid's missions are
+        return Padded("Text", most)
+    if isinstance(space, spaces.Sequence) and all(isinstance(x, FIXED_SIZE) for _, x in _parts(space.feature_space)):
+        item = describe(space.feature_space)
+        kinds: Any = {"Discrete": "MultiDiscrete"}
+        rows = (replace(x, kind=kinds.get(x.kind, x.kind), shape=(most, *x.shape)) for x in item.leaves)
+        mask = Padded("Stack" if space.stack else "Sequence", most)
+        return spaces.Dict([("items", to_gymnasium(Space(tuple(rows), item.tree))), ("mask", mask)])
+    leave_out = f", or leave it out with --set ignore_keys={dotted(path)}" if path else ""
+    raise Mismatch(
+        f"its observation{label(path)} is {space!s:.200}, which no network here can read. Wrap the env to give it as "
+        f"arrays or a Sequence of them{leave_out}."
+    )
+
+
 def to_gymnasium(space: Space) -> spaces.Space:
+    """Return the space for a user's module, in which a Sequence is one again, and a text is a Box of bytes."""
+
     def build(tree: Tree) -> spaces.Space:
+        if isinstance(tree, dict) and isinstance(mask := tree.get("mask"), int) and space.ragged.get(mask):
+            return spaces.Sequence(build(tree["items"]), stack=True)
         if isinstance(tree, dict):
             parts: Any = [(key, build(part)) for key, part in tree.items()]  # a list, since a dict would be sorted
             return spaces.Dict(parts)
         if isinstance(tree, tuple):
             return spaces.Tuple(map(build, tree))
-        leaf = space.leaves[tree]
+        leaf = space.units[tree]
         low, high = (bound.reshape(leaf.shape) for bound in leaf.bounds())
-        if leaf.kind == "Box":
+        if leaf.kind in ("Box", "Text"):
             return spaces.Box(low, high, dtype=leaf.dtype.type)
         if leaf.kind == "MultiBinary":
             return spaces.MultiBinary(leaf.shape[0] if len(leaf.shape) == 1 else leaf.shape)
-        if leaf.kind == "Discrete":
+        if leaf.kind == "Discrete" or not leaf.shape:
             return spaces.Discrete(leaf.counts()[0], start=int(low), dtype=leaf.dtype.type)
         return spaces.MultiDiscrete(np.reshape(leaf.counts(), leaf.shape), leaf.dtype.type, start=low)
 
@@ -92,7 +142,7 @@ class Layout:
     """Says which arrays the observation ring has.
 
     `ring` lists the observation's fixed-size leaves, then any action mask, then the variable-size parts. Those parts
-    have dtype object and travel in the payloads. With `strict` they are left out.
+    have dtype object and travel in the payloads. With `strict` they are left out, unless `fixed_size` has padded them.
     """
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, masked: bool, strict: bool) -> None:
@@ -105,12 +155,8 @@ class Layout:
         self.strict = strict
         self.obs = describe(observation_space)
         if strict and not self.obs.leaves:
-            raise ValueError(
-                f"the observation_space, {observation_space}, has no part of a fixed size to learn from. "
-                "Wrap the env to encode it as numbers."
-            )
+            raise ValueError(f"the observation_space, {observation_space}, has no part of a fixed size to learn from")
         variable = [path for path, part in _parts(observation_space) if not isinstance(part, FIXED_SIZE)]
-        self.left_out = [label(path) for path in variable if strict]
         self.actions = describe(action_space)
         # Gymnasium hands an env the keys in the batched space's order.
         self.action_tree = _tree(batch_space(action_space), [leaf.path for leaf in self.actions.leaves])

@@ -149,7 +149,6 @@ class Pool:
         self.layout = Layout(traits.observation_space, traits.action_space, bool(traits.mask), self.options.strict)
         self.observation_space = self.layout.obs
         self.action_space = self.layout.actions
-        self.left_out = self.layout.left_out
         self.mask = traits.mask
         self.metadata = traits.metadata
         self.can_be_absent = traits.can_be_absent

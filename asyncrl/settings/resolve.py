@@ -140,7 +140,7 @@ def resolve(
     chosen = from_preset | given
     values |= chosen | {"preset": preset}
 
-    leaves = facts.spaces[0].leaves if facts.spaces else ()
+    leaves = facts.spaces[0].units if facts.spaces else ()
     only_images = all(image_of(leaf, values["channels"]) for leaf in leaves)
     if "hidden" not in chosen and (facts.own_model or facts.atari or only_images):
         values["hidden"] = ()  # The encoder already ends in a hidden layer.
@@ -194,6 +194,7 @@ def _with_checkpoint(
         # Only the same algorithm, or a relative with some of its own settings, has saved the networks that they shape.
         is_same = given.get("algo", initial["algo"]) == initial["algo"]
         fields = fields_for(algorithm) if is_same or own_fields(algorithm).keys() & initial.keys() else SHARED
+        given = {"max_items": initial["max_items"]} | given  # It may be raised, since no weight depends on it.
         return _unchanged(given, {name: field.default for name, field in fields.items()} | initial, network)
     return given
 
@@ -257,7 +258,7 @@ def _refuse_conflicts(algorithm: type[Configurable], values: Settings, facts: Fa
 def _guesses(values: Settings, facts: Facts) -> list[str]:
     if not facts.spaces or facts.own_model or values["channels"] != "auto":
         return []
-    volumes = [leaf for leaf in facts.spaces[0].leaves if leaf.kind == "Box" and len(leaf.shape) == 3]
+    volumes = [leaf for leaf in facts.spaces[0].units if leaf.kind == "Box" and len(leaf.shape) == 3]
     return [
         f"the shape {leaf.shape} does not tell where obs{leaf.label} has its channels, so the shorter end axis is "
         "taken for them. Set channels to first or last."

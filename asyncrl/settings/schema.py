@@ -77,6 +77,10 @@ class EnvConfig:
     mask: str = setting(
         "", "The action mask's place: `obs:KEY`, `info:KEY`, `method:NAME` or `none`. One with a usual name is found."
     )
+    max_items: int = setting(
+        256, "The most items in an observation's Sequence, and bytes in a text with no limit. 0 leaves both out.", 0
+    )
+    ignore_keys: tuple[str, ...] = setting((), "Parts of the observation that are left out, with dots for nested keys.")
     adapt_env: bool = constant(
         True, "Whether masks and frame stacks are searched for, and a batched Atari id takes the Atari settings."
     )
@@ -203,6 +207,7 @@ SHARED = {name: field for config in GROUPS for name, field in fields_in(config).
 FIXED_BY_WEIGHTS = [
     *(key for key in fields_in(NetworkConfig) if key != "action_std"),
     "mask",
+    "ignore_keys",
     "frame_size",
     "frame_stack",
 ]

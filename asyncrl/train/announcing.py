@@ -53,7 +53,7 @@ def _unused(setup: Setup, layout: Layout, settings: Settings, agent: Algorithm) 
         "gpu": layout.device != "cpu",
         "replay": context.replays,
         "optimizer": context.optimizers,
-        "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.leaves),
+        "image": any(image_of(leaf, "shorter") for leaf in context.observation_space.units),
         "mlp": agent.policy.network is None or any(isinstance(x, MLP | Ensemble) for x in agent.modules()),
         "cnn": agent.policy.encoder.cnns,
         "gaussian": any(isinstance(module, Gaussian) for module in agent.modules()),

@@ -40,7 +40,6 @@ class Probe(NamedTuple):
     spaces: tuple[Space, Space]
     mask: str
     agents: int
-    warnings: list[str]
     restarts: Restarts
     traits: Traits
     timing: Timing
@@ -72,7 +71,6 @@ class Envs:
         probing = replace(self, options=replace(self.options, probing=True, timed=timed))
         with closing(probing.open(1, min(run.workers, 1), first=0, **options)) as pool:
             spaces = pool.observation_space, pool.action_space
-            left_out = [f"the network does not see obs{label}, which has no fixed size" for label in pool.left_out]
             patience = self._patience(pool.traits) if is_new else (0, 0.0)
             seen = _look_at(pool, *patience)
             pool.close(graceful=True)
@@ -81,14 +79,15 @@ class Envs:
         if seen.mask and _lacks_mask(self.options, pool.traits):
             masked = replace(self, options=replace(self.options, mask=seen.mask))
             return masked.probe(run, restarts, is_new=False, timed=timed)
-        envs = replace(self, frame_stack=max(self.frame_stack, seen.frame_stack if len(self.factories) == 1 else 1))
+        is_as_seen = len(self.factories) == 1 and not (self.options.ignore_keys or spaces[0].ragged)
+        envs = replace(self, frame_stack=max(self.frame_stack, seen.frame_stack if is_as_seen else 1))
         timing, tasks = seen.calls.judged(), len(self.factories)
         for task in sorted({1, tasks // 2, tasks - 1}) if timed and tasks > 1 else ():
             if not timing.waits:
                 other = replace(self, factories=[self.factories[task]]).probe(run, restarts, is_new=False, timed=True)
                 timing = max(timing, other.timing)
         mask = pool.mask or self.options.mask
-        return Probe(envs, spaces, mask, pool.traits.agents, left_out, restarts, pool.traits, timing)
+        return Probe(envs, spaces, mask, pool.traits.agents, restarts, pool.traits, timing)
 
     def _patience(self, traits: Traits) -> tuple[int, float]:
         if self.options.mask in INFO_MASKS and len(self.factories) == 1:
@@ -179,6 +178,8 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
     options = Options(
         batched=config.batched,
         strict=True,
+        max_items=config.max_items,
+        ignore_keys=config.ignore_keys,
         mask=config.mask,
         inspects=config.adapt_env,
         info_last=config.info_last,
@@ -192,6 +193,8 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
     """Describes what a network depends on, and with `exact` also what the numbers mean to it."""
+    if leaf.kind in ("Text", "Sequence", "Stack"):  # No weight depends on its length.
+        return f"{leaf.label} {'Text' if leaf.kind == 'Text' else 'Sequence'}".strip()
     text = f"{leaf.label} {leaf.kind}{leaf.shape if leaf.kind == 'Box' else tuple(leaf.counts())}".strip()
     low, high = leaf.bounds()
     if not exact:
@@ -208,12 +211,12 @@ def space_difference(ours: tuple[Space, Space], saved: tuple[Space, Space], *, e
     """Says how an env's spaces differ from a checkpoint's, or returns "" if they do not."""
     for action, name in enumerate(("observations", "actions")):
         now, then = (
-            [(leaf.path, _outline(replace(leaf, path=()), bool(action), exact)) for leaf in each[action].leaves]
+            [(leaf.path, _outline(replace(leaf, path=()), bool(action), exact)) for leaf in each[action].units]
             for each in (ours, saved)
         )
         if now != then:
             a, b = (
-                ", ".join(_outline(leaf, bool(action), exact) for leaf in each[action].leaves) for each in (ours, saved)
+                ", ".join(_outline(leaf, bool(action), exact) for leaf in each[action].units) for each in (ours, saved)
             )
             return f"the env's {name} are {a:.300}, and the checkpoint's were {b:.300}"
     return ""

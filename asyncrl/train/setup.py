@@ -211,7 +211,7 @@ def resolve_setup(
     step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
     require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
     if peers.rank == 0:
-        for text in [*probe.warnings, *guesses]:
+        for text in guesses:
             warnings.warn(text, stacklevel=2)
     if resumed:
         refuse_regrouping(resumed, lineup, probe.traits.names)

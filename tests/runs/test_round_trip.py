@@ -178,15 +178,6 @@ def test_a_policy_exports_with_any_batch_size(env, algo):
     np.testing.assert_allclose(exported(obs).detach(), policy.act(obs)[0], rtol=1e-5)
 
 
-def test_text_is_left_out_with_a_warning_and_the_policy_takes_the_whole_observation(tmp_path):
-    make = partial(Anything, spaces.Dict(mission=spaces.Text(9), place=spaces.Discrete(3)), spaces.Discrete(2))
-    with pytest.warns(UserWarning, match=r"does not see obs\['mission'\]"):
-        asyncrl.run(make, steps=8, workers=1, settings=TINY, out=tmp_path)
-    policy = asyncrl.load(tmp_path)
-    assert policy.value({"mission": "go", "place": 1}) == policy.value({"place": 1}) != policy.value({"place": 2})
-    assert asyncrl.evaluate(tmp_path, env=make, episodes=1)["returns"] == [3]
-
-
 def test_an_image_whose_channels_could_be_either_way_is_named_unless_they_are_set():
     make = partial(Anything, spaces.Box(0, 1, (9, 10, 12)), spaces.Discrete(2))
     with pytest.warns(UserWarning, match=r"\(9, 10, 12\) does not tell where"):

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch, conform
+from asyncrl.core.padding import padded
 from asyncrl.core.spaces import nest
 from asyncrl.sampler.backends.infos import Found, locate
 from asyncrl.sampler.backends.slots import (
@@ -22,7 +23,7 @@ from asyncrl.sampler.backends.slots import (
 )
 from asyncrl.sampler.backends.suites import apart, is_atari_batch, scores_and_lives, seeded
 from asyncrl.sampler.backends.wrappers import layers
-from asyncrl.sampler.layout import Layout, as_rows
+from asyncrl.sampler.layout import Layout, as_rows, paths_in
 
 BOOL = np.dtype(bool)
 FLOAT = np.dtype(float)
@@ -58,7 +59,7 @@ class VectorBackend(MultiSlotBackend):
         self.mode = AutoresetMode(env.metadata["autoreset_mode"])
         self.marks_absence = bool(env.metadata.get("can_be_absent"))
         self.traits = Traits(
-            env.single_observation_space,
+            self.as_seen(env.single_observation_space)[0],
             env.single_action_space,
             dict(env.metadata),
             env.render_mode,
@@ -77,8 +78,11 @@ class VectorBackend(MultiSlotBackend):
         self.log.is_used |= self.counts_scores
         # A wrapper's results are not its env's, so only the outermost object counts.
         self.in_place = hasattr(type(self.env), "write_into")
-        if self.in_place and (layout.left_out or any(leaf.dtype == object for leaf in layout.ring)):
-            raise Mismatch("it has a write_into method, so every part of its observation must have a fixed size")
+        is_whole = paths_in(self.env.single_observation_space) == [leaf.path for leaf in layout.obs.leaves]
+        if self.in_place and (layout.obs.ragged or not is_whole):
+            raise Mismatch(
+                "it has a write_into method, so every part of its observation must have a fixed size, and be used"
+            )
 
     def lend(self, obs: list[np.ndarray], rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
         """Gives the env the arrays for its results. Before a partial reset, `obs` holds the last observations."""
@@ -108,7 +112,7 @@ class VectorBackend(MultiSlotBackend):
         self.env, env_seed = seeded(self.env, seed, chosen) if seed is not None else (apart(self.env, self.first), None)
         self.first = 0
         obs, info = reset_result(self.env.reset(seed=env_seed, options=options))
-        parts = self.layout.carried.split(obs, "its observation")
+        parts = padded(self.layout.carried, obs, "its observation", batched=True)
         chosen_rows_only = not chosen.all() and all(len(part) == chosen.sum() for part in parts)  # as from EnvPool
         if chosen_rows_only:
             obs, info = _spread((obs, info), chosen)
@@ -175,7 +179,7 @@ class VectorBackend(MultiSlotBackend):
 
     def _leaves(self, obs: Any, info: Info, needs_mask: np.ndarray) -> list[np.ndarray]:
         carried = self.layout.carried
-        parts = zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
+        parts = zip(carried.leaves, padded(carried, obs, "its observation", batched=True), strict=True)
         leaves = [as_rows(leaf, part, self.num_slots) for leaf, part in parts]
         if self.watches_infos and info:
             self.watch(info)
@@ -203,9 +207,9 @@ class VectorBackend(MultiSlotBackend):
         final_obs = info["final_obs"]
         carried = self.layout.carried
         if getattr(final_obs, "dtype", None) == np.dtype(object):  # one observation, or None, for each copy
-            parts: Any = zip(*(carried.split(obs, "its final_obs") for obs in final_obs[slots]), strict=True)
+            parts: Any = zip(*(padded(carried, obs, "its final_obs") for obs in final_obs[slots]), strict=True)
         else:
-            parts = [np.asarray(part)[slots] for part in carried.split(final_obs, "its final_obs")]
+            parts = [np.asarray(part)[slots] for part in padded(carried, final_obs, "its final_obs", batched=True)]
         leaves = [as_rows(leaf, part, len(slots)) for leaf, part in zip(carried.leaves, parts, strict=True)]
         if self.mask:  # a method would give the next episode's mask, so that one is all true
             unneeded = np.zeros(self.num_slots, bool)

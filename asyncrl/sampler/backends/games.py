@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch, conform
+from asyncrl.core.padding import padded
 from asyncrl.core.spaces import nest
 from asyncrl.sampler._cinfo import batch_infos
 from asyncrl.sampler.backends.infos import Found, locate
@@ -58,7 +59,8 @@ class Game(MultiSlotBackend):
         if len(distinct) > 1 and not options.teams:
             raise self._unequal(distinct[0], distinct[1], self.agents[spaces.index(distinct[1])])
         masks = self._masks_of(distinct, [self.agents[spaces.index(pair)] for pair in distinct])
-        roles = [Role(*pair, mask) for pair, mask in zip(distinct, masks, strict=True)]
+        seen = self.as_seen(*(obs for obs, _ in distinct))
+        roles = [Role(obs, pair[1], mask) for obs, pair, mask in zip(seen, distinct, masks, strict=True)]
         whole = roles[0]
         if len(roles) > 1 or options.game_state:
             whole, roles = side_by_side(roles, self._state_space() if options.game_state else None)
@@ -188,7 +190,7 @@ class Game(MultiSlotBackend):
         carried = layout.carried
         values = [
             value if leaf.dtype == object else conform(f"its observation{leaf.label}", value, leaf.shape, leaf.dtype)
-            for leaf, value in zip(carried.leaves, carried.split(obs, "its observation"), strict=True)
+            for leaf, value in zip(carried.leaves, padded(carried, obs, "its observation"), strict=True)
         ]
         if self.watches_infos and info and layout.choices and (not mask or role.mask == self.options.mask):
             self.watch(info)

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from asyncrl.core.padding import padded
 from asyncrl.sampler.backends.infos import Found, locate
 from asyncrl.sampler.backends.slots import Backend, Info, Options, Traits, reset_result, step_result
 from asyncrl.sampler.layout import Layout
@@ -17,17 +18,18 @@ class Single(Backend):
 
     def __init__(self, env: gym.Env, options: Options) -> None:
         super().__init__(env, options)
-        spaces = env.observation_space, env.action_space
+        spaces = self.as_seen(env.observation_space)[0], env.action_space
         self.traits = Traits(*spaces, dict(env.metadata), env.render_mode, self.mask_for(*spaces))
         self.length = 0
 
     def prepare(self, layout: Layout) -> None:
         super().prepare(layout)
-        self.paths = [leaf.path for leaf in layout.carried.leaves]
+        self.pads = bool(layout.obs.ragged)  # Observations then become the list of their leaves.
+        self.paths = [(index,) if self.pads else leaf.path for index, leaf in enumerate(layout.carried.leaves)]
         if self.mask:  # observations become (observation, mask)
             self.paths = [(0, *path) for path in self.paths]
             self.paths.insert(layout.mask_index, (1,))
-        plain = not (self.mask or self.log.is_used)
+        plain = not (self.mask or self.pads or self.log.is_used)
         self.reset = self.env.reset if plain else self._reset
         self.step = self.env.step if plain else self._step
 
@@ -50,9 +52,10 @@ class Single(Backend):
         return self._with_mask(obs, info, needed=not (terminated or truncated)), reward, terminated, truncated, info
 
     def _with_mask(self, obs: Any, info: Info, needed: bool) -> Any:
+        leaves = padded(self.layout.obs, obs, "its observation") if self.pads else obs
         if not self.mask:
-            return obs
-        return obs, self.mask.read(obs, info, lambda name: self.call(name)[0], np.array([needed]))[0]
+            return leaves
+        return leaves, self.mask.read(obs, info, lambda name: self.call(name)[0], np.array([needed]))[0]
 
     def find(self, info: Any, key: str) -> Iterator[Found]:
         if found := locate(info, key):

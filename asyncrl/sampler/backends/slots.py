@@ -11,13 +11,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch
+from asyncrl.core.spaces import require_parts
 from asyncrl.sampler.backends.infos import BUILT_IN, EpisodeLog, Found
 from asyncrl.sampler.backends.masks import NO_MASK, REMEDY, ActionMask, info_mask
 from asyncrl.sampler.backends.normalizers import Normalizers, meter_rewards, normalizers_in
 from asyncrl.sampler.backends.offers import offered_mask
 from asyncrl.sampler.backends.roles import Role
 from asyncrl.sampler.backends.wrappers import layers
-from asyncrl.sampler.layout import Layout
+from asyncrl.sampler.layout import Layout, fixed_size, paths_in
 
 Seed: TypeAlias = int | list[int | None] | None
 Info: TypeAlias = dict[str, Any]
@@ -31,7 +32,9 @@ class Options:
     """What training asks of any backend."""
 
     batched: bool = False  # each worker calls its first factory as factory(num_envs=k)
-    strict: bool = False  # leaves out variable-size observations, and refuses values that a network cannot take
+    strict: bool = False  # pads variable-size observations, and refuses values that a network cannot take
+    max_items: int = 0  # With `strict`, they are padded to this length, or at 0 left out.
+    ignore_keys: tuple[str, ...] = ()  # With `strict`, these parts of an observation are left out.
     mask: str = ""  # obs:KEY, info:KEY, method:NAME or none; a game's may also be in its observations or first infos
     inspects: bool = False  # Any env is searched for a mask, unless `mask` names one, and for a frame stack.
     timed: bool = False  # Each reset and step is timed.
@@ -107,6 +110,12 @@ class Backend(ABC):
         self.traits = self.traits._replace(normalizers=normalizers.adopt(found))
         if not self.traits.atari:  # The emulator itself gives those scores.
             self.log.is_used |= meter_rewards(found, partial(self.log.count, "return"))
+
+    def as_seen(self, *spaces: gym.Space) -> list[gym.Space]:
+        """Return the observation spaces of an env, or of a game's roles, as the ring carries them."""
+        options = self.options
+        require_parts(options.ignore_keys, (path for space in spaces for path in paths_in(space)), "ignore_keys")
+        return [fixed_size(x, options.max_items, options.ignore_keys) if options.strict else x for x in spaces]
 
     def mask_for(self, observation_space: gym.Space, action_space: gym.Space) -> str:
         """Return the source of the mask to obey, or ""."""
