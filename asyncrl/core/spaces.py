@@ -1,7 +1,7 @@
 """A space as a flat list of leaves, each an array of fixed shape, and the way back to the nested value."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -100,6 +100,23 @@ class Space:
     def split(self, value: Any, name: str) -> list[Any]:
         """Returns the leaves of a nested value, which errors call `name`."""
         return [part_at(value, leaf.path, name) for leaf in self.leaves]
+
+    def without(self, names: Collection[str]) -> "Space":
+        """Return the space less the parts with these dotted names. In a Tuple, () holds the place of each."""
+        kept: list[Leaf] = []
+
+        def prune(tree: Tree, path: Path) -> Tree:
+            if dotted(path) in names:
+                return ()
+            if isinstance(tree, dict):
+                return {key: prune(tree[key], (*path, key)) for key in tree if dotted((*path, key)) not in names}
+            if isinstance(tree, tuple):
+                return tuple(prune(part, (*path, index)) for index, part in enumerate(tree))
+            kept.append(self.leaves[tree])
+            return len(kept) - 1
+
+        tree = prune(self.tree, ())
+        return Space(tuple(kept), tree)
 
     @cached_property
     def ragged(self) -> dict[int, list[int]]:

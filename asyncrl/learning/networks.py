@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.core.shared.segment import require_memory
-from asyncrl.core.spaces import Image, Leaf, Space, image_of
+from asyncrl.core.spaces import Image, Leaf, Space, image_of, require_parts
 from asyncrl.devices.peers import Peers
 from asyncrl.nets.actions import Head
-from asyncrl.nets.encoders import Encoder, Obs, OneHot
+from asyncrl.nets.encoders import Encoder, Obs, OneHot, View
 from asyncrl.nets.layers import CNN, MLP, Ensemble, unpadded
+from asyncrl.nets.models import ModelEncoder
 from asyncrl.nets.normalizers import ObsNormalizer, RewardNormalizer
 from asyncrl.nets.policy import Policy, mask_leaf
 from asyncrl.nets.ragged import trimmed
@@ -29,7 +30,7 @@ class Networks:
     """All the networks of one algorithm share their `inputs`, which turn each leaf of an observation into floats."""
 
     def __init__(
-        self, config: NetworkConfig, spaces: tuple[Space, Space], mask: str, model: Callable[[], nn.Module] | None
+        self, config: NetworkConfig, spaces: tuple[Space, Space], mask: str, model: Callable[[Space], nn.Module] | None
     ) -> None:
         for name, space in zip(("observation", "action"), spaces, strict=True):
             if not any(leaf.size for leaf in space.leaves):
@@ -42,6 +43,19 @@ class Networks:
         self._has_lone_cnn = False
         self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
         self.inputs = [self._to_floats(leaf) for leaf in self.observation_space.units]
+        self._view = self._view_of(self.observation_space)
+        self._privileged = [n for n in range(len(self.inputs)) if n not in self._view.indices]
+
+    def _view_of(self, space: Space) -> View:
+        names = self.config.critic_keys
+        # A Sequence goes whole to one side or the other.
+        masks = [space.leaves[index].path[:-1] for index in space.masks.values()]
+        others = [leaf.path for n, leaf in enumerate(space.leaves) if n not in space.masks and not space.ragged.get(n)]
+        require_parts(names, [*others, *masks], "critic_keys")
+        actors = space.without(names)
+        if not any(leaf.size for leaf in actors.leaves):
+            raise ValueError("critic_keys names the whole observation, which leaves the actor nothing to see")
+        return View(space, actors, list(map(space.leaves.index, actors.leaves)), list(map(self._is_typed, space.units)))
 
     def _image(self, leaf: Leaf) -> Image | None:
         is_plain = len(leaf.shape) == 3 or (len(leaf.shape) == 2 and leaf.dtype == "uint8")
@@ -103,24 +117,32 @@ class Networks:
         numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
         # With more noise a body of many joints falls over, and may learn to move on its back.
         action_std = min(0.6, 1 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
-        model = self._model() if self._model else network
+        model = self._model(self._view.actors) if self._model else network
         if getattr(model, "has_heads", False):
             network = model
         if network is not None and config.lstm:
             raise ValueError("a network that has its own heads takes no lstm: give it a memory of its own")
-        encoder = self._encoder(model)
-        parts = encoder, self.action_space, reward_normalizer, self.mlp if network is None else None
+        if self._privileged and (head in ("q", "dueling") or (head == "actor-critic" and network is not None)):
+            raise ValueError("critic_keys needs a critic that is apart from the actor, as in ppo, impala, a3c and sac")
+        encoder, privileged = self._encoder(model, []), None
+        # Critics that are kept apart have encoders of their own, unless they share the policy's memory.
+        if self._privileged and (head == "actor-critic" or config.lstm or encoder.state_size):
+            privileged = Encoder(self._view, self.inputs, self._cnn, self._privileged)
+        parts = encoder, privileged, self.action_space, reward_normalizer, self.mlp if network is None else None
         return Policy(*parts, head=head, lstm=config.lstm, action_std=action_std, mask=self.mask)
 
     def encoder(self) -> Encoder:
-        model = self._model() if self._model else None
+        model = self._model(self._view.actors) if self._model else None
         if getattr(model, "has_heads", False):
             raise ValueError("this algorithm needs the model as an encoder too, so that cannot have heads")
-        return self._encoder(model)
+        return self._encoder(model, self._privileged)
 
-    def _encoder(self, model: nn.Module | None) -> Encoder:
-        typed = [self._is_typed(leaf) for leaf in self.observation_space.units]
-        return Encoder(self.observation_space, self.inputs, typed, self._cnn, model)
+    def _encoder(self, model: nn.Module | None, more: list[int]) -> Encoder:
+        """Return an encoder of what the actor sees, and of these `more` leaves."""
+        parts = self._view, self.inputs, self._cnn
+        if model is None:
+            return Encoder(*parts, sorted(self._view.indices + more))
+        return ModelEncoder(model, *parts, more)
 
     def _cnn(self, leaf: Leaf) -> CNN | None:
         config = self.config

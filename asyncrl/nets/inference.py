@@ -60,7 +60,7 @@ def plan_inference(policy: Any) -> list[Inference]:
     """Plans nothing unless the observation is one array, and the kernel can run every layer."""
     encoder = policy.encoder
     heads = [policy.actor, policy.critic] if policy.head == "dueling" else [policy.actor]
-    if type(encoder) is not Encoder or encoder.model is not None or len(encoder.inputs) > 1:
+    if type(encoder) is not Encoder or len(encoder.inputs) > 1:
         return []
     normalizer, cnns = encoder.inputs[0], list(encoder.cnns.values())
     if type(normalizer) is not ObsNormalizer or not normalizer.suits_kernel():

@@ -1,7 +1,7 @@
 """The network that acts: an encoder, an optional memory, and heads for the actions and the value."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from asyncrl.nets.distributions import ILLEGAL
 from asyncrl.nets.encoders import Encoder, Obs, State
 from asyncrl.nets.inference import plan_inference
 from asyncrl.nets.memory import LSTM, moves_of
+from asyncrl.nets.models import ModelEncoder
 from asyncrl.nets.native import Accelerated
 from asyncrl.nets.native.stack import Kernel
 from asyncrl.nets.normalizers import RewardNormalizer, can_standardise
@@ -50,7 +51,7 @@ class Policy(Accelerated):
 
     `state` is the state of the memory, which is the LSTM or a module of your own, with a row for each observation. It
     is None at the start of an episode, and always without a memory. `mask` is true for legal actions; if the mask is
-    part of the observation, it is found there.
+    part of the observation, it is found there. Only `value` needs the parts that `critic_keys` names.
     """
 
     origin: Mapping[str, Any] | None = None  # A trained policy has here what its checkpoint says besides the weights.
@@ -58,6 +59,7 @@ class Policy(Accelerated):
     def __init__(
         self,
         encoder: Encoder,
+        privileged: Encoder | None,
         action_space: Space,
         reward_normalizer: RewardNormalizer,
         mlp: Callable[[int, int, float], nn.Module] | None,
@@ -75,15 +77,17 @@ class Policy(Accelerated):
         self.mask_source = mask
         self.obs_leaves = len(encoder.space.leaves)
         self.state_size = 2 * lstm + encoder.state_size
-        self.feature_size = encoder.size + lstm
+        self.actor_size = encoder.size + lstm  # The actor takes these of the features, and the critic all.
+        self.feature_size = self.actor_size + (privileged.size if privileged else 0)
         self.encoder = encoder
         self.lstm = LSTM(encoder.size, lstm) if lstm else None
+        self.privileged = privileged
         self.distribution = distribution_for(action_space, head, action_std)
         size, has_value = self.distribution.size, head in ("actor-critic", "dueling")
         if mlp is None and encoder.size != size + has_value:
             wanted = f"{size} outputs and then a value" if has_value else f"{size} outputs"
             raise ValueError(f"the network gives {encoder.size} columns, and the {head} head needs {wanted}")
-        self.actor = mlp(self.feature_size, size, 0.01) if mlp else Columns(0, size)
+        self.actor = mlp(self.actor_size, size, 0.01) if mlp else Columns(0, size)
         self.critic: nn.Module | None = None
         if has_value:
             self.critic = mlp(self.feature_size, 1, 1.0) if mlp else Columns(size, 1)
@@ -100,8 +104,14 @@ class Policy(Accelerated):
 
         If `first` is given, `obs` holds T steps of B envs, and the features have T·B rows. `first` is [T, B], and
         resets the state where an episode begins. The memory passes over the steps where `present` is false, and no
-        state is returned then.
+        state is returned then. The features of any `critic_keys` come last, and `outputs` does not read them.
         """
+        x, state = self._actors_features(obs, state, first, present)
+        return x if self.privileged is None else torch.cat([x, self.privileged(obs)], 1), state
+
+    def _actors_features(
+        self, obs: Obs, state: State, first: Tensor | None = None, present: Tensor | None = None
+    ) -> tuple[Tensor, State]:
         if not self.state_size:
             return self.encoder(obs), None
         self.encoder.require_leaves(obs)
@@ -114,9 +124,9 @@ class Policy(Accelerated):
         if present is not None:
             steps, moves, first = moves_of(first, present)
             obs = [leaf.rows(x)[steps] for leaf, x in zip(self.encoder.space.leaves, obs, strict=False)]
-            return self.features(obs, state, first)[0][moves], None
+            return self._actors_features(obs, state, first)[0][moves], None
         if self.lstm is None:
-            return self.encoder.unroll(obs, state, first)
+            return cast(ModelEncoder, self.encoder).unroll(obs, state, first)
         x = self.encoder(obs)
         recalled, state = self.lstm(x.unflatten(0, first.shape), state, first)
         # The heads see the present as well as the memory, so a task that needs none is learnt no slower.
@@ -124,7 +134,7 @@ class Policy(Accelerated):
 
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
         """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
-        outputs = self.actor(features).float()
+        outputs = self.actor(features if self.privileged is None else features[:, : self.actor_size]).float()
         return self._finished(obs, outputs, self.values(features)[:, None] if self.head == "dueling" else None)
 
     def _finished(self, obs: Obs, outputs: Tensor, dueling_values: Tensor | None = None) -> Tensor:
@@ -147,7 +157,7 @@ class Policy(Accelerated):
                 if inference.takes(obs[0], state):
                     outputs, state = inference(obs[0], state)
                     return self._finished(obs, *outputs), state
-        features, state = self.features(obs, state)
+        features, state = self.features(obs, state) if self.privileged is None else self._actors_features(obs, state)
         return self.outputs(features, obs), state
 
     def named(self, obs: Obs) -> Any:
@@ -156,7 +166,7 @@ class Policy(Accelerated):
 
     def inputs(self, obs: Obs) -> Any:
         """Return `obs` as your own network or model gets it: nested like `named`, with floats and images normalised."""
-        return self.encoder.space.nest(self.encoder.model_inputs(obs))
+        return self.encoder.view.actors.nest(self.encoder.model_inputs(obs))
 
     @property
     def network(self) -> Any:
@@ -175,7 +185,7 @@ class Policy(Accelerated):
         return (actions, state) if self.state_size else actions
 
     def outputs_for(self, obs: Any, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
-        parts = self._with_mask(self.encoder.space.split(obs, "obs"), mask)
+        parts = self._with_mask(self._filled(self.encoder.view.actors.split(obs, "obs")), mask)
         return self.predict(parts, self._state(state, parts))
 
     @torch.no_grad()
@@ -219,7 +229,7 @@ class Policy(Accelerated):
     @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
         """Return the expected discounted return from one raw observation, or from each of a batch."""
-        parts, single = self._tensors(obs)
+        parts, single = self._tensors(obs, whole=self.head == "actor-critic")
         if self.head == "actor-critic":
             values = self.values(self.features(parts, self._state(state, parts))[0])
         elif self.head in ("q", "dueling"):
@@ -233,8 +243,14 @@ class Policy(Accelerated):
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         return tensor.to(self.reward_normalizer.scale.device)
 
-    def _tensors(self, obs: Any) -> tuple[Obs, bool]:
-        space = self.encoder.space
+    def _filled(self, parts: Obs) -> Obs:
+        """Return the actor's leaves in their places among all the leaves, with zeros in the critic's."""
+        given = dict(zip(self.encoder.view.indices, parts, strict=True))
+        leaves = enumerate(self.encoder.space.leaves)
+        return [given[n] if n in given else parts[0].new_zeros(parts[0].shape[0], *leaf.shape) for n, leaf in leaves]
+
+    def _tensors(self, obs: Any, whole: bool = False) -> tuple[Obs, bool]:
+        space = self.encoder.space if whole else self.encoder.view.actors
         try:
             arrays = padded(space, obs, "obs")
         except Mismatch as error:
@@ -252,16 +268,16 @@ class Policy(Accelerated):
                 values = x.cpu().numpy()
                 if not ((leaf.low <= values) & (values <= leaf.high) & (values % 1 == 0)).all():
                     raise ValueError(f"obs{leaf.label} must be whole numbers from {leaf.low} to {leaf.high}")
-        return [x[None] for x in parts] if single else parts, single
+        parts = [x[None] for x in parts] if single else parts
+        return parts if whole else self._filled(parts), single
 
     def _state(self, state: State, obs: Obs) -> State:
         blank = state is None and self.state_size
         return torch.zeros(obs[0].shape[0], self.state_size, device=obs[0].device) if blank else state
 
     def _with_mask(self, parts: Obs, mask: Tensor | None) -> Obs:
-        space = self.encoder.space
-        if mask is None and (leaf := mask_leaf(space, self.mask_source)):
-            mask = parts[space.leaves.index(leaf)]
+        if mask is None and (leaf := mask_leaf(self.encoder.view.actors, self.mask_source)):
+            mask = parts[self.encoder.space.leaves.index(leaf)]
         if mask is None and self.mask_source:
             raise ValueError(f"this policy was trained with an action mask ({self.mask_source}): pass mask=")
         return parts if mask is None else [*parts, mask]

@@ -54,7 +54,7 @@ class Deployed(nn.Module):
         self.best = "best_action" if self.samples else "action"
 
     def arguments(self, inputs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-        space = self.policy.encoder.space
+        space = self.policy.encoder.view.actors
         return space.nest([inputs[name] for name in _names("obs", space)]), inputs.get("state"), inputs.get("mask")
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -79,9 +79,10 @@ class Deployed(nn.Module):
 
 def _random_inputs(policy: Policy, rows: int) -> Arrays:
     """A Box's values are spread as they were in training, so that the normaliser does not clip them all alike."""
-    rng, space = np.random.default_rng(rows), policy.encoder.space
+    rng, space = np.random.default_rng(rows), policy.encoder.view.actors
     inputs, names = {}, _names("obs", space)
-    for name, leaf, part in zip(names, space.leaves, policy.encoder.inputs, strict=True):
+    for name, leaf, index in zip(names, space.leaves, policy.encoder.view.indices, strict=True):
+        part = policy.encoder.inputs[index]
         low, high = leaf.bounds()
         if leaf.kind == "Box" and isinstance(part, ObsNormalizer):
             noise = rng.normal(size=(rows, leaf.size // max(part.size, 1), part.size))  # A Sequence has many items.

@@ -36,7 +36,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"replay_size": 100_000, "replay_start": 1_000, "replay_ratio": 8.0, "batch_size": 128, "n_step": 3}),
     ("algo", {"priority_alpha": 0.0, "priority_beta": 0.4, "save_replay": False}),
     ("algo", {"strict_images": False, "all_images": False}),
-    ("algo", {"typed_inputs": False, "burn_in": 0.0, "max_items": 0, "ignore_keys": ()}),
+    ("algo", {"typed_inputs": False, "burn_in": 0.0, "max_items": 0, "ignore_keys": (), "critic_keys": ()}),
     ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "pessimism_gap": 0.0, "actor_lr_share": 1.0, "policy_delay": 1}),

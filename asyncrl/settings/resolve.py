@@ -142,7 +142,7 @@ def resolve(
 
     leaves = facts.spaces[0].units if facts.spaces else ()
     only_images = all(image_of(leaf, values["channels"]) for leaf in leaves)
-    if "hidden" not in chosen and (facts.own_model or facts.atari or only_images):
+    if "hidden" not in chosen and not values["critic_keys"] and (facts.own_model or facts.atari or only_images):
         values["hidden"] = ()  # The encoder already ends in a hidden layer.
     if "seed" not in chosen:
         values["seed"] = facts.random_seed

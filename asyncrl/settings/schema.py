@@ -133,6 +133,9 @@ class NetworkConfig:
     )
     typed_inputs: bool = constant(True, "A module of your own gets integers and bools as they are, and not as floats.")
     lstm: int = setting(0, "If this is above 0, the policy has an LSTM of this size, reset at each episode.", 0, 4096)
+    critic_keys: tuple[str, ...] = setting(
+        (), "Parts of the observation that only the critic sees, with dots for nested keys. Acting needs none of them."
+    )
     action_std: float | Literal["auto"] = setting(
         1.0,
         "The first standard deviation of a Gaussian policy, where 1 is half the action's range. `auto` is 0.6, or "

@@ -60,7 +60,7 @@ def build(
     """The constructor makes its modules on the CPU, and they are then moved to the placement's device."""
     run, device = pick(RunConfig, settings), placement.device
     mask = settings.get("mask", "")
-    encoder = partial(_encoder, model, spaces[0]) if model else None
+    encoder = partial(_encoder, model) if model else None
     with device.working():
         networks = Networks(pick(NetworkConfig, settings), spaces, "" if mask == NO_MASK else mask, encoder)
         rewards = Rewards(pick(RewardConfig, settings), placement)

@@ -39,7 +39,7 @@ class Surrogate:
         self.actor = actor
         self.critic = critic
         self.distribution = distribution
-        self.lstm = whole_lstm(policy.lstm, policy.encoder.size)
+        self.lstm = [] if policy.privileged else whole_lstm(policy.lstm, policy.encoder.size)
         self.params = [*actor.params, *critic.params, *self.lstm, *distribution.parameters()]
         if isinstance(distribution, Gaussian):
             self.bound_weights = BOUND_WEIGHT * distribution.closed.numpy()
@@ -54,7 +54,7 @@ class Surrogate:
             return []
         if type(distribution) is not Categorical and type(distribution) is not Gaussian:
             return []
-        actor, critic = (whole_chain(head, policy.feature_size) for head in (policy.actor, policy.critic))
+        actor, critic = whole_chain(policy.actor, policy.actor_size), whole_chain(policy.critic, policy.feature_size)
         if not (actor and critic and is_untouched(policy) and is_untouched(distribution)):
             return []
         fits = (actor.shape, critic.shape) == ((distribution.size,), (1,))
@@ -152,10 +152,10 @@ class Surrogate:
         actions = rows_of(batch.actions).reshape(len(targets), -1)
         loss = _closs.Loss(old_log_probs, advantages, config.clip, config.entropy_weight, 1 / count, sums)
         grads = self._gradient_arrays()
-        feature_grads = []
+        feature_grads, width = [], self.policy.actor_size
         for start in range(0, len(steps), CHUNK_ROWS):
             chunk = slice(start, start + CHUNK_ROWS)
-            values = _cnet.forward(self.actor.layers, self.actor.arrays, rows[chunk])
+            values = _cnet.forward(self.actor.layers, self.actor.arrays, np.ascontiguousarray(rows[chunk, :width]))
             outputs, grad = values[-1], np.empty_like(values[-1])
             if illegal is not None:
                 outputs[illegal[chunk]] = ILLEGAL
@@ -177,7 +177,8 @@ class Surrogate:
             grad = errors[:, None] * (2 * config.value_weight / count)
             critic_grads = grads[len(self.actor.params) :]
             from_critic = _cnet.backward(self.critic.layers, self.critic.arrays, to_input, critic_grads, values, grad)
-            feature_grads.append(from_actor + from_critic)
+            from_critic[:, :width] += from_actor
+            feature_grads.append(from_critic)
         return np.concatenate(feature_grads)
 
     def _gradient_arrays(self) -> list[np.ndarray]:

@@ -94,7 +94,7 @@ class SoftUpdate:
         if not all(type(each) is Critics and type(each.heads) is Ensemble for each in both):
             return []
         encoders = policy.encoder, *(each.encoder for each in both)
-        if not all(type(each) is Encoder and each.model is None and not [*each.parameters()] for each in encoders):
+        if not all(type(each) is Encoder and not [*each.parameters()] for each in encoders):
             return []
         histogram = sac.critics.histogram
         if both[0].action_scale != both[1].action_scale or (histogram and type(histogram) is not Histogram):
