@@ -10,7 +10,7 @@ TARGETS = {
     "bench": [
         *(sampling.sampling, sampling.batched, sampling.stragglers, sampling.scaling),
         *(parts.ring, parts.rmsprop, parts.replay, parts.store, parts.meeting),
-        *(training.throughput, training.dqn, training.sac, training.batched_ppo, training.learners),
+        *(training.throughput, training.dqn, training.lstm, training.sac, training.batched_ppo, training.learners),
         slow.slow_envs_16,
     ],
     "bench-learn": [

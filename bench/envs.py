@@ -73,3 +73,41 @@ def minatar(game: str = "breakout") -> gym.Env:
     from minatar.gym import BaseEnv
 
     return BaseEnv(game, use_minimal_action_set=True)
+
+
+def repeat_previous() -> gym.Env:
+    from popgym.envs import RepeatPreviousEasy
+
+    return RepeatPreviousEasy()
+
+
+def repeat_first() -> gym.Env:
+    from popgym.envs import RepeatFirstEasy
+
+    return RepeatFirstEasy()
+
+
+class Richest(gym.Env):
+    """Ten times over, shows up to `most` points (x, y, worth), and pays 0.1 for the quadrant of the richest."""
+
+    points = gym.spaces.Sequence(gym.spaces.Box(-np.inf, np.inf, (3,)), stack=True)
+    observation_space = gym.spaces.Dict(entities=points, me=gym.spaces.Box(0, 1, (1,)))
+    action_space = gym.spaces.Discrete(4)
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+
+    def deal(self) -> dict[str, np.ndarray]:
+        count = self.np_random.integers(1, self.most, endpoint=True)
+        self.shown = self.np_random.uniform(-1, 1, (count, 3)).astype(np.float32)
+        return {"entities": self.shown, "me": np.zeros(1, np.float32)}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.left = 10
+        return self.deal(), {}
+
+    def step(self, action: int) -> Any:
+        x, y, _ = self.shown[self.shown[:, 2].argmax()]
+        self.left -= 1
+        return self.deal(), 0.1 * (action == 2 * (x > 0) + (y > 0)), not self.left, False, {}

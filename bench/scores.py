@@ -19,6 +19,9 @@ from bench.harness import figure
 
 ENVS = Path(__file__).with_name("envs.py")
 HER = Path(__file__).parents[1] / "examples" / "her.py"
+MEMORIES = HER.with_name("memories.py")
+GRU, TRANSFORMER = {"model": f"{MEMORIES}:GRU"}, {"model": f"{MEMORIES}:Transformer"}
+DOOR = "MiniGrid-GoToDoor-5x5-v0"
 ONE, THREE, FIVE = (21,), (21, 22, 23), (21, 22, 23, 24, 25)
 MUJOCO = (31, 32, 33)  # the continuous preset was chosen with the others in view
 TEXTBOOK_SAC = {"preset": "vector", "normalize_returns": False, "temperature": 0.2}
@@ -52,6 +55,13 @@ TASKS = {
     "textbook-pendulum": Task("Pendulum-v1", "sac", 15_000, THREE, evaluate=True, settings=TEXTBOOK_SAC),
     "textbook-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True, settings=TEXTBOOK_SAC),
     "her": Task(f"{HER}:BitFlip", f"{HER}:HER", 150_000, (51,), 0.95),
+    "gru-previous": Task(f"{ENVS}:repeat_previous", "ppo", 500_000, THREE, 0.9, settings=GRU),
+    "gru-first": Task(f"{ENVS}:repeat_first", "ppo", 500_000, THREE, 0.9, settings=GRU),
+    "transformer": Task(f"{ENVS}:repeat_previous", "ppo", 500_000, THREE, 0.9, settings=TRANSFORMER),
+    "entities-8": Task(f"{ENVS}:Richest", "ppo", 300_000, THREE, 0.9, settings={"env_kwargs": {"most": 8}}),
+    "entities-50": Task(f"{ENVS}:Richest", "ppo", 300_000, THREE, 0.9, settings={"env_kwargs": {"most": 50}}),
+    "mission": Task(DOOR, "ppo", 200_000, ONE),
+    "no-mission": Task(DOOR, "ppo", 200_000, ONE, settings={"ignore_keys": "mission"}),
     "pqn-cartpole": Task("CartPole-v1", "pqn", 1_000_000, FIVE, 475),
     "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, (11,)),
     "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, ONE, 18),

@@ -68,6 +68,17 @@ def dqn() -> None:
         Table(f"DQN on {env}: steps/s", trials, 3).ratio("asyncrl dqn", ["Stable"], 2)
 
 
+def lstm() -> None:
+    trials = {
+        "asyncrl ppo with lstm=64": partial(ours, CARTPOLE, "ppo", None, 2, "lstm=64"),
+        "asyncrl ppo without": partial(ours, CARTPOLE, "ppo", None, 2),
+        "sb3-contrib RecurrentPPO": partial(trainers.sb3_recurrent_ppo, CARTPOLE, 2),
+    }
+    table = Table(f"PPO with an LSTM on {CARTPOLE}: steps/s", trials, 3)
+    table.ratio("asyncrl ppo with lstm=64", ["asyncrl ppo without"], 0.5)
+    table.ratio("asyncrl ppo with lstm=64", ["sb3"], 5)
+
+
 def sac() -> None:
     """One update for each step from the start, so steps a second are updates a second."""
     env = "HalfCheetah-v5"

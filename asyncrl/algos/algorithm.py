@@ -28,8 +28,9 @@ class Algorithm(nn.Module):
         presets: Values for any settings, under "all" or a preset's name. They go on top of the base class's.
         fine_tuning: Values that go on top of the presets when a run starts from trained weights, with `init`.
         hogwild: Whether the algorithm runs in Hogwild mode, where each worker both acts and learns.
-        recurrent: Whether it takes the `lstm` setting.
+        recurrent: Whether it takes the `lstm` setting, or a model with a memory.
         needs_next_obs: Whether each rollout has `Batch.next_obs`.
+        explores: Whether other networks may have a say in `act`, because they only help the policy to explore.
         sees: With "slots", each rollout has `Batch.slots`, and with "state" those also hold the game's state.
         policy: The network that acts, which `evaluate`, `load` and an export get.
 
@@ -47,6 +48,7 @@ class Algorithm(nn.Module):
     hogwild: ClassVar[bool] = False
     recurrent: ClassVar[bool] = True
     needs_next_obs: ClassVar[bool] = False
+    explores: ClassVar[bool] = False
     sees: ClassVar[Literal["obs", "slots", "state"]] = "obs"
     fixed_by_weights: ClassVar[tuple[str, ...]] = ()  # A run that starts from a checkpoint keeps these of its keys.
     policy: Policy
@@ -62,13 +64,13 @@ class Algorithm(nn.Module):
         return {}
 
     def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        """Return [N, K] raw actions, the LSTM's next state, and a dict of [N, ...] tensors for `Batch.extras`.
+        """Return [N, K] raw actions, the memory's next state, and a dict of [N, ...] tensors for `Batch.extras`.
 
         By default it samples from the policy, and records the actions' "log_probs". It runs without gradients.
 
         Args:
             obs: A list with a tensor for each leaf of N raw observations, and then the action mask if there is one.
-            state: The LSTM's state, or None.
+            state: The memory's state, or None.
         """
         policy = self.policy
         outputs, state = policy.predict(obs, state)

@@ -26,12 +26,13 @@ def _sequence(mask: Leaf, leaves: list[Leaf], sequence: Any, name: str) -> list[
     """Return the padded leaves of the items, and then the mask."""
     if not hasattr(sequence, "__len__"):
         raise Mismatch(f"{name} must be a sequence, got {sequence!r:.80}")
-    arrays, count = [], None
+    arrays: list[np.ndarray] = []
+    count = 0
     for leaf in leaves:
         path = leaf.path[len(mask.path) :]
         is_stacked = mask.kind == "Stack" or not path
         values = part_at(sequence, path, name) if is_stacked else [part_at(item, path, name) for item in sequence]
-        count = len(values) if count is None else count
+        count = count if arrays else len(values)
         if count > mask.size:
             raise Mismatch(f"{name} has {count} items, and max_items is {mask.size}: raise that setting")
         array = leaf.blank(1)[0]
@@ -51,7 +52,7 @@ def padded(space: Space, value: Any, name: str, batched: bool = False) -> list[A
     """Return the leaves of an observation, or of a batch in gymnasium's form. Errors call it `name`."""
     if not space.ragged:
         return space.split(value, name)
-    parts = {}
+    parts: dict[int, np.ndarray] = {}
     for index, items in space.ragged.items():
         leaf, leaves = space.leaves[index], [space.leaves[item] for item in items]
         path = leaf.path[:-1] if items else leaf.path

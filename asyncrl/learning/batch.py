@@ -44,7 +44,7 @@ class Batch(NamedTuple):
         discounts: These [T, B] are the discount factor, or 0 where an episode terminated.
         first: These [T, B] flags mark the observations that begin an episode.
         present: These [T, B] flags are false at the steps of an absent agent. It is None if no agent can be absent.
-        state: This is the LSTM's [B, ...] state before the first step, or None.
+        state: This is the memory's [B, ...] state before the first step, or None.
         extras: These [T, B, ...] tensors are what `act` recorded.
         ends: This holds the observations that `bootstrap` needs.
         next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
@@ -78,7 +78,7 @@ class Batch(NamedTuple):
         discount to 0. Returns the new batch, and the [B] values of the observations that follow the last step.
 
         Args:
-            values: This function maps N observations and their LSTM state to [N] values.
+            values: This function maps N observations and their memory's state to [N] values.
         """
         assert self.ends, "this batch is bootstrapped already"
         obs, state, truncated = self.ends
@@ -94,7 +94,7 @@ class Batch(NamedTuple):
         return self._replace(rewards=rewards.view(shape), discounts=discounts.view(shape), ends=None), last
 
     def features(self, policy: Policy) -> Tensor:
-        """Returns the [T·B, features] of all the observations. An LSTM is run through the steps in order.
+        """Returns the [T·B, features] of all the observations. A memory is run through the steps in order.
 
         Args:
             policy: This is the algorithm's policy, or its target network.
@@ -149,7 +149,7 @@ class Batch(NamedTuple):
         return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":
-        """Returns a minibatch. It has whole columns if the policy has an LSTM, and otherwise steps as [1, n, ...].
+        """Returns a minibatch. It has whole columns if the policy has a memory, and otherwise steps as [1, n, ...].
 
         Args:
             index: This is one of the tensors that `shuffle` returned.

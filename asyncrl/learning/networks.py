@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from asyncrl.core.shared.segment import require_memory
 from asyncrl.core.spaces import Image, Leaf, Space, image_of, require_parts
 from asyncrl.devices.peers import Peers
-from asyncrl.nets.actions import Head
+from asyncrl.nets.actions import Q_HEADS, Head
 from asyncrl.nets.encoders import Encoder, Obs, OneHot, View
 from asyncrl.nets.layers import CNN, MLP, Ensemble, unpadded
 from asyncrl.nets.models import ModelEncoder
@@ -122,7 +122,7 @@ class Networks:
             network = model
         if network is not None and config.lstm:
             raise ValueError("a network that has its own heads takes no lstm: give it a memory of its own")
-        if self._privileged and (head in ("q", "dueling") or (head == "actor-critic" and network is not None)):
+        if self._privileged and (head in Q_HEADS or (head == "actor-critic" and network is not None)):
             raise ValueError("critic_keys needs a critic that is apart from the actor, as in ppo, impala, a3c and sac")
         encoder, privileged = self._encoder(model, []), None
         # Critics that are kept apart have encoders of their own, unless they share the policy's memory.

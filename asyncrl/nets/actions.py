@@ -11,6 +11,7 @@ from asyncrl.nets import distributions
 from asyncrl.nets.distributions import Distribution
 
 Head: TypeAlias = Literal["actor-critic", "q", "dueling", "squashed", "deterministic"]
+Q_HEADS = ("q", "dueling")
 
 
 def closed_sides(leaf: Leaf) -> np.ndarray:
@@ -84,7 +85,7 @@ class ActionDecoder(nn.ModuleList):
 def distribution_for(space: Space, head: Head, std: float) -> Distribution:
     leaves = space.leaves
     kinds = leaves[0].kind if isinstance(space.tree, int) else " and ".join(leaf.kind + leaf.label for leaf in leaves)
-    if head in ("q", "dueling"):
+    if head in Q_HEADS:
         if [leaf.kind for leaf in leaves] != ["Discrete"]:
             raise ValueError(f"this algorithm needs Discrete actions, and the env's are {kinds}; use ppo or a3c")
         return distributions.EpsilonGreedy(leaves[0].counts()[0])

@@ -50,9 +50,9 @@ def whole_chain(stack: nn.Module, width: int) -> Chain | None:
     return steps[0] if fits and isinstance(steps[0], Chain) else None
 
 
-def whole_lstm(cell: nn.Module | None, width: int) -> list[Tensor]:
+def whole_lstm(cell: nn.Module | None, width: int, steps: float) -> list[Tensor]:
     """Return the LSTM's weights, or none unless the kernel can read them in place and run it on rows of this width."""
-    weights = fitting_weights(cell, width) if type(cell) is LSTM and is_untouched(cell) else []
+    weights = fitting_weights(cell, width, steps) if type(cell) is LSTM and is_untouched(cell) else []
     return weights if all(x.is_contiguous() for x in weights) else []
 
 
@@ -69,7 +69,7 @@ def plan_inference(policy: Any) -> list[Inference]:
         return []
     fronts = [whole_chain(cnn, normalizer.size) for cnn in cnns]
     width = fronts[0].shape.numel() if fronts and fronts[0] else normalizer.size
-    lstm = whole_lstm(policy.lstm, width)
+    lstm = whole_lstm(policy.lstm, width, 1)
     if policy.lstm is not None and not lstm:
         return []
     width += policy.state_size // 2

@@ -25,15 +25,18 @@ class LSTM(nn.LSTMCell, Accelerated):
 
     def forward(self, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         params = state, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        fits = first.shape == x.shape[:-1] and state.shape == (*first.shape[1:], 2 * self.hidden_size) and x.ndim == 3
-        plain = (x.dtype, state.dtype, first.dtype) == (torch.float32, torch.float32, torch.bool)
-        if self.native and can_take(x) and fits and plain and fitting_weights(self, x.shape[2]):
+        if self.native and can_take(x) and self._suits_kernel(x, state, first):
             step = Recurrence(first, *params)
             learns = torch.is_grad_enabled()
             states = Pass.apply(step, x, *params) if learns else torch.from_numpy(step.forward(rows_of(x))[0])
         else:
             states = lstm_states(x, first, *params)
         return states[..., : self.hidden_size], states[-1]
+
+    def _suits_kernel(self, x: Tensor, state: Tensor, first: Tensor) -> bool:
+        fits = x.ndim == 3 and first.shape == x.shape[:2] and state.shape == (x.shape[1], 2 * self.hidden_size)
+        is_plain = (x.dtype, state.dtype, first.dtype) == (torch.float32, torch.float32, torch.bool)
+        return fits and is_plain and torch.get_num_threads() == 1 and bool(fitting_weights(self, x.shape[2], len(x)))
 
 
 def packed_size(module: Any) -> int:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from asyncrl.core.checks import Mismatch
 from asyncrl.core.padding import padded
 from asyncrl.core.spaces import Leaf, Space, dotted
-from asyncrl.nets.actions import ActionDecoder, Head, distribution_for
+from asyncrl.nets.actions import Q_HEADS, ActionDecoder, Head, distribution_for
 from asyncrl.nets.distributions import ILLEGAL
 from asyncrl.nets.encoders import Encoder, Obs, State
 from asyncrl.nets.inference import plan_inference
@@ -219,7 +218,7 @@ class Policy(Accelerated):
 
         They are in the units of the env's rewards, and an illegal action has -inf.
         """
-        if self.head not in ("q", "dueling"):
+        if self.head not in Q_HEADS:
             raise ValueError("this policy has no Q-values: use probabilities, value or act")
         parts, single = self._tensors(obs)
         q = self._checked_outputs(parts, state, mask)[0]
@@ -232,7 +231,7 @@ class Policy(Accelerated):
         parts, single = self._tensors(obs, whole=self.head == "actor-critic")
         if self.head == "actor-critic":
             values = self.values(self.features(parts, self._state(state, parts))[0])
-        elif self.head in ("q", "dueling"):
+        elif self.head in Q_HEADS:
             values = self._checked_outputs(parts, state, mask)[0].amax(1)
         else:
             raise ValueError("this policy has no value: its algorithm keeps the critics apart")
@@ -253,11 +252,11 @@ class Policy(Accelerated):
         space = self.encoder.space if whole else self.encoder.view.actors
         try:
             arrays = padded(space, obs, "obs")
-        except Mismatch as error:
+        except ValueError as error:
             try:
                 arrays = padded(space, obs, "obs", batched=True)
-            except Mismatch as other:
-                raise Mismatch(str(error) if str(other) == str(error) else f"{error}; or as a batch, {other}") from None
+            except ValueError as other:
+                raise (error if str(other) == str(error) else ValueError(f"{error}; as a batch, {other}")) from None
         parts = [self._tensor(part) for part in arrays]
         single = parts[0].ndim == len(space.leaves[0].shape)
         for leaf, x in zip(space.leaves, parts, strict=True):

@@ -1,5 +1,6 @@
 """The default encoders of what has no fixed size: a set of items, and text. Neither depends on the padding."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +18,7 @@ def used_length(mask: Tensor) -> int:
     """Return how many columns of a [N, length] mask are in use. That is all of them where a shape may not vary."""
     if not can_take(mask):
         return mask.shape[1]
-    used = mask.numpy().any(0).nonzero()[0]
+    used = np.flatnonzero(mask.numpy().any(0))
     return int(used[-1]) + 1 if len(used) else 1
 
 

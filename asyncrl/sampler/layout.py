@@ -20,7 +20,7 @@ class Padded(spaces.Box):
 
     def __init__(self, kind: str, length: int) -> None:
         is_text = kind == "Text"
-        super().__init__(0, 255 if is_text else 1, (length,), np.uint8 if is_text else np.bool_)  # type: ignore[arg-type]
+        super().__init__(0, 255 if is_text else 1, (length,), np.uint8 if is_text else np.bool_)
         self.kind = kind
 
 

@@ -126,7 +126,7 @@ class Actor:
         if not isinstance(actions, Tensor) or actions.shape != shape:
             raise ValueError(f"{name} must give a tensor of {shape} actions, got {getattr(actions, 'shape', '')}")
         if self._state_size and state is None:
-            raise ValueError(f"{name} must return the next state, since lstm is set")
+            raise ValueError(f"{name} must return the next state, since the policy has a memory")
         for key, value in extras.items():
             if not isinstance(value, Tensor) or value.shape[:1] != (rows,):
                 raise ValueError(f"{name}'s extras[{key!r}] must be a tensor with a row for each of {rows} envs")

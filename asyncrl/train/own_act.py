@@ -45,7 +45,7 @@ def watched_act(agent: Algorithm) -> Act:
     learnt = {param for optimizer in agent.context.optimizers for param in optimizer.parameters()}
     has_own_optimizer = any(each.is_optimizer for each in stateful_objects(agent).values())
     only_others_learn = bool(learnt) and not has_own_optimizer and learnt.isdisjoint(ours)
-    if getattr(agent, "explores", False) or not (others or only_others_learn):
+    if agent.explores or not (others or only_others_learn):
         return agent.act
     calls = 0  # since the first that used the policy
 

@@ -81,7 +81,7 @@ def run(
         env_kwargs: Arguments of `gymnasium.make` or of the factory.
         settings: Any keys of docs/settings.md, or of the algorithm's `Config`.
         model: A factory of your own encoder, or "FILE.py:factory". `model(observation_space)` returns a module from a
-            batch of observations to [batch, features].
+            batch of observations to [batch, features]. It may keep a state, as docs/networks.md describes.
         out: Folder for the settings, metrics and checkpoints, which must not hold another run. By default nothing is
             written.
         resume: Folder of a run to carry on. With True, the run in `out` carries on if there is one.

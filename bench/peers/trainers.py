@@ -53,6 +53,19 @@ def sb3_ppo(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
     return _learn(model, target, limit, 100_000)
 
 
+def sb3_recurrent_ppo(name: str, limit: float) -> dict[str, Any]:
+    """With the envs, rollouts, epochs, minibatches and layers of asyncrl's preset, and one LSTM of 64."""
+    import torch
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    torch.set_num_threads(1)
+    network = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False, "net_arch": [64, 64]}
+    batches = {"n_steps": 32, "batch_size": 256, "n_epochs": 4}
+    model = RecurrentPPO("MlpLstmPolicy", make_vec_env(name, 32, 1), policy_kwargs=network, device="cpu", **batches)
+    return _learn(model, None, limit)
+
+
 def sb3_hopper(target: float, limit: float, seed: int = 1) -> dict[str, Any]:
     """With the settings that RL Baselines3 Zoo has tuned for it."""
     import torch

@@ -143,7 +143,7 @@ def test_a_memory_that_would_go_wrong_is_refused(options, message):
 
 
 @pytest.mark.parametrize(("length", "slots", "size"), [(1, 1, 1), (9, 8, 7), (3, 4, 16), (32, 20, 64)])
-def test_the_native_lstm_equals_torchs_cell_up_to_second_derivatives(length, slots, size):
+def test_the_native_lstm_equals_torchs_cell_up_to_second_derivatives(length, slots, size, one_thread):
     lstm, cell = algorithm("ppo", lstm=size, native=True).policy.lstm, nn.LSTMCell(3, size)
     cell.load_state_dict(lstm.state_dict())
     x, start = torch.randn(length, slots, 3, requires_grad=True), torch.randn(slots, 2 * size, requires_grad=True)

@@ -39,7 +39,7 @@ class Surrogate:
         self.actor = actor
         self.critic = critic
         self.distribution = distribution
-        self.lstm = [] if policy.privileged else whole_lstm(policy.lstm, policy.encoder.size)
+        self.lstm = [] if policy.privileged else whole_lstm(policy.lstm, policy.encoder.size, np.inf)
         self.params = [*actor.params, *critic.params, *self.lstm, *distribution.parameters()]
         if isinstance(distribution, Gaussian):
             self.bound_weights = BOUND_WEIGHT * distribution.closed.numpy()

@@ -8,7 +8,7 @@ from asyncrl.learning.context import Context
 
 
 class Critics(nn.Module):
-    """The two Q-networks run as one batched product. If the policy has an LSTM, they take its `features`."""
+    """The two Q-networks run as one batched product. If the policy has a memory, they take its `features`."""
 
     def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0, bins: int = 0) -> None:
         super().__init__()

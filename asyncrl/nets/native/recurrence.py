@@ -8,13 +8,15 @@ from asyncrl.nets.blocks import lstm_states
 from asyncrl.nets.native._clstm import Sequence
 from asyncrl.nets.native.passes import rows_of
 
+STEP_WEIGHTS = 1 << 17  # A pass transposes the weights, and torch's calls for one step cost as much as this many.
 
-def fitting_weights(cell: nn.LSTMCell, width: int) -> list[Tensor]:
-    """Return the cell's four weights, or none unless the kernel can run them on inputs of this width."""
+
+def fitting_weights(cell: nn.LSTMCell, width: int, steps: float) -> list[Tensor]:
+    """Return the cell's four weights, or none unless the kernel should run them on `steps` inputs of this width."""
     weights, size = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh], cell.hidden_size
     wanted = [(4 * size, width), (4 * size, size), (4 * size,), (4 * size,)]
     fits = all(x.shape == shape and x.dtype is torch.float32 for x, shape in zip(weights, wanted, strict=True))
-    return weights if fits else []
+    return weights if fits and 4 * size * (size + width) <= STEP_WEIGHTS * steps else []
 
 
 class Recurrence:

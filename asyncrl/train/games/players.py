@@ -32,7 +32,7 @@ class Player(Protocol):
 
 
 class PolicyPlayer:
-    """It plays `policy` itself, and keeps an LSTM's state for each slot."""
+    """It plays `policy` itself, and keeps its memory's state for each slot."""
 
     def __init__(self, policy: Policy, deterministic: bool | None, device: Device = CPU) -> None:
         self.policy = policy
