@@ -61,7 +61,7 @@ def test_imports_point_down(layer):
     for path in files:
         for name in imports(path):
             parts = name.split(".")
-            if parts[0] not in sys.stdlib_module_names and name != "asyncrl.core.spaces", "asyncrl.core.padding":  # the one space tree
+            if parts[0] not in sys.stdlib_module_names and name not in ("asyncrl.core.spaces", "asyncrl.core.padding"):
                 assert ".".join(parts[:2] if parts[0] == "asyncrl" else parts[:1]) in ALLOWED[layer], (path, name)
 
 

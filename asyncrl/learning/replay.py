@@ -381,33 +381,33 @@ class Replay:
             rewards = self._rewards.clipped(timeline["rewards"][rows])
             others = [rewards, discounts, first, present, weights[:, None] * present]
             frames = timeline.frame_rows(ids, ~present)
-            draw = self._uploaded([rows, frames], others)
-            burn_ins = self._burn_ins(start_ids, round(config.burn_in * length))
+            early_rows, early_flags = self._burn_in(start_ids, round(config.burn_in * length))
+            draw = self._uploaded([*early_rows, rows, frames], [*others, *early_flags])
             for index, parts in self._counted(zip(*draw, strict=True), starts * length):
-                steps, frame_rows, reward, *flags = parts
+                steps, frame_rows, reward, discount, begins, is_step, weight, *flags = parts[len(early_rows) :]
+                burn_in = None
+                if early_rows:
+                    burn_in = BurnIn(timeline.observations(parts[0]), timeline.recorded("state", parts[1]), *flags)
                 self._drawn = start_ids[index]
                 self._present = present[index]
                 names = timeline.records.columns
                 extras = {name.partition("/")[2]: timeline.recorded(name, steps) for name in names if "/" in name}
                 state = timeline.recorded("state", steps[0]) if "state" in names else None
                 obs, actions = timeline.observations(frame_rows), timeline.recorded("actions", steps)
-                discount, begins, is_step, weight = flags
                 reward = self._rewards.normalizer(reward)
                 fields = obs, actions, reward, discount, begins, is_step, weight, state, extras
-                yield Sequences(*fields, config.n_step, next(burn_ins, None))
+                yield Sequences(*fields, config.n_step, burn_in)
 
-    def _burn_ins(self, starts: np.ndarray, count: int) -> Iterator[BurnIn]:
-        """Yield the `count` steps before each batch's sequences, if there is a state to renew."""
+    def _burn_in(self, starts: np.ndarray, count: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return the rows and the flags for each batch's `BurnIn` of `count` steps, if there is a state to renew."""
         timeline = self._timeline
         if not count or "state" not in timeline.records.columns:
-            return
+            return [], []
         ids, is_whole = timeline.look_back(starts, count)
         ids = ids.swapaxes(0, 1)
         ends = timeline["endings"][timeline.rows(ids)] != CONTINUES
         first = np.concatenate([np.zeros_like(ends[:, :1]), ends[:, :-1]], 1)
-        rows = [timeline.rows(ids[:, 0]), timeline.frame_rows(ids, False)]
-        for steps, frames, begins, usable in zip(*self._uploaded(rows, [first, is_whole & ~ends[:, -1]]), strict=True):
-            yield BurnIn(timeline.observations(frames), timeline.recorded("state", steps), begins, usable)
+        return [timeline.frame_rows(ids, False), timeline.rows(ids[:, 0])], [first, is_whole & ~ends[:, -1]]
 
     def _follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows' [batches, length + 1, B] steps, and is false where a row is only the observation after."""

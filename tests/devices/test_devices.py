@@ -40,6 +40,7 @@ CASES = {
     # SOAP's axes are arbitrary where no gradient has been yet, so the first rollout's must span each layer.
     "ppo on a box": ("Pendulum-v1", "ppo", {"epochs": 1, "minibatches": 4, "hidden": 3, **SHORT}),
     "ppo in turns": (Nim, "ppo", {"epochs": 1, "minibatches": 2}),
+    "ppo in turns with an lstm": (Nim, "ppo", {"lstm": 4, "epochs": 1, "minibatches": 2}),
     "ppo on numbers": ("FrozenLake-v1", "ppo", {"epochs": 1, "minibatches": 1}),
     "impala": ("asyncrl/Catch-v0", "impala", {"optimizer": "rmsprop", "eps": 1e-5}),
     "pqn": ("CartPole-v1", "pqn", {"epochs": 1, "minibatches": 2, "epsilon_steps": 99}),

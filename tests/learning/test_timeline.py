@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from toys import Counter
 import asyncrl
 from asyncrl.algos import DQN
 from asyncrl.core.rollout import Rollout
+from asyncrl.core.spaces import Space
 from asyncrl.devices.device import Placement
 from asyncrl.learning.batch import Batch, Ends
 from asyncrl.learning.replay import Replay
@@ -62,7 +64,8 @@ class World:
         """Makes a new memory, as a run does when it starts or resumes."""
         self.config = ReplayConfig(replay_start=1, replay_ratio=1, batch_size=600, **config)
         placement = Placement(columns=(slots,), rollout=4, frame_stack=self.stack)
-        self.replay = Replay(self.config, None, Rewards(RewardConfig(gamma=GAMMA), placement), placement)
+        networks = SimpleNamespace(observation_space=Space((), ()))
+        self.replay = Replay(self.config, networks, Rewards(RewardConfig(gamma=GAMMA), placement), placement)
         self.reset(slots)
 
     def reset(self, slots):

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from parts import algorithm
 from support import ROOT
 from torch import nn
-from toy_games import Nim, Relay
+from toy_games import Nim, Relay, Signal
 from toys import Counter, Quiz
 
 import asyncrl
@@ -94,6 +94,15 @@ def test_each_algorithm_trains_resumes_and_evaluates_a_memory_of_ones_own(tmp_pa
     second = asyncrl.run(resume=tmp_path, steps=first.steps + 96, **options).policy
     assert not torch.equal(first.policy.network.cell.weight_hh, second.network.cell.weight_hh)
     assert asyncrl.evaluate(second, episodes=1, max_episode_steps=5, **options)["mean_length"] == 5
+
+
+@pytest.mark.parametrize("settings", [{"learners": 2, "num_envs": 5}, {"workers": 2, "pace": "own"}])
+def test_it_plays_against_its_snapshots_and_as_a_fixed_player_in_other_layouts(tmp_path, settings):
+    settings = SMALL | {"pool": 2, "pool_share": 0.5, "epochs": 1} | settings
+    result = asyncrl.run(Signal, model=GRU, steps=200, seed=1, settings=settings, out=tmp_path)
+    assert result.metrics["caller/grad_norm"] > 0 and 0 <= result.metrics["win_rate"] <= 1
+    players = {"caller": result.policies["caller"]}
+    assert asyncrl.evaluate(tmp_path, env=Signal, model=GRU, players=players, episodes=3, workers=0)["games"] == 3
 
 
 def test_an_export_carries_the_state_of_a_transformer(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from fake_gpu import FakeGPU
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from torch import nn
@@ -140,6 +141,16 @@ def test_a_run_resumes_with_a_higher_limit_and_is_evaluated(tmp_path, algo, lstm
     assert not torch.equal(*(next(each.encoder.readers.parameters()) for each in (before, after)))
     assert asyncrl.evaluate(tmp_path, env=env, episodes=1)["returns"] == [4]
     assert env().action_space.contains(asyncrl.load(tmp_path).act(shop_at(9) | {"note": ""})[0])
+
+
+def test_a_gpu_learns_the_same_from_them_in_graphs(monkeypatch):
+    monkeypatch.setattr(torch, "randperm", lambda count: torch.rand(count).argsort())  # A GPU shuffles so.
+    settings = {"epochs": 1, "minibatches": 1, "critic_keys": "note", "eps": 1e-3}
+    expected = train(steps=80, settings=settings, device="cpu").policy
+    with FakeGPU().installed() as gpu:
+        found = train(steps=80, settings=settings, device="cuda").policy
+    assert gpu.counts["replays"] > gpu.counts["graphs"] >= 3
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=2e-4, rtol=1e-3)
 
 
 def test_an_export_takes_them_padded(tmp_path):
