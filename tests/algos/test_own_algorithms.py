@@ -62,7 +62,7 @@ def watch(env, algo=Watcher, steps=600, workers=0, **settings):
 
 @pytest.mark.learns
 def test_td3_learns_pendulum_resumes_and_evaluates(tmp_path):
-    small = {"hidden": (64, 64), "replay_ratio": 64, "tau": 0.02, "lr": 2e-3}
+    small = {"hidden": (64, 64), "replay_ratio": 64, "tau": 0.02, "lr": 2e-3, "save_replay": False}
     asyncrl.run("Pendulum-v1", algo=TD3, steps=9000, workers=0, seed=1, settings=small, out=tmp_path)
     saved = torch.load(tmp_path / "latest.pt")["agent"]
     result = asyncrl.run(resume=tmp_path, steps=9100)  # too few steps to learn again
@@ -89,7 +89,7 @@ def test_a_subclass_changes_the_loss_and_has_settings_of_its_own(tmp_path):
     assert result.settings["num_envs"] == 8
     assert asyncrl.evaluate(tmp_path, env=Quiz, deterministic=True)["mean_return"] == 1
     assert "pass it again as algo=" in python(
-        f"import asyncrl\ntry: asyncrl.load('{tmp_path}')\nexcept ValueError as error: print(error)"
+        f"import asyncrl\ntry: asyncrl.run(resume='{tmp_path}')\nexcept ValueError as error: print(error)"
     )
     with pytest.raises(ValueError, match="sign must be a number from -1 up to 1"):
         train(settings={"sign": 2})

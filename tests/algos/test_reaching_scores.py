@@ -311,10 +311,10 @@ def test_the_papers_preset_has_its_network_and_its_first_update():
 
 @pytest.mark.learns
 def test_hogwild_in_a_host_that_has_started_cuda(monkeypatch):
-    class Fresh(Quiz):
-        def step(self, action):
+    class Fresh(A3C):
+        def learn(self, rollout):
             assert "pytest" not in sys.modules, "forked from the host"
-            return super().step(action)
+            return super().learn(rollout)
 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    train(Fresh, "a3c", target=0.95, workers=1)
+    train(Quiz, Fresh, target=0.95, workers=1)
