@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from asyncrl.nets.encoders import Encoder, State
 from asyncrl.nets.layers import CNN, MLP
 from asyncrl.nets.memory import LSTM
-from asyncrl.nets.native import can_read
+from asyncrl.nets.native import _cnet, can_read
 from asyncrl.nets.native._clstm import Sequence
 from asyncrl.nets.native.passes import Chain, rows_of
 from asyncrl.nets.native.recurrence import fitting_weights
@@ -25,7 +25,7 @@ class Inference:
         self.lstm = [rows_of(weight) for weight in lstm]
         self.params = [*lstm, *(param for chain in (*cnns, *heads) for param in chain.params)]
 
-    def __call__(self, obs: Tensor, state: State) -> tuple[list[Tensor], State]:
+    def __call__(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
         rows = self.normalizer.standardise(obs)
         for cnn in self.cnns:
             rows = cnn.outputs(rows)
@@ -33,7 +33,10 @@ class Inference:
             after = Sequence(rows[None], np.zeros((1, len(rows)), bool), state.numpy(), self.lstm).after[0]
             rows = np.concatenate([rows, after[:, : after.shape[1] // 2]], 1)
             state = torch.from_numpy(after)
-        return [torch.from_numpy(head.outputs(rows)) for head in self.heads], state
+        outputs = self.heads[0].outputs(rows)
+        if len(self.heads) > 1:
+            _cnet.duel(outputs, self.heads[1].outputs(rows))
+        return torch.from_numpy(outputs), state
 
     def takes(self, obs: Tensor, state: State) -> bool:
         if state is None or not self.lstm:

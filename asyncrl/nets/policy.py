@@ -134,11 +134,11 @@ class Policy(Accelerated):
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
         """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
         outputs = self.actor(features if self.privileged is None else features[:, : self.actor_size]).float()
-        return self._finished(obs, outputs, self.values(features)[:, None] if self.head == "dueling" else None)
+        if self.head == "dueling":
+            outputs = outputs - outputs.mean(1, keepdim=True) + self.values(features)[:, None]
+        return self._masked(obs, outputs)
 
-    def _finished(self, obs: Obs, outputs: Tensor, dueling_values: Tensor | None = None) -> Tensor:
-        if dueling_values is not None:
-            outputs = outputs - outputs.mean(1, keepdim=True) + dueling_values
+    def _masked(self, obs: Obs, outputs: Tensor) -> Tensor:
         if len(obs) > self.obs_leaves:
             outputs = outputs.masked_fill(obs[-1].reshape(outputs.shape) == 0, ILLEGAL)
         return outputs
@@ -155,7 +155,7 @@ class Policy(Accelerated):
             for inference in self._kernel.steps_for(self):
                 if inference.takes(obs[0], state):
                     outputs, state = inference(obs[0], state)
-                    return self._finished(obs, *outputs), state
+                    return self._masked(obs, outputs), state
         features, state = self.features(obs, state) if self.privileged is None else self._actors_features(obs, state)
         return self.outputs(features, obs), state
 

@@ -293,6 +293,20 @@ def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
     return actions, log_probs
 
 
+def duel(cnp.ndarray advantages, cnp.ndarray values):
+    """Turn a duelling head's advantages into its Q-values, in place."""
+    cdef Py_ssize_t i, j, n = advantages.shape[1]
+    cdef float mean
+    cdef float* row
+    for i in range(advantages.shape[0]):
+        row, mean = floats(advantages) + i * n, 0
+        for j in range(n):
+            mean += row[j]
+        mean /= n
+        for j in range(n):
+            row[j] = row[j] - mean + floats(values)[i]
+
+
 def epsilon_greedy(cnp.ndarray q, cnp.ndarray uniform, float epsilon, float legal_above):
     """Does `EpsilonGreedy.choose`, from the same uniform numbers."""
     cdef Py_ssize_t i, j, chosen, n = q.shape[1]
