@@ -37,11 +37,11 @@ def rate(algo: str, count: int, seconds: float, delays: str, scale: float = 1, *
 
 
 def slow_envs_16() -> None:
-    for delays in ("heavy tail", "long resets", "even"):
+    for delays, peer_steps in {"heavy tail": 50_000, "long resets": 75_000, "even": 35_000}.items():
         trials = {"the envs' own limit": partial(limit, 16, 15, delays)}
         trials |= {f"asyncrl {algo}": partial(rate, algo, 16, 15, delays) for algo in ALGOS}
         trials["Stable-Baselines3 PPO"] = partial(trainers.sb3_slow, "signs", delays, None, 15)
-        trials["Sample Factory"] = partial(trainers.sample_factory_slow, delays, 25)
+        trials["Sample Factory"] = partial(trainers.sample_factory_slow, delays, peer_steps)
         table = Table(f"16 envs that wait ({delays}): steps/s that are learnt from", trials, 1)
         for algo in ALGOS:
             table.ratio(f"asyncrl {algo}", ["the envs'"], 0.8)

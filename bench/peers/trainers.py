@@ -186,9 +186,9 @@ def sample_factory_pong(rollout: int, epochs: int, steps: int, asynchronous: boo
     return _sample_factory(["sf_examples.atari.train_atari"], options, roms)
 
 
-def sample_factory_slow(delays: str, seconds: float) -> dict[str, Any]:
+def sample_factory_slow(delays: str, steps: int) -> dict[str, Any]:
     """Asynchronous, with a worker for each env, a small network, and the rollout and the updates of our `ppo`."""
-    options: dict[str, Any] = {"env": "slow", "train_for_seconds": seconds, "async_rl": True, "use_rnn": False}
+    options: dict[str, Any] = {"env": "slow", "train_for_env_steps": steps, "async_rl": True, "use_rnn": False}
     options |= {"num_workers": 16, "num_envs_per_worker": 1, "worker_num_splits": 1, "rollout": 32, "num_epochs": 4}
     options |= {"batch_size": 128, "num_batches_per_epoch": 4, "encoder_mlp_layers": 64}
     options |= {"decorrelate_experience_max_seconds": 0, "decorrelate_envs_on_one_worker": False}
