@@ -48,13 +48,17 @@ class Share:
         """Average over the peers in place, with each of them weighted by its share."""
         return tensor if self.peers.size == 1 else self.peers.sum(tensor.mul_(self.fraction))
 
-    def portion(self, count: Tensor | int) -> Portion:
+    def total(self, count: int, dealt: Tensor | None) -> int:
+        """Add up the peers' `count` steps. If those are all that they were `dealt`, they need not meet for it."""
+        return getattr(dealt, "total_steps", 0) or self.peers.total(count)
+
+    def portion(self, count: Tensor | int, dealt: Tensor | None = None) -> Portion:
         """Weigh this learner's `count` steps of a batch against the others'. Each of the peers must call it."""
         if isinstance(count, Tensor) and not self.divides:  # It may be on a GPU, which must not be waited for.
             totals = self.peers.sum(count.clone()).clamp(min=1)
             return Portion(self, count / (totals * self.fraction), totals)
         count = int(count)
-        total = max(self.peers.total(count) if self.divides else count * self.peers.size, 1)
+        total = max(self.total(count, dealt) if self.divides else count * self.peers.size, 1)
         return Portion(self, count / (total * self.fraction), total)
 
     def part_of(self, count: int) -> int:
@@ -74,7 +78,10 @@ class Share:
         minibatches = min(minibatches, length * sum(self.columns))
         order = torch.randperm(length * self.columns[self.peers.rank])
         dealt = length * self.first_column
-        return tuple(order[(index - dealt) % minibatches :: minibatches] for index in range(minibatches))
+        parts = tuple(order[(index - dealt) % minibatches :: minibatches] for index in range(minibatches))
+        for index, part in enumerate(parts):
+            vars(part)["total_steps"] = len(range(index, length * sum(self.columns), minibatches))
+        return parts
 
     def deal_columns(self, minibatches: int) -> tuple[Tensor, ...]:
         """Do likewise with whole columns. A learner has few of those, so all follow the first one's order."""

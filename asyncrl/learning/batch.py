@@ -154,6 +154,7 @@ class Batch(NamedTuple):
         Args:
             index: This is one of the tensors that `shuffle` returned.
         """
+        dealt = index if self.present is None else None
         if is_empty := not len(index):  # A learner that has no portion of a minibatch goes through it with no weight.
             index = index.new_zeros(1)
 
@@ -177,13 +178,12 @@ class Batch(NamedTuple):
         )
         if is_empty:
             batch = batch._replace(present=torch.zeros_like(batch.first))
-        return with_portion(batch, self.portion.share) if self.portion else batch
+        return with_portion(batch, self.portion.share, dealt) if self.portion else batch
 
 
-def with_portion(batch: Batch, share: Share) -> Batch:
-    return batch._replace(
-        portion=share.portion(batch.rewards.numel() if batch.present is None else batch.present.sum())
-    )
+def with_portion(batch: Batch, share: Share, dealt: Tensor | None = None) -> Batch:
+    count = batch.rewards.numel() if batch.present is None else batch.present.sum()
+    return batch._replace(portion=share.portion(count, dealt))
 
 
 def total_size(batch: Batch) -> Tensor | int:

@@ -92,7 +92,7 @@ class Loop:
             try:
                 for t in range(run.rollout):
                     table.step(t)
-                    for learner in learners:
+                    for learner in learners if self.layout.overlaps else ():
                         learner.update_during(t)
                 rollout = table.finish()
             except Replaced:  # A worker failed, so the rollout under way is dropped.

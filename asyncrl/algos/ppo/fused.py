@@ -90,7 +90,7 @@ class Surrogate:
         count: float = len(steps)
         if batch.portion:
             share = batch.portion.share
-            count = share.peers.total(len(steps)) * share.fraction
+            count = share.total(len(steps), index if batch.present is None else None) * share.fraction
         if len(steps):
             obs = [torch.from_numpy(x.flatten(0, 1).numpy().take(steps, 0)) for x in batch.obs]
             illegal = obs[-1].numpy().reshape(len(steps), -1) == 0 if len(obs) > self.policy.obs_leaves else None
