@@ -16,14 +16,15 @@ from asyncrl.algos.ppo import _closs
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import BOUND_WEIGHT, FLOOR_WEIGHT, ILLEGAL, Categorical, Gaussian
-from asyncrl.nets.encoders import Obs
-from asyncrl.nets.inference import whole_chain, whole_lstm
+from asyncrl.nets.encoders import Encoder, Obs
+from asyncrl.nets.inference import plan_inference, whole_chain, whole_lstm
 from asyncrl.nets.layers import MLP
 from asyncrl.nets.memory import LSTM
 from asyncrl.nets.native import _cnet, can_take
 from asyncrl.nets.native._clstm import Sequence
 from asyncrl.nets.native.passes import CHUNK_ROWS, Chain, in_memory_order, rows_of
 from asyncrl.nets.native.stack import is_untouched
+from asyncrl.nets.normalizers import ObsNormalizer, can_standardise
 from asyncrl.nets.policy import Policy
 
 STATS = "policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"
@@ -32,7 +33,7 @@ STATS = "policy_loss", "entropy", "approx_kl", "clip_fraction", "value_loss"
 class Surrogate:
     """The twin of `PPO.update`."""
 
-    parts = Batch, Policy, MLP, LSTM, Categorical, Gaussian
+    parts = Batch, Policy, Encoder, ObsNormalizer, MLP, LSTM, Categorical, Gaussian
 
     def __init__(self, policy: Policy, actor: Chain, critic: Chain, distribution: Categorical | Gaussian) -> None:
         self.policy = policy
@@ -43,6 +44,8 @@ class Surrogate:
         self.params = [*actor.params, *critic.params, *self.lstm, *distribution.parameters()]
         if isinstance(distribution, Gaussian):
             self.bound_weights = BOUND_WEIGHT * distribution.closed.numpy()
+        # This is the whole encoder, if the policy has one that only standardises.
+        self.normalizer = next((each.normalizer for each in plan_inference(policy) if not each.cnns), None)
         self._grads: list[tuple[Tensor, np.ndarray]] = []
 
     @classmethod
@@ -126,6 +129,8 @@ class Surrogate:
     def _features(self, batch: Batch, index: Tensor, obs: Obs) -> Tensor:
         """Return the features of the steps that are present, which have the observations `obs`."""
         if batch.state is None:
+            if self.normalizer is not None and can_standardise(obs[0]):
+                return torch.from_numpy(self.normalizer.standardise(obs[0]))
             return self.policy.features(obs)[0]
         state, first = batch.state.index_select(0, index), batch.first.index_select(1, index)
         if batch.present is None:
