@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -18,6 +19,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins takes the core of the other test process.
 

@@ -212,7 +212,7 @@ def test_a_copy_has_weights_of_its_own(kind, duplicate):
     use_kernel(network, True)
     x = torch.randn(5, *network.input_shape)
     before, twin = network(x), duplicate(network)
-    weight(network).mul_(2)
+    weight(network).neg_()  # A layer norm would undo a mere scaling.
     assert torch.equal(twin(x), before) and not torch.allclose(network(x), before)
     assert calls(Members if kind == "ensemble" else Chain, "forward", twin, x)
 
