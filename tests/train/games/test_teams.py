@@ -109,8 +109,9 @@ def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, capsys, algo):
     result = train(f"{GAMES}:Signal", 12_000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
     assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in capsys.readouterr().err
     assert {"caller/entropy", "runner/entropy", "caller/mean_return"} < set(result.metrics)
-    scores = asyncrl.evaluate(tmp_path, episodes=30, checkpoint="latest")
-    assert scores["games"] == 30 and scores["runner/mean_return"] > 1.7  # Guessing earns 1, and the best is 7 / 3.
+    scores = asyncrl.evaluate(tmp_path, episodes=400, deterministic=True)
+    # Guessing earns 1. With two words for the three colours, where some seeds stay, it is 5 / 3, and at best 7 / 3.
+    assert scores["games"] == 400 and scores["runner/mean_return"] > 1.45
     assert same_weights(asyncrl.load(tmp_path, team="runner", checkpoint="latest"), result.policies["runner"])
     assert asyncrl.load(f"{tmp_path}@caller_0").act(2)[0] in range(3)
     with pytest.raises(ValueError, match="a policy for each of caller, runner"):
