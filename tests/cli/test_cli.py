@@ -51,13 +51,8 @@ def test_a_target_needs_100_episodes_and_a_time_limit_stops_a_run(cli):
     flags = "run", f"{TOYS}:Counter", "--env-arg", "length=300", "--target-return", 0, "--workers", 0, "--json"
     assert not json.loads(cli(*flags, "--steps", 20_000)[1])["reached_target"]
     assert json.loads(cli(*flags)[1])["episodes"] == 128
-    assert (
-        0.3
-        <= json.loads(cli("run", "CartPole-v1", "--algo=a3c", "--steps=1e12", "--time-limit=0.5", "--json")[1])[
-            "seconds"
-        ]
-        < 10
-    )
+    timed = json.loads(cli("run", "CartPole-v1", "--algo=a3c", "--steps=1e12", "--time-limit=0.5", "--json")[1])
+    assert timed["stop_reason"] == "time_limit" and timed["seconds"] < 10
 
 
 def test_what_an_env_prints_stays_out_of_the_json(tmp_path):
