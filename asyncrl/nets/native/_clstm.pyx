@@ -4,18 +4,11 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memcpy, memset
 
+from asyncrl.nets.native.matrix cimport Matrix, multiply, transpose
+
 import numpy as np
 
 cnp.import_array()
-
-cdef extern from "asyncrl/nets/native/matrix.h" nogil:
-    ctypedef struct Matrix:
-        float* data
-        const int32_t* rows
-        const int32_t* columns
-
-    void multiply(int m, int n, int depth, Matrix a, float* b, Matrix c)
-    void transpose(float*, float*, size_t, size_t)
 
 cdef extern from "asyncrl/nets/native/lstm.h" nogil:
     void fill_rows(float*, float*, size_t, size_t)

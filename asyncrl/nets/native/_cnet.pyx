@@ -8,19 +8,11 @@ from libc.math cimport INFINITY, expf, logf
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memset
 
+from asyncrl.nets.native.matrix cimport Matrix, most_lanes, multiply, transpose
+
 import numpy as np
 
 cnp.import_array()
-
-cdef extern from "asyncrl/nets/native/matrix.h" nogil:
-    ctypedef struct Matrix:
-        float* data
-        const int32_t* rows
-        const int32_t* columns
-
-    int most_lanes
-    void multiply(int m, int n, int depth, Matrix a, float* b, Matrix c)
-    void transpose(float*, float*, size_t, size_t)
 
 cdef extern from "asyncrl/nets/native/net.h" nogil:
     void fill_rows(float*, float*, size_t, size_t)
