@@ -109,10 +109,6 @@ def _game_factory(env: EnvLike, kwargs: Mapping[str, Any]) -> Factory | None:
     return partial(sys.modules["pettingzoo"].make, kind, games[kind], **kwargs)
 
 
-def is_game_id(env: EnvLike) -> bool:
-    return _game_factory(env, {}) is not None
-
-
 def find_spec(env: EnvLike) -> EnvSpec | None:
     """Returns gymnasium's spec for an id, or None for a factory or a PettingZoo id.
 
