@@ -1,7 +1,11 @@
 import gc
 import os
+import random
+import secrets
 import signal
+import sys
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from support import descendants, has_gpu, named_segments, wait_until
@@ -34,6 +38,17 @@ def own_state_folder(tmp_path_factory):
 def own_working_folder(tmp_path_factory, monkeypatch):
     """The command line writes under `runs/` wherever it is started."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def same_draws_every_time(request, monkeypatch):
+    """A test that names no seed gets its own, so that it cannot pass by luck on one day and fail on another."""
+    draws = random.Random(request.node.name)
+    monkeypatch.setattr(secrets, "randbelow", draws.randrange)
+    random.seed(seed := draws.getrandbits(32))
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 @pytest.fixture(autouse=True)

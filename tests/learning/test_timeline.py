@@ -305,7 +305,7 @@ def test_a_resume_clips_and_discounts_as_it_is_told_and_drops_another_envs_trans
 
 
 def test_a_memory_smaller_than_one_step_of_the_envs_keeps_the_newest_transitions():
-    settings = {"batched": True, "num_envs": 4096, "rollout": 2, "replay_size": 50, "replay_ratio": 0.05, "n_step": 1}
+    settings = {"batched": True, "num_envs": 4096, "rollout": 2, "replay_size": 50, "replay_ratio": 0.25, "n_step": 1}
     seen = []
     asyncrl.run("CartPole-v1", algo=spy(seen), steps=16_000, workers=0, settings=settings)
     assert len(torch.cat([batch.obs[0] for batch in seen]).unique(dim=0)) == 50
