@@ -67,5 +67,6 @@ $(VENV)/peers: $(VENV)/with-dev
 	touch $@
 
 bench bench-atari: $(VENV)/sample-factory
-$(VENV)/sample-factory:
-	-bash bench/peers/install-sample-factory $(PYTHON) $@
+bench bench-learn: $(VENV)/fastest
+$(VENV)/sample-factory $(VENV)/fastest:
+	-bash bench/peers/install-$(@F) $(PYTHON) $@

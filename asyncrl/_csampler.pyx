@@ -31,6 +31,10 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     object PyArray_ToScalar(void*, cnp.ndarray)
 
+cdef extern from "asyncrl/sampler/episodes.h":
+    void add_steps(double*, uint8_t*, uint8_t*, uint8_t*, uint8_t*, uint8_t*, double*, int64_t*, size_t)
+    void clear_episodes(uint8_t*, double*, int64_t*, size_t)
+
 cpdef enum Op:
     RESET
     RESET_WITH_NO_OPTIONS  # passes options={}
@@ -261,10 +265,11 @@ cdef class SharedBuffers:
             self.payload_bytes = self.payloads.grow(state.payload_start + state.payload_room)
         return self.payload_bytes.data + state.payload_start
 
-    cdef list read_payload(self, int64_t env):
+    cdef list read_payload(self, int64_t env, bint views=False):
         """Decodes a payload in the parent. Variable-size observations come last in it, and go to their rows."""
         cdef EnvState* state = self.states + env
-        cdef list values = decode_all(self.payload(state), state.payload_size)
+        cdef char* start = self.payload(state)
+        cdef list values = decode_all(start, state.payload_size, self.payload_bytes if views else None)
         if self.objects:
             for array, rows in zip(self.objects, values.pop()):
                 array[state.row : state.row + len(rows)] = rows
@@ -279,7 +284,8 @@ cdef class Stepper:
     cdef list backends, steps, paths, columns
     cdef Encoder encoder
     cdef cnp.ndarray status, totals
-    cdef Episode* so_far  # by slot
+    cdef double* scores  # by slot: its episode's so far
+    cdef int64_t* lengths
     cdef int64_t* busy
     cdef int64_t* calls
     cdef int64_t worker, first, number, position
@@ -304,8 +310,9 @@ cdef class Stepper:
         fixed = zip(buffers.obs, buffers.layout.ring[: len(buffers.obs) - len(buffers.objects)])
         self.columns = [ObsColumn(array, leaf, self.strict) for array, leaf in fixed]
         self.encoder = Encoder()
-        self.totals = np.zeros((buffers.size, sizeof(Episode)), np.uint8)
-        self.so_far = <Episode*>self.totals.data
+        self.totals = np.zeros((2, buffers.size), np.int64)
+        self.scores = <double*>self.totals.data
+        self.lengths = numbers(self.totals) + buffers.size
         self.busy = numbers(self.status) + <int>BUSY
         self.calls = numbers(self.status) + <int>CALLS
 
@@ -352,7 +359,7 @@ cdef class Stepper:
         cdef int64_t width = self.buffers.width(env)
         cdef Py_ssize_t i
         cdef ObsColumn column
-        self.encoder.size = 0
+        self.encoder.begin(self.buffers.payload(state), state.payload_room)
         obs = self.run_batch(env, state, resets) if self.is_batch else self.run_single(env, state, resets)
         state.started = True
         if self.buffers.objects:
@@ -412,7 +419,7 @@ cdef class Stepper:
         backend = self.backends[env - self.first]
         arguments = self.reset_arguments(env, state)
         if arguments.get("seed") is not None or not backend.life_lost:
-            self.so_far[self.buffers.starts[env]] = Episode(0, 0)
+            self.scores[self.buffers.starts[env]] = self.lengths[self.buffers.starts[env]] = 0
         result = reset_result(backend.reset(**arguments))
         self.buffers.slots(env).acting[0] = True
         self.buffers.slots(env).first[0] = True
@@ -420,7 +427,7 @@ cdef class Stepper:
 
     cdef list run_batch(self, int64_t env, EnvState* state, bint resets):
         """Steps or resets a backend of several slots, and returns its observations' leaves."""
-        cdef int64_t i
+        cdef int64_t i, start = self.buffers.starts[env]
         cdef int64_t width = self.buffers.width(env)
         cdef Slots slots = self.buffers.slots(env)
         backend = self.backends[env - self.first]
@@ -430,9 +437,8 @@ cdef class Stepper:
             info = backend.reset(np.frombuffer(slots.chosen[:width], bool), **self.reset_arguments(env, state))
             clear(slots, width)
             for i in range(width):
-                if slots.chosen[i]:
-                    slots.first[i] = True
-                    self.so_far[self.buffers.starts[env] + i] = Episode(0, 0)
+                slots.first[i] |= slots.chosen[i]
+            clear_episodes(slots.chosen, self.scores + start, self.lengths + start, width)
         else:
             actions = [self.action_leaf(env, i) for i in range(len(self.buffers.actions))]
             step = backend.step(actions, state.op == ROLLOUT_STEP)
@@ -467,26 +473,21 @@ cdef class Stepper:
 
     cdef inline int count(self, int64_t env, Slots slots, int64_t width) except -1:
         """Adds a step to the slots' episodes. `finished` comes in false where an ending would only be a lost life."""
-        cdef Episode* so_far = self.so_far + self.buffers.starts[env]
-        cdef Episode* finished = self.buffers.finished + self.buffers.starts[env]
-        cdef int64_t i
-        cdef uint8_t ended
+        cdef int64_t i, start = self.buffers.starts[env]
+        cdef double* scores = self.scores + start
+        cdef int64_t* lengths = self.lengths + start
         if self.strict:
             for i in range(width):
                 if not fabs(slots.reward[i]) <= FLT_MAX and slots.present[i]:
                     fault = "is beyond float32's range" if isfinite(slots.reward[i]) else "is not finite"
                     raise Mismatch(f"its reward {fault}: {slots.reward[i]}", i)
-        for i in range(width):  # with no branch, so that it is vectorised
-            ended = slots.present[i] & (slots.terminated[i] | slots.truncated[i])
-            slots.finished[i] &= ended
-            slots.first[i] = ended | (slots.first[i] & ~slots.present[i])
-        for i in range(width):
-            if slots.present[i]:
-                so_far[i].score += slots.reward[i]
-                so_far[i].length += 1
+        add_steps(slots.reward, slots.present, slots.terminated, slots.truncated, slots.finished, slots.first, scores,
+                  lengths, width)
+        if self.buffers.states[env].op == ROLLOUT_STEP:  # Only a rollout reads them, but it may follow other steps.
+            for i in range(width):
                 if slots.finished[i]:
-                    finished[i] = so_far[i]
-                    so_far[i] = Episode(0, 0)
+                    self.buffers.finished[start + i] = Episode(scores[i], lengths[i])
+        clear_episodes(slots.finished, scores, lengths, width)
         return 0
 
     cdef dict reset_arguments(self, int64_t env, EnvState* state):
@@ -515,7 +516,6 @@ cdef class Stepper:
         if state.payload_size > state.payload_room:  # doubling bounds the room that is left behind
             state.payload_room = 2 * state.payload_size
             state.payload_start = fetch_add(&self.buffers.header.payloads_end, state.payload_room)
-        if state.payload_size:
             memcpy(self.buffers.payload(state), self.encoder.data, state.payload_size)
         return 0
 
@@ -771,8 +771,11 @@ cdef class Dispatcher:
             memset(self.buffers.states + env, 0, sizeof(EnvState))
             self.due[env] = 0
 
-    def results(self, cnp.ndarray envs):
-        """Returns rewards, terminations, truncations, and (first position, infos) for each env that has infos."""
+    def results(self, cnp.ndarray envs, bint views=False):
+        """Return rewards, terminations, truncations, and (first position, infos) for each env that has infos.
+
+        With `views`, an info's large arrays are not copied, and last only until the env's next order.
+        """
         cdef int64_t count = self.buffers.count_slots(envs)
         cdef cnp.ndarray rewards = empty(count, cnp.NPY_FLOAT64)
         cdef cnp.ndarray terminated = empty(count, cnp.NPY_BOOL)
@@ -784,7 +787,7 @@ cdef class Dispatcher:
         for i in range(envs.shape[0]):
             env = numbers(envs)[i]
             if self.buffers.states[env].payload_size:
-                payloads.append((position, self.buffers.read_payload(env)))
+                payloads.append((position, self.buffers.read_payload(env, views)))
             slots = self.buffers.slots(env)
             width = self.buffers.width(env)
             memcpy(<double*>rewards.data + position, slots.reward, width * sizeof(double))

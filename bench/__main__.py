@@ -4,18 +4,19 @@ import time
 from pathlib import Path
 
 from asyncrl.core.host import cpu_count
-from bench import mujoco_budget, parts, sampling, slow, training
+from bench import layouts, mujoco_budget, parts, sampling, slow, training
 
 TARGETS = {
     "bench": [
         *(sampling.sampling, sampling.batched, sampling.stragglers, sampling.scaling),
         *(parts.ring, parts.rmsprop, parts.replay, parts.store, parts.meeting),
         *(training.throughput, training.dqn, training.lstm, training.sac, training.batched_ppo, training.learners),
-        slow.slow_envs_16,
+        *(layouts.shares, layouts.costs, slow.slow_envs_16),
     ],
     "bench-learn": [
         *(training.cartpole, training.q_learning, training.dqn_learning, training.control),
         *(training.hopper, training.lag, training.ranks, training.learning_in_parts),
+        *(training.batched_learning, training.pendulum),
         *(mujoco_budget.sac_on_mujoco, slow.slow_envs_64, slow.learning_from_slow_envs),
     ],
     "bench-atari": [training.pong, training.a3c_pong, training.games, training.pong_trainers],

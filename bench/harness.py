@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 # A trial returns its figure, or a dict with "value" and anything else worth printing. Or it returns a Meter, and
@@ -49,9 +50,14 @@ class Contender:
             os.killpg(self.process.pid, signal.SIGCONT)
             print(file=self.process.stdin, flush=True)
         else:
+            python = Path(sys.executable)
+            if own := getattr(sys.modules[trial.func.__module__], "ENVIRONMENT", ""):
+                python = Path(sys.prefix, own, "bin", "python")
+                if not python.with_name("installed").exists():
+                    return {"missing": f"the environment {own}, which `make bench` installs"}
             self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors, "text": True}
-            self.process = subprocess.Popen([sys.executable, "-m", __name__, order], start_new_session=True, **pipes)
+            self.process = subprocess.Popen([python, "-m", __name__, order], start_new_session=True, **pipes)
         if not (line := next((line for line in self.process.stdout if line.startswith('{"')), None)):
             self.errors.seek(0)
             raise SystemExit(f"the trial {order} failed:\n{self.errors.read()[-3000:]}")
@@ -100,7 +106,7 @@ class Table:
             if "arrived" in rows[0]:
                 notes.append(f"{sum(row['arrived'] for row in rows)} of {rounds} arrive")
                 notes.append(f"{spread(row['steps'] for row in rows)} steps")
-            notes += [row["note"] for row in rows if "note" in row]
+            notes += dict.fromkeys(row["note"] for row in rows if "note" in row)
             print(f"{name:44} {spread(self.values(name)):34} {'; '.join(notes)}".rstrip(), flush=True)
 
     def values(self, name: str) -> list[float]:

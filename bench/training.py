@@ -14,8 +14,8 @@ from typing import Any
 from asyncrl.cli import main
 from asyncrl.core.host import cpu_count
 from bench import sampling
-from bench.harness import Contender, Table
-from bench.peers import samplers, trainers
+from bench.harness import Contender, Table, meter
+from bench.peers import fastest, samplers, trainers
 
 CARTPOLE, CATCH, PONG = "CartPole-v1", "asyncrl/Catch-v0", "PongNoFrameskip-v4"
 NATURE = "frame_size=84 convs=(32,8,4),(64,4,2),(64,3,1) image_features=512 normalize_obs=false"
@@ -87,21 +87,53 @@ def sac() -> None:
     Table(f"SAC on {env}: updates/s", trials, 3).ratio("asyncrl sac", ["Stable"], 2)
 
 
+def product_limit() -> float:
+    """Return the steps a second that all the cores could make if the products of `batched_ppo` were all the work."""
+    import torch
+
+    torch.set_num_threads(1)
+    x, weight, y = torch.randn(512, 64), torch.randn(64, 64), torch.empty(512, 64)
+    measure = meter(lambda: torch.mm(x, weight, out=y), 512 * 64 * 64)
+    actor, critic, first = 4 * 64 + 64 * 64 + 64 * 2, 4 * 64 + 64 * 64 + 64, 4 * 64
+    # The actor acts. Both give the targets, and then make a pass forward and two back, but none to the observation.
+    return cpu_count() * measure() / (actor + 4 * (actor + critic) - 2 * first)
+
+
 def batched_ppo() -> None:
     settings = "num_envs=1024 rollout=16 epochs=1 minibatches=8 steps=1e8"
     trials = {
         "batched": partial(ours, CARTPOLE, "ppo", None, 3, f"{settings} batched=true"),
         "one env at a time": partial(ours, CARTPOLE, "ppo", None, 3, settings),
+        "rejax (gymnax's CartPole, in JAX)": partial(fastest.rejax_rate, 3),
+        "the matrix products alone": partial(product_limit),
     }
-    Table(f"PPO on CartPole-v1 with {settings}: steps/s", trials, 3).ratio("batched", ["one env"], 4)
-    trials = {way: partial(ours, CARTPOLE, "ppo", 475, 60, f"batched={way == 'batched'}") for way in trials}
-    Table("With no other flags: seconds to 475", trials, 5, seeded=True).ratio("batched", ["one env"], 2, sooner=True)
+    table = Table(f"PPO on CartPole-v1 with {settings}: steps/s", trials, 3)
+    for peer, bar in (("one env", 4), ("rejax", 2), ("the matrix", 0.5)):
+        table.ratio("batched", [peer], bar)
+
+
+def batched_learning() -> None:
+    ways = "batched", "one env at a time"
+    trials = {way: partial(ours, CARTPOLE, "ppo", 475, 60, f"batched={way == 'batched'}") for way in ways}
+    for envs, steps, epochs in ((128, 32, 2), (32, 32, 4)):  # asyncrl's two presets
+        config = {"num_envs": envs, "num_steps": steps, "num_epochs": epochs, "num_minibatches": 4}
+        trials[f"rejax, {envs} envs"] = partial(fastest.rejax_cartpole, 475, 10, learning_rate=3e-3, **config)
+    table = Table("PPO on CartPole-v1 with no other flags: seconds to 475", trials, 3, seeded=True)
+    table.ratio("batched", ["one env"], 2, sooner=True)
+    table.ratio("batched", ["rejax"], sooner=True)
+
+
+def pendulum() -> None:
+    trials = {"asyncrl sac": partial(ours, "Pendulum-v1", "sac", -200, 30)}
+    for name, peer in (("RLtools", fastest.rltools_pendulum), ("SBX", fastest.sbx_pendulum)):
+        trials |= {f"{name}, an update every {n} steps": partial(peer, -200, 30, n) for n in (4, 8)}
+    table = Table("SAC on Pendulum-v1: seconds to a mean of -200", trials, 3, seeded=True)
+    table.ratio("asyncrl sac", ["RLtools", "SBX"], 2, sooner=True)
 
 
 def learners() -> None:
-    jobs = ("Hopper-v5", "ppo", ""), ("HalfCheetah-v5", "sac", TEXTBOOK_SAC), (PONG, "impala", "")
-    for env, algo, settings in jobs:
-        trials = {way: partial(ours, env, algo, None, 8, f"{settings} {way}") for way in ("learners=2", "workers=0")}
+    for env, algo in (("Hopper-v5", "ppo"), ("Walker2d-v5", "ppo"), (PONG, "impala")):
+        trials = {way: partial(ours, env, algo, None, 4, way) for way in ("learners=2", "workers=0")}
         Table(f"{algo} on {env}: steps/s", trials, 3).ratio("learners=2", ["workers=0"], 1.7)
 
 

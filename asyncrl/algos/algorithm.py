@@ -63,6 +63,15 @@ class Algorithm(nn.Module):
         """Return replacements for those of a preset's values that do not suit the other `chosen` settings."""
         return {}
 
+    def _updates_for(self, steps: int) -> tuple[float, float]:
+        """Estimate the updates for a rollout of so many steps, and the samples in all of them, to choose a layout."""
+        if self.context.replays:
+            return self.context.replays[0].draws_for(steps)
+        epochs, minibatches = (getattr(self.config, name, 1) for name in ("epochs", "minibatches"))
+        return (
+            (max(epochs * minibatches, 1), epochs * steps) if type(epochs) is type(minibatches) is int else (1, steps)
+        )
+
     def act(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         """Return [N, K] raw actions, the memory's next state, and a dict of [N, ...] tensors for `Batch.extras`.
 

@@ -66,18 +66,20 @@ class Fused:
     def __set_name__(self, owner: type[Algorithm], name: str) -> None:
         @functools.wraps(self.method)
         def update(algorithm: Algorithm, *args: Any) -> Any:
-            if algorithm.policy.native and torch.get_num_threads() == 1 and self._is_untouched(algorithm):
-                for twin in vars(algorithm).setdefault("_twins", Kernel(self.twin.plan)).steps_for(algorithm):
-                    if twin.suits(algorithm, *args):
-                        return twin.update(algorithm, *args)
-            return self.method(algorithm, *args)
+            kernel = vars(algorithm).setdefault("_twins", Kernel(self.twin.plan))
+            if not (kernel.chosen and algorithm.context.undisturbed):
+                twins = kernel.steps_for(algorithm) if self._is_untouched(algorithm) else ()
+                kernel.chosen = next((twin for twin in twins if twin.suits(algorithm, *args)), None)
+            return kernel.chosen.update(algorithm, *args) if kernel.chosen else self.method(algorithm, *args)
 
         setattr(owner, name, update)
         self.algorithm = Methods(owner)
 
     def _is_untouched(self, algorithm: Algorithm) -> bool:
         return (
-            self.algorithm.are_kept_by(algorithm)
+            algorithm.policy.native
+            and torch.get_num_threads() == 1
+            and self.algorithm.are_kept_by(algorithm)
             and all(map(self.optimizer.are_kept_by, algorithm.context.optimizers))
             and all(map(Methods.are_unpatched, self.parts))
         )

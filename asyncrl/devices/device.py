@@ -18,6 +18,11 @@ NOTHING = nullcontext()
 WIDER = {"H": np.int32, "I": np.int64, "L": np.float64, "Q": np.float64}  # torch hardly supports unsigned integers.
 
 
+def host_copy(array: np.ndarray) -> np.ndarray:
+    """Return a contiguous copy, in a dtype that torch can compute with."""
+    return array.astype(WIDER.get(array.dtype.char, array.dtype), "C")
+
+
 class Device:
     """Work runs in the order of the calls, but may finish after the call that started it."""
 
@@ -30,7 +35,7 @@ class Device:
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         """Copies, in one transfer that is not waited for. A part of the ring must not change until the next wait."""
-        return [torch.from_numpy(array.astype(WIDER.get(array.dtype.char, array.dtype), "C")) for array in arrays]
+        return [torch.from_numpy(host_copy(array)) for array in arrays]
 
     def download_later(self, tensor: Tensor) -> Tensor:
         """Returns a tensor on the host, which holds the values from the next wait on."""

@@ -32,6 +32,12 @@ class Peers:
         """Sums over the learners, in place."""
         return tensor
 
+    def spread(self, tensor: Tensor, own: slice, wanted: slice) -> None:
+        """Hand out the `own` part of a flat tensor, and take the `wanted` part from those that own it.
+
+        Only learners that share memory divide a tensor so.
+        """
+
     def meet(self) -> None:
         """Checks that the others are still there. A graph's replay makes the meetings that its eager call made."""
 

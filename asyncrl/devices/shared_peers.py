@@ -59,14 +59,32 @@ class SharedPeers(Peers):
 
     def _exchange(self, piece: np.ndarray) -> np.ndarray:
         """Returns every learner's piece as a row. The rows stay as they are until the exchange after the next."""
-        self._turn = 1 - self._turn
-        rows, sizes = self._rows[self._turn].view(piece.dtype)[:, : len(piece)], self._sizes[self._turn]
+        rows = self._next_rows(piece.dtype)[:, : len(piece)]
         rows[self.rank] = piece
-        sizes[self.rank] = mark = piece.nbytes << 8 | piece.dtype.num
+        self._meet_with(piece)
+        return rows
+
+    def _next_rows(self, dtype: np.dtype) -> np.ndarray:
+        self._turn = 1 - self._turn
+        return self._rows[self._turn].view(dtype)
+
+    def _meet_with(self, array: np.ndarray) -> None:
+        sizes = self._sizes[self._turn]
+        sizes[self.rank] = mark = array.nbytes << 8 | array.dtype.num
         self.meet()
         if set(sizes.tolist()) != {mark}:
             raise Diverged("the learners have not made the same updates")
-        return rows
+
+    def spread(self, tensor: Tensor, own: slice, wanted: slice) -> None:
+        flat = tensor.numpy()
+        length = self._rows[0].nbytes // flat.itemsize
+        for start in range(0, len(flat), length):
+            piece = flat[start : start + length]
+            shared = self._next_rows(flat.dtype).reshape(-1)[: len(piece)]
+            out, back = (slice(max(part.start - start, 0), max(part.stop - start, 0)) for part in (own, wanted))
+            shared[out] = piece[out]
+            self._meet_with(piece)
+            piece[back] = shared[back]
 
     def sum(self, tensor: Tensor) -> Tensor:
         flat = tensor.contiguous()

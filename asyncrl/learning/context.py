@@ -55,6 +55,7 @@ class Context:
         self.steps = placement.steps
         self.previous_steps = 0
         self.exactly_on_policy = False  # The policy, with its normalisers, is still the one that chose the actions.
+        self.undisturbed = False  # No code of the user's can have run since the last update, so its checks still hold.
         self.total_steps = total_steps
         self.optimizers: list[Optimizer] = []
         self.replays: list[Replay] = []

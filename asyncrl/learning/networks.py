@@ -106,8 +106,7 @@ class Networks:
                 if index in space.masks:  # All the items count alike, and the padding does not count.
                     mask = obs[space.masks[index]]
                     counted = mask if present is None else mask & present.reshape(-1, 1)
-                for moments in peers.gather_tensor(part.moments(x, counted)):
-                    part.merge(moments)
+                part.merge(*peers.gather_tensor(part.moments(x, counted)))
 
     def policy(self, head: Head, reward_normalizer: RewardNormalizer, network: nn.Module | None) -> Policy:
         config = self.config

@@ -64,11 +64,12 @@ class Optimizer:
         if config.optimizer != "rmsprop":
             self.state["mean"] = torch.zeros_like(self.weights)
         self._soap = None
+        self.multiplications = 0  # in the matrix products of one step
         if config.optimizer == "soap":
             sharers = self._share.peers if self._share.divides else Peers()
-            sides = list(soap.sides(self._params, config.soap_outputs))
-            self._soap = soap.Eigenbases(sides, self._grads, self.state["mean"], self.state["square"], sharers)
-            self.state |= self._soap.state
+            matrices = list(soap.matrices(self._params, config.soap_outputs))
+            self.multiplications = sum(2 * math.prod(x.shape) * x.shape[axis] for x in matrices for axis in x.bases)
+            self._soap = soap.Eigenbases(matrices, self._grads, self.state, sharers)
         decays = [torch.full((param.numel(),), config.weight_decay * (param.ndim > 1)) for param in self._params]
         self._decay = torch.cat(decays).to(place) if config.weight_decay else None
 
@@ -110,6 +111,8 @@ class Optimizer:
         `expect_writes`, each step first looks for what the algorithm itself has written into the private copy.
         """
         self.master = master
+        if self._soap:
+            self._soap.bind()
         self._pulled = torch.empty_like(master) if expect_writes else None
         self.pull()
 
@@ -121,8 +124,13 @@ class Optimizer:
 
     def refresh(self, updates: int) -> None:
         """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
-        if self._soap and self._soap.recompute(updates, self.soap_period):
+        if self._soap and self._soap.refresh(updates, self.soap_period) and not self._share.divides:
             self._share.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
+
+    def close(self) -> None:
+        self.pause = lambda: None
+        if self._soap:
+            self._soap.close()
 
     def gather_state(self) -> None:
         """Makes `state` whole, where the learners have divided the step between them. Each of them must call it."""
@@ -156,10 +164,11 @@ class Optimizer:
             ENGINE.run_backward((loss,), (torch.ones_like(loss),), False, False, tuple(params), accumulate_grad=True)
         return self.end_step()
 
-    def begin_step(self) -> list[Tensor]:
-        """Zeroes the gradients, and returns the parameters that need one."""
+    def begin_step(self, undisturbed: bool = False) -> list[Tensor]:
+        """Zero the gradients, and return the parameters that need one. `undisturbed` is as in `Context`."""
         self.pause()
-        self._follow_changes()
+        if not undisturbed:
+            self._follow_changes()
         self._grads.zero_()
         return [param for param in self._params if param.requires_grad]
 
@@ -187,27 +196,25 @@ class Optimizer:
             raise FloatingPointError
         scale = config.max_norm / max(norm, config.max_norm)
         count = _coptim.increment(state["updates"].numpy())
-        weights = self.master.numpy()
-        square = state["square"].numpy()
-        lr = float(self.lr)
-        if self._decay is not None:
-            self.master.addcmul_(self.master, self._decay, value=-lr)
+        weights, own, lr = self.master, slice(None), float(self.lr)
         if self._soap:
-            grads *= scale
-            scale = 1.0
-            self._soap.project(count, self.soap_period)
-            weights = self._soap.change.zero_().numpy()
+            own = self._soap.span
+            self._soap.project(count, self.soap_period, scale)
+            weights, grads = self._soap.own_step.zero_(), self._soap.own_rotated.numpy()
+        values, square = weights.numpy(), state["square"].numpy()[own]
+        if self._decay is not None:
+            _coptim.decay(self.master.numpy()[own], self._decay.numpy()[own], lr)
         if config.optimizer == "rmsprop":
             unbias = 1 / (1 - ALPHA**count) if config.bias_correction else 1.0
-            _coptim.rmsprop(weights, square, grads, scale, lr, ALPHA, unbias, config.eps)
+            _coptim.rmsprop(values, square, grads, scale, lr, ALPHA, unbias, config.eps)
         else:
             lr /= 1 - BETA1**count
             unbias = 1 / (1 - self._beta2**count)
-            _coptim.adam(
-                weights, state["mean"].numpy(), square, grads, scale, lr, BETA1, self._beta2, unbias, config.eps
-            )
+            mean = state["mean"].numpy()[own]
+            _coptim.adam(values, mean, square, grads, scale, lr, BETA1, self._beta2, unbias, config.eps)
         if self._soap:
-            self.master += self._soap.project_back()
+            self.master.numpy()[own] += self._soap.project_back().numpy()
+            self._share.peers.spread(self.master, own, slice(0, len(self.master)))
         return norm
 
     @torch.no_grad()
@@ -221,6 +228,7 @@ class Optimizer:
         count = state["updates"].add_(1).double()
         if self._soap:
             self._soap.project(state["updates"], self.soap_period)
+            grad = self._soap.rotated
         if config.optimizer == "rmsprop":
             square = state["square"].lerp_(grad * grad, 1 - ALPHA)
             change = grad / ((square / (1 - ALPHA**count) if config.bias_correction else square) + config.eps).sqrt()
@@ -229,7 +237,7 @@ class Optimizer:
             square = state["square"].lerp_(grad * grad, 1 - self._beta2) / (1 - self._beta2**count)
             change = mean / (square.sqrt() + config.eps)
         if self._soap:
-            self._soap.change.copy_(change)
+            self._soap.step.copy_(change)
             change = self._soap.project_back()
         if self._decay is not None:
             change.addcmul_(self.weights, self._decay)

@@ -183,6 +183,11 @@ class Replay:
         _ = self._priorities
         self._warm_up = max(self._warm_up - self._share.peers.total(self._restored) / self._share.copies, 0)
 
+    def draws_for(self, steps: int) -> tuple[float, float]:
+        """Return the batches that so many env steps call for, and the transitions in all of them."""
+        samples = steps * self._config.replay_ratio
+        return samples / self._config.batch_size, samples
+
     def most_bytes(self, steps: int) -> int:
         """Return a bound on the bytes of observations that the memory holds after `steps` steps."""
         leaves = self._networks.observation_space.leaves

@@ -81,6 +81,5 @@ class Rewards:
             returns = discounted_sums(sums.flip(0), carry.flip(0))  # The newest step comes first.
             self._returns.index_copy_(0, slots, returns[0] * last_carry)
         moments = self.normalizer.moments(returns, None if present is None else present.flip(0))
-        for each in self._placement.peers.gather_tensor(moments):
-            self.normalizer.merge(each)
+        self.normalizer.merge(*self._placement.peers.gather_tensor(moments))
         return self.normalizer(rewards)

@@ -17,6 +17,10 @@ class Target(nn.Module, Generic[Module]):
         self.module = copy_of(source, normalizers).requires_grad_(False).eval()
         self._source = (source,)  # The tuple keeps it from being registered as a part of this module.
 
+    @property
+    def source(self) -> Module:
+        return self._source[0]
+
     def forward(self, *args: Any) -> Any:
         return self.module(*args)
 
@@ -27,10 +31,10 @@ class Target(nn.Module, Generic[Module]):
         Args:
             tau: Each parameter moves this fraction of the way, so 1 copies it.
         """
-        copies, sources = dict(self.module.named_parameters()), dict(self._source[0].named_parameters())
+        copies, sources = dict(self.module.named_parameters()), dict(self.source.named_parameters())
         if strays := copies.keys() ^ sources.keys():
             raise ValueError(f"a target and its source differ in {min(strays)}: make the target after that change")
         torch._foreach_lerp_(list(copies.values()), [sources[name] for name in copies], tau)
-        for ours, theirs in zip(self.module.buffers(), self._source[0].buffers(), strict=True):
+        for ours, theirs in zip(self.module.buffers(), self.source.buffers(), strict=True):
             if ours is not theirs:
                 ours.copy_(theirs)

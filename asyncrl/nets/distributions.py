@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from asyncrl.nets.native import Accelerated, _cnet, can_read
+from asyncrl.nets.native import Accelerated, _csample, can_read
 
 ILLEGAL = -1e9  # A logit or a Q-value this low is never chosen. -inf would make the entropy NaN.
 BOUND_WEIGHT = 0.01  # This weights the penalty on a Gaussian's mean for leaving the action space.
@@ -92,8 +92,9 @@ class Categorical(Distribution):
         return torch.cat([logits.softmax(1) for logits in outputs.split(self.counts.tolist(), 1)], 1)
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        if self.native and self.shape[0] == 1 and can_read(outputs) and outputs.ndim == 2:
-            chosen, log_probs = _cnet.sample_categorical(outputs.numpy(), torch.rand_like(outputs).numpy())
+        if self.native and can_read(outputs) and outputs.shape[1:] == (self.size,):
+            uniform = torch.rand(len(outputs), *self.shape, dtype=torch.float32)
+            chosen, log_probs = _csample.categorical(outputs.numpy(), uniform.numpy(), self.counts)
             return torch.from_numpy(chosen), torch.from_numpy(log_probs)
         logits = self._split(outputs)
         # Another runtime's generator may give 1, whose infinite noise would choose an illegal action.
@@ -233,6 +234,6 @@ class EpsilonGreedy(Distribution):
         rows, count = q.shape
         if self.native and can_read(q) and (not isinstance(epsilon, Tensor) or epsilon.ndim == 0):
             uniform = torch.rand(rows, count + 1, dtype=q.dtype).numpy()
-            return torch.from_numpy(_cnet.epsilon_greedy(q.numpy(), uniform, float(epsilon), ILLEGAL / 2))
+            return torch.from_numpy(_csample.epsilon_greedy(q.numpy(), uniform, float(epsilon), ILLEGAL / 2))
         draws = torch.rand(rows, count + 1, device=q.device)
         return self.mode(torch.where(draws[:, -1:] < epsilon, draws[:, :-1] + (q > ILLEGAL / 2), q))

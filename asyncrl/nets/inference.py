@@ -26,17 +26,21 @@ class Inference:
         self.params = [*lstm, *(param for chain in (*cnns, *heads) for param in chain.params)]
 
     def __call__(self, obs: Tensor, state: State) -> tuple[Tensor, State]:
-        rows = self.normalizer.standardise(obs)
-        for cnn in self.cnns:
-            rows = cnn.outputs(rows)
+        rows = self.features(self.normalizer.standardise(obs))
         if state is not None:
             after = Sequence(rows[None], np.zeros((1, len(rows)), bool), state.numpy(), self.lstm).after[0]
             rows = np.concatenate([rows, after[:, : after.shape[1] // 2]], 1)
             state = torch.from_numpy(after)
-        outputs = self.heads[0].outputs(rows)
+        return torch.from_numpy(self.outputs(rows)), state
+
+    def features(self, standardised: np.ndarray) -> np.ndarray:
+        return self.cnns[0].outputs(standardised) if self.cnns else standardised
+
+    def outputs(self, features: np.ndarray) -> np.ndarray:
+        outputs = self.heads[0].outputs(features)
         if len(self.heads) > 1:
-            _cnet.duel(outputs, self.heads[1].outputs(rows))
-        return torch.from_numpy(outputs), state
+            _cnet.duel(outputs, self.heads[1].outputs(features))
+        return outputs
 
     def takes(self, obs: Tensor, state: State) -> bool:
         if state is None or not self.lstm:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 
 import torch
@@ -140,3 +140,17 @@ class CNN(Stack):
         input_shape = (image.channels, image.rows, image.columns) if image.channels_first else image[:3]
         super().__init__([*layers, nn.Flatten(), *activated(dense, features, "relu", layer_norm)], input_shape)
         self.frames = image.frames
+        self._padded = rows, columns
+
+    def places(self) -> Iterator[tuple[Tensor, int]]:
+        """Yield each convolution's weight, with the number of places in an image at which it is applied."""
+        sides: tuple[int, ...] = self._padded
+        for conv in (layer for layer in self if isinstance(layer, Conv)):
+            rows, columns = sides = tuple((side - conv.kernel_size[0]) // conv.stride[0] + 1 for side in sides)
+            yield conv.weight, rows * columns
+
+
+def multiplications(module: nn.Module, backward: bool) -> int:
+    """Estimate those for one sample. Only the built-in convolutions are known to use a weight more than once."""
+    uses = {x: places for each in module.modules() if isinstance(each, CNN) for x, places in each.places()}
+    return sum(x.numel() * uses.get(x, 1) * (3 if backward and x.requires_grad else 1) for x in module.parameters())

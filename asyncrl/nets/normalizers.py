@@ -42,18 +42,23 @@ class Normalizer(Accelerated):
         mean = weights @ offsets
         return torch.cat([count, origin[0] + mean, (weights @ offsets.square() - mean * mean).clamp(min=0)])
 
-    def merge(self, moments: Tensor) -> None:
-        """Applies Chan's formula. The count is read first and written last, so Hogwild's races only lose a batch."""
+    def merge(self, *batches: Tensor) -> None:
+        """Take in the moments of some batches by Chan's formula.
+
+        The count is read first and written last, so Hogwild's races only lose a batch.
+        """
         running = self.count, self.mean, self.var
-        if self.native and can_take(moments) and all(x.dtype is torch.float64 for x in running):
-            _cnet.merge(moments.numpy(), *(x.numpy() for x in running))
+        if self.native and can_take(batches[0]) and all(x.dtype is torch.float64 for x in running):
+            arrays = [x.numpy() for x in running]
+            for moments in batches:
+                _cnet.merge(moments.numpy(), *arrays)
         else:
-            count, mean, var = moments.split([1, self.size, self.size])
-            total = self.count + count[0]
-            share = count / total.clamp(min=1)
-            self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
-            self.mean.lerp_(mean, share)
-            self.count.copy_(total)
+            for count, mean, var in (moments.split([1, self.size, self.size]) for moments in batches):
+                total = self.count + count[0]
+                share = count / total.clamp(min=1)
+                self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+                self.mean.lerp_(mean, share)
+                self.count.copy_(total)
         self.refresh()
 
     def refresh(self) -> None:

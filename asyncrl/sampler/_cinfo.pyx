@@ -4,7 +4,7 @@ Numbers, arrays, strings and the containers that hold them are copied as they ar
 """
 
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.string cimport memcpy
 
@@ -30,17 +30,28 @@ cdef inline bint is_row_of_objects(cnp.ndarray array) noexcept:
     return array.ndim == 1 and cnp.PyArray_TYPE(array) == cnp.NPY_OBJECT
 
 
+cdef enum:
+    LEAST_VIEWED = 256  # An array with fewer items is copied as soon as a view is made.
+
+
 cdef class Encoder:
+    """Writes straight into the memory that it is lent, and moves to its `own` if that proves too small."""
+
     def __dealloc__(self):
-        PyMem_Free(self.data)
+        PyMem_Free(self.own)
+
+    cdef void begin(self, char* data, Py_ssize_t room) noexcept:
+        self.data, self.room, self.size = data, room, 0
 
     cdef int raw(self, const void* source, Py_ssize_t size) except -1:
         cdef char* larger
         if self.size + size > self.room:
-            larger = <char*>PyMem_Realloc(self.data, 2 * (self.size + size))
+            larger = <char*>PyMem_Malloc(2 * (self.size + size))
             if larger == NULL:
                 raise MemoryError()
-            self.data, self.room = larger, 2 * (self.size + size)
+            memcpy(larger, self.data, self.size)
+            PyMem_Free(self.own)
+            self.own, self.data, self.room = larger, larger, 2 * (self.size + size)
         memcpy(self.data + self.size, source, size)
         self.size += size
         return 0
@@ -94,7 +105,8 @@ cdef inline const char* take(const char** at, Py_ssize_t size) noexcept:
     return at[0] - size
 
 
-cdef object decode(const char** at):
+cdef object decode(const char** at, object owner=None):
+    """Given the `owner` of the memory, a large array that lies in nothing but dicts is a view of that."""
     cdef char tag = take(at, 1)[0]
     cdef long number, ndim
     cdef double real
@@ -118,23 +130,28 @@ cdef object decode(const char** at):
         result = {}
         for _ in range(number):
             key = decode(at)
-            result[key] = decode(at)
+            result[key] = decode(at, owner)
         return result
     if tag == TUPLE or tag == LIST or tag == OBJECTS:
         items = [decode(at) for _ in range(number)]
         return tuple(items) if tag == TUPLE else items if tag == LIST else np.fromiter(items, object, number)
     memcpy(&ndim, take(at, sizeof(long)), sizeof(long))
     memcpy(shape, take(at, ndim * sizeof(cnp.npy_intp)), ndim * sizeof(cnp.npy_intp))
+    if owner is not None and cnp.PyArray_MultiplyList(shape, ndim) >= LEAST_VIEWED:
+        array = cnp.PyArray_SimpleNewFromData(ndim, shape, number, <void*>at[0])
+        cnp.set_array_base(array, owner)
+        take(at, cnp.PyArray_NBYTES(array))
+        return array
     array = cnp.PyArray_EMPTY(ndim, shape, number, 0)
     memcpy(array.data, take(at, cnp.PyArray_NBYTES(array)), cnp.PyArray_NBYTES(array))
     return array if tag == ARRAY else PyArray_ToScalar(array.data, array)
 
 
-cdef list decode_all(const char* at, Py_ssize_t size):
+cdef list decode_all(const char* at, Py_ssize_t size, object owner):
     cdef const char* end = at + size
     cdef list values = []
     while at < end:
-        values.append(decode(&at))
+        values.append(decode(&at, owner))
     return values
 
 
@@ -166,7 +183,8 @@ def join_infos(list parts, Py_ssize_t size):
             continue
         found = [(span, as_batch(value, span.stop - span.start)) for span, value in found]
         dtype = np.result_type(*[value for _, value in found])
-        joined[key] = np.full((size, *found[0][1].shape[1:]), None if dtype == object else 0, dtype)
+        is_whole = sum([len(value) for _, value in found]) == size
+        joined[key] = (np.empty if is_whole or dtype == object else np.zeros)((size, *found[0][1].shape[1:]), dtype)
         for span, value in found:
             joined[key][span] = value
     return joined

@@ -135,6 +135,10 @@ def as_rows(leaf: Leaf, values: Any, count: int) -> np.ndarray:
     """Returns `count` observations of a leaf as one contiguous array."""
     if leaf.dtype == object:
         return np.fromiter(values, object, count)
+    if type(values) is np.ndarray and values.ndim == 2 and values.flags.fnc and values.shape[1] <= 8:
+        columns, values = values.T, np.empty(values.shape, values.dtype)
+        for index, column in enumerate(columns):  # numpy would copy it a row at a time, which is far slower.
+            values[:, index] = column
     return conform(f"its observation{leaf.label}", values, (count, *leaf.shape), leaf.dtype)
 
 

@@ -1,5 +1,6 @@
 """Timing an env's first calls, to tell whether it waits for something else, and whether its steps are uneven."""
 
+import math
 import resource
 import statistics
 import time
@@ -30,6 +31,7 @@ class Call(NamedTuple):
 class Timing(NamedTuple):
     waits: bool = False
     unevenness: str = ""  # If the envs would hold each other up, this says how.
+    step: float = 0.0  # The seconds that a step computes for, to the nearest power of ten, which noise seldom moves.
 
 
 class Calls(NamedTuple):
@@ -63,13 +65,14 @@ class Calls(NamedTuple):
         waits = self._waits_often() or any(call.wait > max(call.work, LONG_SECONDS) for call in (reset, *steps))
         seconds = list(map(sum, steps))
         mean = statistics.fmean(seconds)
+        step = 10.0 ** round(math.log10(max(statistics.median(call.work for call in steps), 1e-6)))
         if not waits and mean < LEAST_WORK:
-            return Timing()
+            return Timing(step=step)
         if sum(reset) > max(LEAST_WORK if waits else LONG_SECONDS, 10 * mean):
-            return Timing(waits, f"a reset takes {_ms(sum(reset))} ms, and a step {_ms(mean)} ms")
+            return Timing(waits, f"a reset takes {_ms(sum(reset))} ms, and a step {_ms(mean)} ms", step)
         if statistics.pstdev(seconds) > UNEVEN[waits] * mean:
-            return Timing(waits, f"steps take from {_ms(min(seconds))} to {_ms(max(seconds))} ms")
-        return Timing(waits)
+            return Timing(waits, f"steps take from {_ms(min(seconds))} to {_ms(max(seconds))} ms", step)
+        return Timing(waits, step=step)
 
 
 def _ms(seconds: float) -> str:

@@ -328,7 +328,8 @@ class VectorEnv(gym.vector.VectorEnv):
         )
 
     def _results(self, start: int, envs: np.ndarray) -> StepResult:
-        rewards, terminated, truncated, payloads = self._pool.dispatcher.results(envs)
+        is_joined = self._pool.traits.autoreset_mode is not None  # Joining the infos copies them.
+        rewards, terminated, truncated, payloads = self._pool.dispatcher.results(envs, is_joined)
         return self._observations(start, len(rewards)), rewards, terminated, truncated, self._infos(payloads, envs)
 
     @guarded

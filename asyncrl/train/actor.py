@@ -3,16 +3,18 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from asyncrl.algos.acting import NativeAct, native_act
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.spaces import Space
-from asyncrl.devices.device import CPU, Device
+from asyncrl.devices.device import CPU, Device, host_copy
 from asyncrl.learning.batch import Batch, Ends
 from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
@@ -38,6 +40,7 @@ class Actor:
         self.versions: np.ndarray = np.zeros(0, np.int64)
         self.states: State = None
         self._next_states: State = None
+        self._agent = agent
         self._act = watched_act(agent)
         self._decoder = agent.policy.decoder
         self._state_size = agent.policy.state_size
@@ -54,7 +57,24 @@ class Actor:
     def forget(self) -> None:
         self._backlog.drop_rollout()
 
+    @cached_property
+    def _twin(self) -> NativeAct | None:
+        return None if self._has_turns else native_act(self._agent)
+
+    def look_again(self) -> None:
+        """Note that code of the user's may have changed the agent, as a callback or an update can."""
+        vars(self).pop("_twin", None)
+
     def move(self, turn: Turn) -> Leaves:
+        if twin := self._twin:
+            obs = [host_copy(x) for x in turn.obs]
+            raw, log_probs, actions = twin(*obs)
+            extras = {} if log_probs is None else {"/log_probs": log_probs}
+            self._backlog.add({**extras, "actions": raw, **dict(enumerate(obs))}, turn, self.version)
+            return [actions.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for leaf in self._leaves]
+        return self._move_in_torch(turn)
+
+    def _move_in_torch(self, turn: Turn) -> Leaves:
         device, count = self.device, len(turn.slots)
         if turn.times is not None and not device.is_host:
             turn = self._padded(turn)
@@ -139,6 +159,7 @@ class Actor:
             flat, versions = self._backlog.take(rollout)
         moves = {name: x.unflatten(0, shape) for name, x in flat.items()}
         self._is_checked = False
+        self.look_again()
         self.versions, self.states = versions.reshape(shape), moves.get("state")
         self._next_states = moves.get("next_state")
         obs = [x for name, x in moves.items() if isinstance(name, int)]

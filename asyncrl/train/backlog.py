@@ -1,6 +1,7 @@
 """The moves that an actor has made, from the moment of acting until a rollout takes them."""
 
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -21,14 +22,15 @@ class Backlog:
     def __init__(self, device: Device, slots: int) -> None:
         self._device = device
         self._spare_slot = slots
-        self._moves: list[Move] = []
+        self._moves: list[Mapping[Any, Any]] = []
         self._versions: list[int] = []
         self._turns: list[tuple[np.ndarray, np.ndarray]] = []  # Slots and times, where envs go at their own pace.
         # The last rollout has left these rows, which have these keys and versions.
         self._left: list[Move] = []
         self._left_keys = self._left_versions = np.zeros(0, np.int64)
 
-    def add(self, move: Move, turn: Turn, version: int) -> None:
+    def add(self, move: Mapping[Any, Any], turn: Turn, version: int) -> None:
+        """`move` is a `Move`, or one with numpy's arrays for its tensors."""
         self._moves.append(move)
         self._versions.append(version)
         if turn.times is not None:
@@ -42,7 +44,7 @@ class Backlog:
     def take(self, rollout: Rollout) -> tuple[Move, np.ndarray]:
         """Return the rollout's T·B rows, and the version of each."""
         moves = [*self._left, *self._moves]
-        rows = {name: torch.cat([move[name] for move in moves]) for name in moves[0]}
+        rows = {name: _joined([move[name] for move in moves]) for name in moves[0]}
         versions = np.array(self._versions, np.int64).repeat([len(move["actions"]) for move in self._moves])
         turns, self._moves, self._versions, self._turns = self._turns, [], [], []
         if rollout.times is None:  # Within a step, the turns came in the order of their columns.
@@ -60,3 +62,7 @@ class Backlog:
         parts = [{name: x.index_select(0, at) for name, x in rows.items()} for at in self._device.upload([taken, left])]
         self._left = parts[1:]
         return parts[0], versions[taken]
+
+
+def _joined(parts: list[Any]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts)) if np.ndarray in map(type, parts) else torch.cat(parts)

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple, TypeAlias
 
-from asyncrl.core.checks import ceil_div
 from asyncrl.settings.fields import Settings
+from asyncrl.train.costs import Sizes, fastest
 
 Pace: TypeAlias = Literal["together", "own", "watched"]  # Watched envs step together until that loses much.
-LEAST_STEPS = 512  # A shorter rollout of a network without convolutions is learnt from no faster in parts.
 LEAST_GPU_WEIGHTS = 100_000  # Below this, a launch and a wait for each inference cost more than the CPU's arithmetic.
 
 
@@ -16,9 +15,8 @@ class Workload(NamedTuple):
 
     hogwild: bool = False
     weights: int = 0
-    agents: int = 1  # The slots of one env.
-    has_cnn: bool = False
-    has_replay: bool = False
+    sizes: Sizes = Sizes()
+    most_learners: int = 1024  # A batch cannot be divided between more.
     own_optimizer: str = ""  # The name of a `torch.optim` optimizer, which would not average its gradients.
     waits: bool = False  # A step's wall time is well above its CPU time.
     fewest_envs: int = 1  # A learner needs this many envs to have a seat for each team.
@@ -49,7 +47,7 @@ class Layout(NamedTuple):
 
 
 def choose_layout(settings: Settings, chosen: Collection[str], work: Workload, machine: Machine) -> Layout:
-    """Choose by sizes and never by a timing, so that a seed gives the same run again on the same machine.
+    """Choose by sizes alone, so that a seed gives the same run again on the same machine.
 
     `chosen` names the settings that the user, a preset or a resumed run has given.
     """
@@ -76,7 +74,6 @@ def choose_layout(settings: Settings, chosen: Collection[str], work: Workload, m
 def _learners(
     settings: Settings, chosen: Collection[str], work: Workload, machine: Machine, device: str
 ) -> tuple[int, str]:
-    """Learners divide the envs and the arithmetic, but each of them pays in full for every call of torch."""
     num_envs = settings["num_envs"]
     most = num_envs // work.fewest_envs
     obstacles = {
@@ -91,17 +88,12 @@ def _learners(
         return 1, reason
     if "learners" in chosen or "workers" in chosen or settings["threads"] > 1:
         return min(settings["learners"], most), "as the settings say"
-    is_mostly_calls = settings["rollout"] * num_envs * work.agents < LEAST_STEPS
-    reasons_for_one = {
-        "there is one core": machine.cores == 1,
-        "a replay memory's batches are too small to divide": work.has_replay,
-        "this network's updates are too small to divide": is_mostly_calls and not work.has_cnn,
-        f"{work.own_optimizer} cannot be shared": bool(work.own_optimizer),
-    }
-    if reason := _first(reasons_for_one):
-        return 1, reason
-    largest_share = ceil_div(num_envs, min(machine.cores, most))
-    return ceil_div(num_envs, largest_share), "which should be faster than one trainer"
+    if machine.cores == 1 or work.own_optimizer:
+        return 1, "there is one core" if machine.cores == 1 else f"{work.own_optimizer} cannot be shared"
+    count, _ = fastest(
+        work.sizes, machine.cores, min(most, work.most_learners), settings["workers"], not settings["on_policy"]
+    )
+    return count, "several learners should be no faster" if count == 1 else "which should be faster than one trainer"
 
 
 def _first(reasons: dict[str, bool]) -> str:

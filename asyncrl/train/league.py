@@ -11,6 +11,7 @@ from asyncrl.devices.device import CPU, Device, Placement
 from asyncrl.devices.peers import Peers
 from asyncrl.learning.replay import Replay
 from asyncrl.nets.distributions import Gaussian
+from asyncrl.nets.layers import multiplications
 from asyncrl.runs.checkpoint import AgentState, Header, Team, spaces_in
 from asyncrl.runs.plain import space_to_plain
 from asyncrl.runs.redaction import secret_defaults
@@ -19,12 +20,15 @@ from asyncrl.runs.teams import joined, split
 from asyncrl.settings.resolve import fields_for
 from asyncrl.train import env_statistics
 from asyncrl.train.agent import build
+from asyncrl.train.costs import Sizes
 from asyncrl.train.envs import space_difference
 from asyncrl.train.games.opponents import Snapshots
 from asyncrl.train.layout import Layout, Workload
 from asyncrl.train.resuming import same_task
 from asyncrl.train.setup import Setup, TeamSetup
 from asyncrl.train.state import restore, restore_weights, snapshot, stateful_objects, tensors_of
+
+ATARI_SECONDS = 500e-6  # The emulator is not timed, and takes about this long for a step.
 
 
 class Place(NamedTuple):
@@ -90,13 +94,36 @@ class League:
         return Workload(
             hogwild=setup.is_hogwild,
             weights=sum(param.numel() for agent in agents for param in agent.parameters()),
-            agents=setup.probe.agents,
-            has_cnn=any(agent.policy.encoder.cnns for agent in agents),
-            has_replay=bool(self.replays),
+            sizes=self._sizes(),
+            most_learners=min(map(self._most_learners, self.agents)),
             own_optimizer=next(optimizers, ""),
             waits=setup.timing.waits,
             fewest_envs=setup.lineup.fewest_games(setup.run.num_envs) if setup.lineup else 1,
         )
+
+    def _most_learners(self, team: str) -> int:
+        """Each learner needs one of a replayed batch's samples. Sequences may be of any length, and so may be few."""
+        agent = self.agents[team]
+        if not agent.context.replays:
+            return self.setup.run.num_envs
+        return 1 if agent.policy.state_size else self.setup.teams[team].settings["batch_size"]
+
+    def _sizes(self) -> Sizes:
+        setup, run = self.setup, self.setup.run
+        acting = updates = learning = 0.0
+        weights = 0
+        for team, agent in self.agents.items():
+            slots = int(setup.seats_of(team, range(run.num_envs)).sum())
+            count, samples = agent._updates_for(slots * run.rollout)
+            optimizers = agent.context.optimizers
+            acting += slots / run.num_envs * multiplications(agent.policy, backward=False)
+            updates += count
+            learning += samples * multiplications(agent, backward=True) + count * sum(
+                x.multiplications for x in optimizers
+            )
+            weights = max(weights, sum(len(each.weights) for each in optimizers))
+        step = ATARI_SECONDS if setup.probe.traits.atari else setup.timing.step
+        return Sizes(run.num_envs, run.rollout, step, acting, updates, learning / updates, weights)
 
     def states(self) -> dict[str, AgentState]:
         return {team: snapshot(agent) for team, agent in self.agents.items()}

@@ -97,6 +97,7 @@ class Learner:
             lags = int(self._all_updates) - self.actor.versions
             self.stats.add({"lag": lags.mean()})
             self._peaks["max_lag"] = max(int(lags.max()), self._peaks.get("max_lag", 0))
+        context.undisturbed = False  # A callback may run before the first update.
         self._updates = self._learn(batch, waits)
         self._follows = True
         self._expected = self._done
@@ -136,12 +137,15 @@ class Learner:
     def update(self, due: float = math.inf) -> None:
         """Runs `Algorithm.learn` until it has made `due` updates from its rollout, or by default to its end."""
         began = time.perf_counter()
+        if self._own_code:
+            self.actor.look_again()
         try:
             with self.device.working(), torch.enable_grad():
                 for stats in self._updates:
                     self.stats.add(stats or {})
                     self._made += 1
                     self._done += 1
+                    self.context.undisturbed = not self._own_code
                     self.actor.version = increment(self._all_updates)
                     if self._done >= due:
                         break
@@ -171,5 +175,6 @@ class Learner:
 
     def close(self) -> None:
         self._updates = iter(())
+        self.context.undisturbed = False
         for replay in self.context.replays:
             replay.close()

@@ -164,6 +164,6 @@ class Loop:
 
     def close(self) -> None:
         for optimizer in self._optimizers:
-            optimizer.pause = lambda: None
+            optimizer.close()
         for learner in self.learners.values():
             learner.close()

@@ -59,8 +59,11 @@ class PlainSoap:
         self.count = 0
 
     def search(self):
+        self.coming = torch.linalg.eigh(self.left)[1], torch.linalg.eigh(self.right)[1]
+
+    def adopt(self):
         """A variance along a new axis is that of a sum of independent parts along the old ones."""
-        q_left, q_right = torch.linalg.eigh(self.left)[1], torch.linalg.eigh(self.right)[1]
+        q_left, q_right = self.coming
         self.square = (q_left.T @ self.q_left) ** 2 @ self.square @ (self.q_right.T @ q_right) ** 2
         self.q_left, self.q_right = q_left, q_right
 
@@ -103,6 +106,8 @@ def test_soap_equals_the_papers_in_any_layout(blank, native):
             optimizer.refresh(count)
         if count in (10, 20, 40, 80):
             plain.search()
+        if count in (10, 20, 40, 90):  # After the first period, new bases come into use at the next call.
+            plain.adopt()
         grad = torch.randn(blank.shape).cumsum(1)
         optimizer.step((weight * grad).sum())
         expected = expected - 0.01 * plain.change(grad.flatten(1).double() * min(2 / grad.norm(), 1))
@@ -120,6 +125,7 @@ def test_soap_with_a_long_period_takes_its_covariances_from_every_eighth_gradien
         if count == 40:
             optimizer.refresh(count)
             plain.search()
+            plain.adopt()
         grad = torch.randn(3, 5).cumsum(1)
         optimizer.step((weight * grad).sum())
         expected = expected - 0.01 * plain.change(grad.double())

@@ -265,7 +265,7 @@ def test_hooks_on_a_policys_own_parts_are_called():
 
 @pytest.mark.parametrize("native", [False, True])
 def test_one_setting_turns_the_kernel_off(native, monkeypatch):
-    called, names = set(), {"forward", "backward", "standardise", "sample_categorical"}
+    called, names = set(), {"forward", "backward", "standardise"}
     originals = {name: getattr(_cnet, name) for name in names}
     for name in names:
         monkeypatch.setattr(_cnet, name, lambda *args, name=name: called.add(name) or originals[name](*args))

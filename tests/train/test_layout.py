@@ -10,15 +10,19 @@ from toys import Counter
 
 import asyncrl
 from asyncrl.algos import DQN, PPO, SAC
+from asyncrl.sampler.timing import Timing
+from asyncrl.train.costs import Sizes
 from asyncrl.train.layout import Machine, Workload, choose_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:the setting")
 USUAL = {"workers": 1, "learners": 1, "threads": 1, "on_policy": False, "device": "auto", "lstm": 0}
 USUAL |= {"num_envs": 32, "rollout": 32, "pace": "together"}
 
+PHYSICS = Sizes(envs=32, steps=128, env_seconds=1e-4, acting=2e4, updates=40, learning=6e7, weights=36_000)
+
 
 def layout_for(cores=4, gpu=False, work=(), **given):
-    return choose_layout(USUAL | given, given, Workload(**dict(work)), Machine(cores, 1, gpu))
+    return choose_layout(USUAL | given, given, Workload(**{"sizes": PHYSICS} | dict(work)), Machine(cores, 1, gpu))
 
 
 @pytest.mark.quick
@@ -34,7 +38,11 @@ def layout_for(cores=4, gpu=False, work=(), **given):
         ({"workers": 3}, (0, "nothing", 3, True, "cpu")),
         ({"learners": 50}, (32, "gradients", 0, True, "cpu")),
         ({"learners": 50, "work": {"fewest_envs": 2}}, (16, "gradients", 0, True, "cpu")),
-        ({"work": {"has_replay": True}}, (0, "nothing", 1, True, "cpu")),
+        ({"work": {"most_learners": 3}}, (3, "gradients", 0, True, "cpu")),
+        (
+            {"work": {"sizes": PHYSICS._replace(env_seconds=0, updates=400, learning=1e5)}},
+            (0, "nothing", 1, True, "cpu"),
+        ),
         ({"work": {"own_optimizer": "adam"}}, (0, "nothing", 1, True, "cpu")),
         ({"work": {"waits": True}}, (0, "nothing", 1, True, "cpu")),
         ({"pace": "own"}, (0, "nothing", 1, True, "cpu")),
@@ -74,12 +82,14 @@ def test_an_empty_subclass_gets_the_layout_of_its_base(env, base, same, cores, m
 
     monkeypatch.setattr("asyncrl.devices.distributed.cpu_count", lambda: cores)
     monkeypatch.setattr("asyncrl.train.run.choose_layout", stop)
+    monkeypatch.setattr("asyncrl.sampler.timing.Calls.judged", lambda calls: Timing(step=1e-5))
     layouts = []
     for algo in (base, same):
         with pytest.raises(Chosen) as chosen:
             asyncrl.run(env, algo=algo)
         layouts += chosen.value.args
-    assert layouts[0] == layouts[1] and bool(layouts[0].processes) == (base is PPO)
+    assert layouts[0] == layouts[1] and layouts[0].processes <= min(cores, 16)  # More would only wait for each other.
+    assert base is not PPO or cores == 2 or layouts[0].processes
 
 
 @pytest.mark.parametrize("on_policy", [False, True])

@@ -38,8 +38,24 @@ def test_every_learner_gets_the_same_sum_of_any_length(count):
     torch.testing.assert_close(others, [first] * (count - 1), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("settings", [PLAIN_STEP, {"optimizer": "soap", "eps": 0.01, "lr": 0.01}])
-def test_divided_updates_and_their_state_equal_one_learners(settings):
+def test_a_spread_gives_each_learner_what_it_wants_of_a_tensor_of_any_length():
+    def spread(peers):
+        tensor = torch.full((1_000_000,), peers.rank + 1.0)
+        peers.spread(tensor, slice(*bounds[peers.rank : peers.rank + 2]), slice(3, 999_999))
+        return tensor.unique_consecutive(return_counts=True)
+
+    bounds = 0, 10, 900_000, 1_000_000
+    values, counts = on_learners(3, spread)[1]
+    assert (values.tolist(), counts.tolist()) == ([2, 1, 2, 3, 2], [3, 7, 899_990, 99_999, 1])
+
+
+SOAP = {"optimizer": "soap", "eps": 0.01, "lr": 0.01, "weight_decay": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"), [(3, PLAIN_STEP), (3, SOAP), (15, SOAP), (5, SOAP | {"soap_outputs": 0})]
+)
+def test_divided_updates_and_their_state_equal_one_learners(count, settings):
     def train(peers):
         made = algorithm("ppo", BOX, BOX, distributed=peers, native=True, hidden=(3, 3), **settings)
         before = weights(made)
@@ -51,14 +67,15 @@ def test_divided_updates_and_their_state_equal_one_learners(settings):
                 "targets": batch.rewards,
             }
             made.update(batch._replace(extras=extras), torch.arange(30).chunk(peers.size)[peers.rank])
-            if seed == 8:
-                made.optimizer.refresh(9)
+            if seed in (5, 8, 10):  # The first bases are waited for, and the second come into use at the third call.
+                made.optimizer.soap_period = 3
+                made.optimizer.refresh(seed + 1)
         made.optimizer.gather_state()
         state = made.optimizer.state
         return weights(made) - before, {name: state[name] for name in state if name.startswith(("square", "cov"))}
 
-    first, *others = on_learners(3, train)
-    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+    first, *others = on_learners(count, train)
+    torch.testing.assert_close(others, [first] * (count - 1), rtol=0, atol=0)
     assert first[0].abs().max() > 0.01
     torch.testing.assert_close(first, asyncrl.Workers(lambda rank: train(Peers())).join()[0], atol=1e-3, rtol=1e-2)
 

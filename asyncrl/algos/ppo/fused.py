@@ -22,7 +22,7 @@ from asyncrl.nets.layers import MLP
 from asyncrl.nets.memory import LSTM
 from asyncrl.nets.native import _cnet, can_take
 from asyncrl.nets.native._clstm import Sequence
-from asyncrl.nets.native.passes import CHUNK_ROWS, Chain, in_memory_order, rows_of
+from asyncrl.nets.native.passes import CHUNK_ROWS, Chain, GradientArrays, rows_of
 from asyncrl.nets.native.stack import is_untouched
 from asyncrl.nets.normalizers import ObsNormalizer, can_standardise
 from asyncrl.nets.policy import Policy
@@ -46,7 +46,7 @@ class Surrogate:
             self.bound_weights = BOUND_WEIGHT * distribution.closed.numpy()
         # This is the whole encoder, if the policy has one that only standardises.
         self.normalizer = next((each.normalizer for each in plan_inference(policy) if not each.cnns), None)
-        self._grads: list[tuple[Tensor, np.ndarray]] = []
+        self._gradient_arrays = GradientArrays(self.params)
 
     @classmethod
     def plan(cls, ppo: Any) -> list["Surrogate"]:
@@ -82,7 +82,7 @@ class Surrogate:
     def update(self, ppo: Any, batch: Batch, index: Tensor) -> Stats:
         """Learn from the steps at `index`. The batch's extras hold "prox_log_probs", "advantages" and "targets"."""
         optimizer = ppo.optimizer
-        params = optimizer.begin_step()
+        params = optimizer.begin_step(ppo.context.undisturbed)
         steps = rows_of(index)
         if batch.state is not None:  # The index chooses whole columns.
             steps = np.arange(batch.rewards.numel()).reshape(batch.rewards.shape)[:, steps].ravel()
@@ -185,8 +185,3 @@ class Surrogate:
             from_critic[:, :width] += from_actor
             feature_grads.append(from_critic)
         return np.concatenate(feature_grads)
-
-    def _gradient_arrays(self) -> list[np.ndarray]:
-        if not self._grads or any(x.grad is not grad for x, (grad, _) in zip(self.params, self._grads, strict=True)):
-            self._grads = [(x.grad, in_memory_order(x.grad).numpy()) for x in self.params if x.grad is not None]
-        return [array for _, array in self._grads]

@@ -4,32 +4,29 @@ The losses that these must equal are the ones that the algorithm writes in torch
 """
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.algos.sac import _csoft
 from asyncrl.algos.sac.critics import Critics
-from asyncrl.algos.sac.histogram import Histogram
+from asyncrl.algos.sac.histogram import LIMIT, Histogram
 from asyncrl.learning.replay import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.learning.target import Target
-from asyncrl.nets.distributions import HALF_LOG_TAU, LOG_STD_RANGE, SquashedGaussian
-from asyncrl.nets.encoders import Encoder
-from asyncrl.nets.inference import whole_chain
+from asyncrl.nets.distributions import LOG_STD_RANGE, SquashedGaussian
+from asyncrl.nets.encoders import Encoder, Obs
+from asyncrl.nets.inference import plan_inference, whole_chain
 from asyncrl.nets.layers import MLP, Ensemble
-from asyncrl.nets.native import _cnet, can_take
-from asyncrl.nets.native.passes import Chain, Members, in_memory_order, rows_of
+from asyncrl.nets.native import _cnet, _csample, can_take
+from asyncrl.nets.native.passes import Activations, Chain, GradientArrays, Members, rows_of
 from asyncrl.nets.native.stack import is_untouched, plan_ensemble
+from asyncrl.nets.normalizers import ObsNormalizer, can_standardise
 from asyncrl.nets.policy import Policy
 
-
-def shares_of(q: np.ndarray, pessimism: float, gap: float) -> np.ndarray:
-    """Return each critic's [2, N] part in the value of an action, as in `soft_values`."""
-    distances = q[::-1] - q
-    doubt = min(float(np.sort(abs(distances[0]))[q.shape[1] // 2]) / gap, 1) if gap else 1
-    return 0.5 + 0.5 * pessimism * doubt * np.sign(distances)
+Softness: TypeAlias = tuple[float, float, float]  # The temperature, the pessimism and its gap.
 
 
 class Sample:
@@ -37,53 +34,28 @@ class Sample:
 
     def __init__(self, actor: Chain, features: np.ndarray) -> None:
         self.activations = _cnet.forward(actor.layers, actor.arrays, features)
-        mean, unclipped = np.hsplit(self.activations[-1], 2)
-        log_std = unclipped.clip(*LOG_STD_RANGE)
-        noise = torch.randn(mean.shape).numpy()
-        self.is_free = log_std == unclipped
-        self.offsets = noise * np.exp(log_std)
-        x = mean + self.offsets
-        self.actions = np.tanh(x)
-        terms = 2 * (abs(x) + np.log1p(np.exp(-2 * abs(x)))) - log_std - 0.5 * noise * noise
-        self.log_probs = terms.sum(1) - (HALF_LOG_TAU + math.log(4)) * mean.shape[1]
-
-
-class Values:
-    """The critics' [2, N] values of some actions, with what their backward pass needs."""
-
-    def __init__(self, critics: Members, histogram: Histogram | None, inputs: np.ndarray) -> None:
-        self.histogram = histogram
-        outputs, self.activations = critics.forward(inputs)
-        if histogram:
-            self.probs = torch.from_numpy(outputs).softmax(-1).numpy()
-            self.q = np.einsum("cnb,b", self.probs, histogram.values.numpy())
-        else:
-            self.q = outputs[..., 0]
-
-    def loss_slopes(self, targets: np.ndarray) -> np.ndarray:
-        """Return the gradient of each value's loss with respect to the critics' outputs."""
-        if self.histogram:
-            return self.probs - self.histogram.spread(torch.from_numpy(targets)).numpy()
-        return 2 * (self.q - targets)[..., None]
-
-    def slopes(self) -> np.ndarray | float:
-        """Return the gradient of each value itself."""
-        return self.probs * (self.histogram.values.numpy() - self.q[..., None]) if self.histogram else 1.0
+        self.noise = torch.randn((len(features), actor.shape[0] // 2), dtype=torch.float32).numpy()
+        self.actions, self.log_probs = _csample.squashed(self.activations[-1], self.noise, *LOG_STD_RANGE)
 
 
 class SoftUpdate:
     """The twin of SAC's update."""
 
-    parts = Transitions, Policy, Encoder, MLP, SquashedGaussian, Critics, Ensemble, Histogram, Target
+    parts = Transitions, Policy, Encoder, ObsNormalizer, MLP, SquashedGaussian, Critics, Ensemble, Histogram, Target
 
     def __init__(self, sac: Any, actor: Chain, critics: Members, targets: Members) -> None:
         self.action_scale = sac.critics.action_scale
         self.histogram = sac.critics.histogram
+        self.bins = self.histogram and rows_of(self.histogram.values)
+        self.normalizer = next((each.normalizer for each in plan_inference(sac.policy)), None)
         self.encoder = sac.policy.encoder
         self.actor = actor
         self.critics = critics
         self.targets = targets
         self.params = [*actor.params, *critics.params, *targets.params]
+        self._followers = [param.detach() for param in targets.params], [param.detach() for param in critics.params]
+        self._actor_grads = GradientArrays(actor.params)
+        self._critic_grads = GradientArrays(critics.params, critics.split)
 
     @classmethod
     def plan(cls, sac: Any) -> list["SoftUpdate"]:
@@ -99,6 +71,11 @@ class SoftUpdate:
         histogram = sac.critics.histogram
         if both[0].action_scale != both[1].action_scale or (histogram and type(histogram) is not Histogram):
             return []
+        # The twin moves only the layers of the targets.
+        if sac.targets.source is not sac.critics or any(len([*each.children()]) > 2 + bool(histogram) for each in both):
+            return []
+        if any(each._parameters or each._buffers for each in both):
+            return []
         if not all(is_untouched(each) for part in (policy, sac.critics, sac.targets) for each in part.modules()):
             return []
         actor = whole_chain(policy.actor, policy.encoder.size)
@@ -108,6 +85,7 @@ class SoftUpdate:
         shapes = [(len(each.members), each.params[0].shape[1], each.params[-1].shape[-1]) for each in members]
         outputs = len(histogram.values) if histogram else 1
         fits = shapes == [(2, policy.encoder.size + policy.distribution.size // 2, outputs)] * 2
+        fits = fits and [x.shape for x in members[0].params] == [x.shape for x in members[1].params]
         return [cls(sac, actor, members[0], members[1])] if fits else []
 
     def suits(self, sac: Any, batch: Transitions | Sequences, actors_turn: bool) -> bool:
@@ -125,56 +103,51 @@ class SoftUpdate:
             and batch.actions.shape[1:] == (self.actor.shape[0] // 2,)
         )
 
-    def _values(self, critics: Members, features: np.ndarray, actions: np.ndarray) -> Values:
-        return Values(critics, self.histogram, np.concatenate([features, self.action_scale * actions], 1))
+    def _features(self, obs: Obs) -> np.ndarray:
+        if self.normalizer is not None and can_standardise(obs[0]):
+            return self.normalizer.standardise(obs[0])
+        return rows_of(self.encoder(obs))
+
+    def _values(self, critics: Members, features: np.ndarray, actions: np.ndarray) -> tuple[_csoft.Values, Activations]:
+        activations = critics.activations(np.concatenate([features, self.action_scale * actions], 1))
+        return _csoft.Values([each[-1] for each in activations], self.bins), activations
 
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def update(self, sac: Any, batch: Transitions, actors_turn: bool) -> tuple[Stats, Tensor]:
-        stats, errors, features = self._update_critics(sac, batch)
-        sac.targets.update(sac.config.tau)
-        return stats | self._update_actor(sac, features) if actors_turn else stats, errors
+        features, config = self._features(batch.obs), sac.config
+        softness = math.exp(sac.log_temperature[0].item()), config.pessimism, config.pessimism_gap
+        stats, errors = self._update_critics(sac, batch, features, softness)
+        torch._foreach_lerp_(*self._followers, config.tau)
+        return stats | self._update_actor(sac, features, softness) if actors_turn else stats, errors
 
-    def _update_critics(self, sac: Any, batch: Transitions) -> tuple[Stats, Tensor, Tensor]:
-        """Return the scalars, each transition's larger error, and the features of its observation."""
-        config, optimizer, temperature = sac.config, sac.critic_optimizer, sac.log_temperature[0].exp().item()
-        next_features = rows_of(self.encoder(batch.next_obs))
+    def _update_critics(
+        self, sac: Any, batch: Transitions, features: np.ndarray, softness: Softness
+    ) -> tuple[Stats, Tensor]:
+        next_features, histogram, optimizer = self._features(batch.next_obs), self.histogram, sac.critic_optimizer
         ahead = Sample(self.actor, next_features)
-        next_q = self._values(self.targets, next_features, ahead.actions).q
-        shares = shares_of(next_q, config.pessimism, config.pessimism_gap)
-        ahead_values = (shares * next_q).sum(0) - temperature * ahead.log_probs
+        ahead_values = self._values(self.targets, next_features, ahead.actions)[0].soft(ahead.log_probs, *softness)
         targets = batch.rewards.numpy() + batch.discounts.numpy() * ahead_values
-        features = self.encoder(batch.obs)
-        values = self._values(self.critics, features.numpy(), batch.actions.numpy())
-        q = values.q
-        errors, weights = q - targets, batch.weights.numpy() / q.size
-        slopes = values.loss_slopes(targets) * weights[:, None]
+        spread = histogram and _csoft.spread(targets, rows_of(histogram.places), histogram.blur, LIMIT)
+        values, activations = self._values(self.critics, features, batch.actions.numpy())
+        slopes, errors, q_loss = values.loss_slopes(targets, spread, batch.weights.numpy())
+        optimizer.begin_step(sac.context.undisturbed)
+        self.critics.add_gradients(activations, slopes, False, self._critic_grads())
+        stats = _scalars(q_loss=q_loss, q_mean=values.q.sum() / values.q.size) | {"grad_norm": optimizer.end_step()}
+        return stats, torch.from_numpy(errors)
 
-        optimizer.begin_step()
-        grads = [x.grad.numpy() for x in self.critics.params if x.grad is not None]
-        self.critics.add_gradients(values.activations, slopes, False, grads)
-        stats = _scalars(q_loss=(errors**2 @ weights).sum(), q_mean=q.mean()) | {"grad_norm": optimizer.end_step()}
-        return stats, torch.from_numpy(abs(errors).max(0)), features
-
-    def _update_actor(self, sac: Any, features: Tensor) -> Stats:
-        config, optimizer, log_temperature = sac.config, sac.actor_optimizer, sac.log_temperature[0]
-        sample, temperature = Sample(self.actor, rows_of(features)), log_temperature.exp().item()
+    def _update_actor(self, sac: Any, features: np.ndarray, softness: Softness) -> Stats:
+        sample, optimizer, temperature = Sample(self.actor, features), sac.actor_optimizer, softness[0]
         count, width = sample.actions.shape
-        values = self._values(self.critics, features.numpy(), sample.actions)
-        shares = shares_of(values.q, config.pessimism, config.pessimism_gap)
-        value = (shares * values.q).sum(0).mean()
-        to_inputs = self.critics.add_gradients(values.activations, shares[..., None] * values.slopes(), True)
-        slope = self.action_scale * to_inputs[:, -width:]
-        to_mean = (2 * temperature * sample.actions - slope * (1 - sample.actions**2)) / count
-        to_log_std = (to_mean * sample.offsets - temperature / count) * sample.is_free
-        entropy = -float(sample.log_probs.mean())
-
-        optimizer.begin_step()
-        grads = [in_memory_order(x.grad).numpy() for x in self.actor.params if x.grad is not None]
-        to_outputs = np.concatenate([to_mean, to_log_std], 1)
-        _cnet.backward(self.actor.layers, self.actor.arrays, False, grads, sample.activations, to_outputs)
-        log_temperature.grad.fill_(entropy - sac.target_entropy)
+        values, activations = self._values(self.critics, features, sample.actions)
+        loss, entropy = -values.soft(sample.log_probs, *softness).sum() / count, -sample.log_probs.sum() / count
+        slopes = self.action_scale * self.critics.add_gradients(activations, values.soft_slopes(), True)[:, -width:]
+        outputs = sample.activations[-1]
+        grad = _csoft.actor_slopes(outputs, sample.noise, sample.actions, slopes, temperature, *LOG_STD_RANGE)
+        optimizer.begin_step(sac.context.undisturbed)
+        _cnet.backward(self.actor.layers, self.actor.arrays, False, self._actor_grads(), sample.activations, grad)
+        sac.log_temperature[0].grad.fill_(entropy - sac.target_entropy)
         optimizer.end_step()
-        return _scalars(policy_loss=-temperature * entropy - value, entropy=entropy, temperature=temperature)
+        return _scalars(policy_loss=loss, entropy=entropy, temperature=temperature)
 
 
 def _scalars(**values: float) -> Stats:

@@ -10,6 +10,7 @@ cdef extern from "asyncrl/core/shared/optim.h" nogil:
     unsigned flush_denormals()
     void restore_denormals(unsigned)
     double sum_of_squares(float*, size_t)
+    void decay_update(float*, float*, size_t, float)
     void rmsprop_update(float*, float*, float*, size_t, float, float, double, float, float)
     void adam_update(float*, float*, float*, float*, size_t, float, float, double, double, float, float)
 
@@ -45,3 +46,7 @@ def adam(cnp.ndarray weight, cnp.ndarray mean, cnp.ndarray square, cnp.ndarray g
         adam_update(<float*>weight.data, <float*>mean.data, <float*>square.data, <float*>grad.data, n,
                     scale, lr, beta1, beta2, unbias, eps)
         restore_denormals(mode)
+
+
+def decay(cnp.ndarray weight, cnp.ndarray rate, float lr):
+    decay_update(<float*>weight.data, <float*>rate.data, cnp.PyArray_SIZE(weight), lr)

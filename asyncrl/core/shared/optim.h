@@ -58,3 +58,7 @@ VECTORISED static void adam_update(float *restrict weight, float *restrict mean,
         weight[i] -= lr * m / (sqrtf(v * unbias) + eps);
     }
 }
+
+VECTORISED static void decay_update(float *restrict weight, const float *restrict rate, size_t n, float lr) {
+    for (size_t i = 0; i < n; i++) weight[i] -= lr * rate[i] * weight[i];
+}

@@ -1,11 +1,10 @@
-"""Forward and backward passes of a stack of convolutions, dense layers and LayerNorms, and sampling of discrete actions.
+"""Forward and backward passes of a stack of convolutions, dense layers and LayerNorms.
 
 Callers pass contiguous arrays.
 """
 
 cimport numpy as cnp
-from libc.math cimport INFINITY, expf, logf
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
 
 from asyncrl.nets.native.matrix cimport Matrix, most_lanes, multiply, transpose
@@ -258,33 +257,6 @@ def merge(cnp.ndarray moments, cnp.ndarray count, cnp.ndarray mean, cnp.ndarray 
     (<double*>count.data)[0] = total
 
 
-cdef cnp.ndarray indices(cnp.npy_intp rows):
-    cdef cnp.npy_intp[2] shape = [rows, 1]
-    return cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
-
-
-def sample_categorical(cnp.ndarray logits, cnp.ndarray uniform):
-    """Does `Categorical.sample` for one choice, from the same uniform numbers."""
-    cdef Py_ssize_t i, j, chosen, n = logits.shape[1]
-    cdef cnp.ndarray actions = indices(logits.shape[0])
-    cdef cnp.ndarray log_probs = cnp.PyArray_EMPTY(1, logits.shape, cnp.NPY_FLOAT32, 0)
-    cdef float top, total, best, score
-    cdef float* row
-    for i in range(logits.shape[0]):
-        row, top, best, total, chosen = floats(logits) + i * n, -INFINITY, -INFINITY, 0, 0
-        for j in range(n):
-            top = max(top, row[j])
-        for j in range(n):
-            score = expf(row[j] - top)
-            total += score
-            score /= -logf(max(floats(uniform)[i * n + j], <float>1e-30))  # This is exp of a logit plus Gumbel noise.
-            if score > best:
-                best, chosen = score, j
-        (<int64_t*>actions.data)[i] = chosen
-        floats(log_probs)[i] = row[chosen] - top - logf(total)
-    return actions, log_probs
-
-
 def duel(cnp.ndarray advantages, cnp.ndarray values):
     """Turn a duelling head's advantages into its Q-values, in place."""
     cdef Py_ssize_t i, j, n = advantages.shape[1]
@@ -297,21 +269,3 @@ def duel(cnp.ndarray advantages, cnp.ndarray values):
         mean /= n
         for j in range(n):
             row[j] = row[j] - mean + floats(values)[i]
-
-
-def epsilon_greedy(cnp.ndarray q, cnp.ndarray uniform, float epsilon, float legal_above):
-    """Does `EpsilonGreedy.choose`, from the same uniform numbers."""
-    cdef Py_ssize_t i, j, chosen, n = q.shape[1]
-    cdef cnp.ndarray actions = indices(q.shape[0])
-    cdef float best, score
-    cdef float* draws
-    for i in range(q.shape[0]):
-        draws, best, chosen = floats(uniform) + i * (n + 1), -INFINITY, 0
-        for j in range(n):
-            score = floats(q)[i * n + j]
-            if draws[n] < epsilon:
-                score = draws[j] + (score > legal_above)
-            if score > best:
-                best, chosen = score, j
-        (<int64_t*>actions.data)[i] = chosen
-    return actions

@@ -43,8 +43,19 @@ static void multiply(int m, int n, int depth, Matrix a, const float *b, Matrix c
     multiply_plain(m, n, depth, a, b, c);
 }
 
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+
+/* Squares of 4 by 4 are turned in registers. */
 static void transpose(const float *from, float *to, size_t m, size_t n) {
-    for (size_t block = 0; block < m; block += 8)
-        for (size_t j = 0; j < n; j++)
-            for (size_t i = block; i < m && i < block + 8; i++) to[j * m + i] = from[i * n + j];
+    size_t rows = m / 4 * 4, columns = n / 4 * 4;
+    for (size_t block = 0; block < rows; block += 16)
+        for (size_t j = 0; j < columns; j += 4)
+            for (size_t i = block; i < rows && i < block + 16; i += 4) {
+                const float *at = from + i * n + j;
+                Four a = *(Four *)at, b = *(Four *)(at + n), c = *(Four *)(at + 2 * n), d = *(Four *)(at + 3 * n);
+#pragma GCC unroll 4
+                for (int k = 0; k < 4; k++) *(Four *)(to + (j + k) * m + i) = (Four){a[k], b[k], c[k], d[k]};
+            }
+    for (size_t i = 0; i < m; i++)
+        for (size_t j = i < rows ? columns : 0; j < n; j++) to[j * m + i] = from[i * n + j];
 }

@@ -1,4 +1,5 @@
 /* The passes of a network that are not matrix products. */
+#pragma once
 #include <math.h>
 #include <stddef.h>
 

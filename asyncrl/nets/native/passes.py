@@ -165,15 +165,16 @@ class Members:
     def __call__(self, x: Tensor) -> Tensor:
         return Pass.apply(self, x, *self.params)
 
+    def activations(self, rows: np.ndarray) -> Activations:
+        return [_cnet.forward(self.layers, arrays, rows) for arrays in self.members]
+
     def forward(self, rows: np.ndarray) -> tuple[np.ndarray, Activations]:
-        each = [_cnet.forward(self.layers, arrays, rows) for arrays in self.members]
+        each = self.activations(rows)
         return np.stack([values[-1] for values in each]), each
 
-    def add_gradients(
-        self, each: Activations, slopes: np.ndarray, to_input: bool, grads: Sequence[np.ndarray] = ()
-    ) -> np.ndarray:
-        """Adds to `grads`, which match `params` if there are any. Returns the input's gradient, or an empty array."""
-        owns = self.split(grads) if grads else [None] * len(self.members)
+    def add_gradients(self, each: Activations, slopes: np.ndarray, to_input: bool, grads: Sequence = ()) -> np.ndarray:
+        """Add to the members' `grads`, if given as `split` has them. Return the input's gradient, or an empty array."""
+        owns = grads or [None] * len(self.members)
         inputs = (
             _cnet.backward(self.layers, arrays, to_input, own, values, slope)
             for arrays, own, values, slope in zip(self.members, owns, each, slopes, strict=True)
@@ -182,9 +183,29 @@ class Members:
 
     def backward(self, each: Activations, grad: np.ndarray, to_input: bool, to_params: bool) -> list[Tensor | None]:
         grads = [np.zeros(param.shape, np.float32) for param in self.params] if to_params else []
-        dx = self.add_gradients(each, grad, to_input, grads)
+        dx = self.add_gradients(each, grad, to_input, self.split(grads))
         stacked = map(torch.from_numpy, grads) if to_params else [None] * len(self.params)
         return [torch.from_numpy(dx) if to_input else None, *stacked]
+
+
+class GradientArrays:
+    """Gives the kernel's views of some parameters' gradients, which are made again only if those have been replaced.
+
+    They are in the order of memory, unless an ensemble's `split` is to divide them.
+    """
+
+    def __init__(self, params: Sequence[Tensor], split: Callable[[list[np.ndarray]], list] | None = None) -> None:
+        self._params = params
+        self._split = split
+        self._grads: list[Any] = []
+        self._arrays: list[Any] = []
+
+    def __call__(self) -> list[Any]:
+        if not self._grads or any(x.grad is not grad for x, grad in zip(self._params, self._grads, strict=True)):
+            self._grads = [x.grad for x in self._params]
+            arrays = [(grad if self._split else in_memory_order(grad)).numpy() for grad in self._grads]
+            self._arrays = self._split(arrays) if self._split else arrays
+        return self._arrays
 
 
 class Pass(torch.autograd.Function):

@@ -28,6 +28,7 @@ class Kernel(Generic[Step]):
         self._watch: Watch | None = None
         self._attributes = 0
         self._steps: Sequence[Step] = ()
+        self.chosen: Step | None = None  # Its owner may note here the step that it has last used.
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return Kernel, (self._plan,)

@@ -48,6 +48,9 @@ class TeamActor(Actor):
         self._more = {"obs": 0, "slots": 2, "state": 3}[sight_of(type(agent))]
         self._takes_slots = len(inspect.signature(agent.act).parameters) > 2
 
+    def move(self, turn: Turn) -> Leaves:
+        return self._move_in_torch(turn) if self._more else super().move(turn)
+
     def _parted(self, leaves: Obs) -> tuple[Obs, Slots]:
         return leaves[: -self._more], Slots(*leaves[-self._more :])
 
