@@ -111,3 +111,42 @@ class Richest(gym.Env):
         x, y, _ = self.shown[self.shown[:, 2].argmax()]
         self.left -= 1
         return self.deal(), 0.1 * (action == 2 * (x > 0) + (y > 0)), not self.left, False, {}
+
+
+class Drawn(gym.ObservationWrapper):
+    """Pendulum as a grey picture of 32×32 pixels, which shows its angle and not its speed."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+        self.observation_space = gym.spaces.Box(0, 255, (32, 32), np.uint8)
+        self.down, self.right = np.mgrid[-15.5:16, -15.5:16]
+
+    def observation(self, obs: np.ndarray) -> np.ndarray:
+        along, across = self.right * obs[1] - self.down * obs[0], self.right * obs[0] + self.down * obs[1]
+        distances = np.hypot(along - along.clip(0, 12), across)
+        return (255 * (distances - 1).clip(0, 1)).astype(np.uint8)
+
+
+class Control(gym.Env):
+    """A task of the DeepMind Control suite, such as "cheetah-run", from its states. An action lasts two steps."""
+
+    def __init__(self, task: str) -> None:
+        from dm_control import suite
+
+        self.simulator = suite.load(*task.split("-"))
+        actions = self.simulator.action_spec()
+        self.action_space = gym.spaces.Box(np.float32(actions.minimum), np.float32(actions.maximum))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.reset()[0].shape)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.simulator.task.random.seed(self.np_random.integers(2**31))
+        return _joined(self.simulator.reset().observation), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        steps = [self.simulator.step(action) for _ in range(2)]
+        return _joined(steps[-1].observation), sum(step.reward for step in steps), False, steps[-1].last(), {}
+
+
+def _joined(parts: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate(list(parts.values()), axis=None, dtype=np.float32)

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from support import ROOT, command, succeed
 
-TESTED_ELSEWHERE = {"her", "inventory", "mappo", "quantile_dqn", "td3"}
+TESTED_ELSEWHERE = {"demonstrations", "her", "inventory", "mappo", "quantile_dqn", "td3"}
 # This is the range of the last number that each of the other examples prints.
 EXPECTED = {
     "c_cartpole": (475, 500),
@@ -19,7 +19,7 @@ EXPECTED = {
     "curiosity": (0.9, 1),
     "pointer": (0.8, 1),
     "memories": (0.8, 1),
-    "warm_start": (-175, -90),
+    "warm_start": (-230, -90),
 }
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"

@@ -10,8 +10,9 @@ from asyncrl.algos.qlearning import NStepQ, OneStepQ, Sarsa
 from asyncrl.algos.sac import SAC
 from asyncrl.learning.batch import Batch, Slots
 from asyncrl.learning.context import Context
+from asyncrl.learning.draws import Sequences, Transitions
 from asyncrl.learning.optimizer import Optimizer
-from asyncrl.learning.replay import Replay, Sequences, Transitions
+from asyncrl.learning.replay import Replay
 from asyncrl.learning.target import Target
 from asyncrl.settings.fields import setting
 

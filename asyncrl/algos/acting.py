@@ -42,7 +42,11 @@ class NativeAct:
             return []
         if type(decoder) is not ActionDecoder or not all(map(is_untouched, (distribution, *decoder.modules()))):
             return []
-        if len(decoder) > 1 or type(decoder[0]) not in (BoxActions, DiscreteActions) or getattr(decoder[0], "whole", 0):
+        if (
+            len(decoder) > 1
+            or type(decoder[0]) not in (BoxActions, DiscreteActions)
+            or getattr(decoder[0], "whole", False)
+        ):
             return []
         noise_fits = all(
             x.dtype is torch.float32 and x.shape == (distribution.size,) for x in distribution.parameters()
@@ -82,7 +86,7 @@ class NativeAct:
             noise = torch.randn((rows, size // 2), dtype=torch.float32).numpy()
             return _csample.squashed(outputs, noise, *LOG_STD_RANGE)
         uniform = torch.rand((rows, size + 1), dtype=torch.float32).numpy()
-        return _csample.epsilon_greedy(outputs, uniform, self._epsilon, ILLEGAL / 2), None
+        return _csample.epsilon_greedy(outputs, uniform, float(self._epsilon), ILLEGAL / 2), None
 
 
 def native_act(agent: Algorithm) -> NativeAct | None:

@@ -16,6 +16,7 @@ from asyncrl.nets.encoders import Obs
 from asyncrl.nets.policy import State
 from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
+from asyncrl.settings.schedules import schedule_of
 
 
 def approx_kl(batch: Batch, log_ratios: Tensor) -> Tensor:
@@ -28,7 +29,8 @@ class ActorCritic(Algorithm):
     class Config:
         lam: float = setting(1.0, "The λ of GAE. A lower one trusts the critic more.", 0, 1)
         value_weight: float = setting(0.5, "Weight of the critic's mean squared error in the loss.", 0)
-        entropy_weight: float = setting(0.0, "Weight of the entropy bonus in the loss.", 0)
+        entropy_weight: float = setting(0.0, "Weight of the entropy bonus in the loss, or a schedule of it.", 0)
+        entropy_weight_schedule: tuple[float, ...] = schedule_of("entropy_weight")
         normalize_advantages: bool | Literal["minibatch"] = setting(
             False, "Standardise the advantages over each whole rollout, or with `minibatch` for each update."
         )

@@ -13,7 +13,7 @@ from asyncrl.algos.algorithm import captured
 from asyncrl.algos.value_based import ValueBased, q_values, taken
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
-from asyncrl.learning.replay import Sequences, Transitions
+from asyncrl.learning.draws import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.settings.fields import setting
 from asyncrl.settings.presets import Presets

@@ -11,7 +11,7 @@ from torch import Tensor
 from asyncrl.algos.algorithm import Algorithm
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
-from asyncrl.learning.replay import Sequences
+from asyncrl.learning.draws import Sequences
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.actions import Head
 from asyncrl.nets.distributions import EpsilonGreedy

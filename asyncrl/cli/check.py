@@ -45,7 +45,7 @@ class Findings:
 def _examine(env: str, settings: Settings, worker: Worker) -> None:
     from asyncrl.runs.metrics import Restarts
     from asyncrl.sampler.check import Check
-    from asyncrl.train.envs import envs_for
+    from asyncrl.train.envs import envs_for, is_atari_game
 
     def say(kind: str, value: object) -> None:
         worker.send((kind, value))
@@ -56,7 +56,7 @@ def _examine(env: str, settings: Settings, worker: Worker) -> None:
 
     watch(True)  # This runs the env's file.
     try:
-        envs = envs_for([env], settings)
+        envs = envs_for([env], {"frame_stack": 4 if is_atari_game([env], settings) else 1} | settings)
     except ValueError as error:
         return say("usage", str(error))
     watch(False)  # The probe watches a worker of its own.
@@ -74,10 +74,13 @@ def _examine(env: str, settings: Settings, worker: Worker) -> None:
 
 
 def check(flags: argparse.Namespace) -> Findings:
+    from asyncrl.train.wrapping import with_wrapper_kwargs
+
     given = dict(flags.set)
     given |= {"env_kwargs": dict(flags.env_arg)} if flags.env_arg else {}
     given |= {"wrappers": flags.wrapper} if flags.wrapper else {}
-    settings = cleaned({"seed": 0, "stall_limit": STALL_LIMIT} | given, {key: SHARED[key] for key in KEYS})
+    given = with_wrapper_kwargs({"seed": 0, "stall_limit": STALL_LIMIT} | given, {})
+    settings = cleaned(given, {key: SHARED[key] for key in KEYS})
     findings, failure = Findings(flags.json), ""
     task = partial(_examine, flags.env, settings)
     with closing(Group(task, 1, seed=settings["seed"], stall=settings["stall_limit"])) as group:

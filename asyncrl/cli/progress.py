@@ -22,6 +22,7 @@ REASONS = {
     "time_limit": "its time was up",
     "callback": "its callback asked it to",
 }
+SOLVED = "it reached the env's own reward threshold (give --steps to train on)"
 BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -32,8 +33,7 @@ def score(value: float | None) -> str:
 class Progress:
     """Shows a bar on a terminal, and otherwise prints a line now and then."""
 
-    def __init__(self, first_line: float = 0.0, heading: str = "") -> None:
-        self.heading = heading
+    def __init__(self, first_line: float = 0.0) -> None:
         self.bar: tqdm | None = None
         self.terminal = sys.stderr.isatty()
         self.due = time.monotonic() + first_line
@@ -52,9 +52,6 @@ class Progress:
     def show(self, done: float, text: str, pause: float) -> None:
         if time.monotonic() < self.due:
             return
-        if self.heading:
-            print(self.heading, file=sys.stderr, flush=True)
-            self.heading = ""
         self.due = time.monotonic() + (pause if self.terminal else LINE_SECONDS)
         if not self.terminal:
             print(text, file=sys.stderr, flush=True)
@@ -88,11 +85,12 @@ def summary(row: Mapping[str, Any], settings: Mapping[str, Any], advice: Sequenc
     target = settings["target_return"]
     goal = "target rating" if "rating" in row else "target"
     verdict = "" if target is None else f"; {goal} {target:g} {'reached' if row['reached_target'] else 'not reached'}"
+    is_solved = row["stop_reason"] == "target_return" and settings["default_target"]
     lines = [
         "{steps:,} steps in {seconds:,.1f} s ({steps_per_second:,.0f} steps/s), seed {seed}".format_map(row),
         f"mean return {score(row['mean_return'])} over the last {min(row['episodes'], 100)} of "
         f"{row['episodes']:,} episodes{verdict}",
-        f"The run stopped because {REASONS[row['stop_reason']]}, and is saved in {row['out']}",
+        f"The run stopped because {SOLVED if is_solved else REASONS[row['stop_reason']]}, and is saved in {row['out']}",
     ]
     shown = ("lag", "max_lag", "replay_ratio", "restarts")
     names = [*headlines(row), *(name for name in row if name in shown and row[name])]

@@ -78,7 +78,9 @@ class Context:
         """Makes a module from N observations to [N, encoder.size] features. It holds the user's model, if any."""
         return self.networks.encoder()
 
-    def mlp(self, inputs: int, outputs: int, *, copies: int | None = None, gain: float = 1.0) -> nn.Module:
+    def mlp(
+        self, inputs: int, outputs: int, *, copies: int | None = None, gain: float = 1.0, critic: bool = False
+    ) -> nn.Module:
         """Makes a module from [N, inputs] to [N, outputs], with the layers that the `hidden` setting gives.
 
         Args:
@@ -86,8 +88,9 @@ class Context:
             outputs: The last layer gives this many.
             copies: This many independent MLPs run as one batched product, which gives [copies, N, outputs].
             gain: The last layer's orthogonal initialisation is scaled by this.
+            critic: Whether it is a critic, whose layers `critic_hidden` gives.
         """
-        return self.networks.mlp(inputs, outputs, gain, copies)
+        return self.networks.mlp(inputs, outputs, gain, copies, critic)
 
     def optimizer(self, *parts: nn.Module | Tensor | Iterable[Tensor], lr: float | None = None) -> Optimizer:
         """Makes the optimizer that the settings name, with their learning rate schedule and gradient clipping.

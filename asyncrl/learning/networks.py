@@ -39,6 +39,7 @@ class Networks:
         self.observation_space, self.action_space = spaces
         self.mask = mask
         self._model = model
+        self.has_critic = False
         self._weights = 0
         self._has_lone_cnn = False
         self._unchanged: list[tuple[Tensor, Tensor]] = []  # A starting policy's parameters, and their first values.
@@ -114,8 +115,8 @@ class Networks:
             raise ValueError("this algorithm's policy is a network of its own, so it takes no model")
         self._reserve(4 * config.lstm**2, "lstm")
         numbers = sum(leaf.size for leaf in self.action_space.leaves if leaf.kind == "Box")
-        # With more noise a body of many joints falls over, and may learn to move on its back.
-        action_std = min(0.6, 1 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
+        # With more noise a body of many joints may learn to move on its back. A lone action needs more to explore.
+        action_std = max(0.5, 0.75 / math.sqrt(numbers or 1)) if config.action_std == "auto" else config.action_std
         model = self._model(self._view.actors) if self._model else network
         if getattr(model, "has_heads", False):
             network = model
@@ -162,10 +163,12 @@ class Networks:
         self._reserve(places * channels * features, "convs or image_features")
         return CNN(image, config.convs, features, config.layer_norm, pads=not config.strict_images)
 
-    def mlp(self, inputs: int, outputs: int, gain: float, copies: int | None = None) -> nn.Module:
-        usual = () if self._has_lone_cnn else (64, 64)
-        sizes = [inputs, *(usual if self.config.hidden == "auto" else self.config.hidden), outputs]
-        self._reserve((copies or 1) * sum(a * b for a, b in pairwise(sizes)), "hidden")
+    def mlp(self, inputs: int, outputs: int, gain: float, copies: int | None = None, critic: bool = False) -> nn.Module:
+        self.has_critic |= critic
+        key = "critic_hidden" if critic and self.config.critic_hidden != "same" else "hidden"
+        widths, usual = getattr(self.config, key), () if self._has_lone_cnn else (64, 64)
+        sizes = [inputs, *(usual if widths == "auto" else widths), outputs]
+        self._reserve((copies or 1) * sum(a * b for a, b in pairwise(sizes)), key)
         options = sizes, self.config.activation, self.config.layer_norm, gain
         return MLP(*options) if copies is None else Ensemble(copies, *options)
 

@@ -12,6 +12,7 @@ from asyncrl.devices.device import Placement, relocate
 from asyncrl.devices.peers import Peers
 from asyncrl.learning import soap
 from asyncrl.nets.native._cwatch import Watch
+from asyncrl.settings.schedules import value_at
 from asyncrl.settings.schema import OptimizerConfig
 
 ALPHA = 0.99  # RMSProp's mean square decays by this.
@@ -143,6 +144,8 @@ class Optimizer:
         decay = config.lr_decay
         linear, halving = decay if isinstance(decay, tuple) else (decay is True, 0 if decay is True else decay)
         lr = config.lr * max(1 - (steps - newest) / total, 0) if linear else config.lr
+        if any(config.lr_schedule):
+            lr *= value_at(config.lr_schedule, (steps - newest) / total) / max(config.lr_schedule)
         if halving:
             lr /= 1 + steps / halving
         self.lr.fill_(lr)

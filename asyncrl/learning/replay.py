@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,126 +16,22 @@ from asyncrl.core.checks import conform, whole
 from asyncrl.core.processes.signals import uninterrupted
 from asyncrl.core.rollout import Rollout, rounds
 from asyncrl.core.shared._creplay import MAX_ROWS, Priorities
-from asyncrl.devices.device import Placement
+from asyncrl.devices.device import CPU, Placement
+from asyncrl.devices.peers import Peers
 from asyncrl.learning import _ctimeline
 from asyncrl.learning.batch import Batch
+from asyncrl.learning.draws import BurnIn, Sequences, Transitions
 from asyncrl.learning.networks import Networks
 from asyncrl.learning.rewards import Rewards
 from asyncrl.learning.timeline import CONTINUES, NONE, TERMINATES, TRUNCATES, Steps, Timeline
 from asyncrl.learning.units import raw_actions
-from asyncrl.nets.encoders import Obs
-from asyncrl.nets.policy import Policy, State
+from asyncrl.nets.policy import State
 from asyncrl.settings.schema import ReplayConfig
 
 T = TypeVar("T")
 GATHERED_BYTES = 1 << 18  # Observations of this size in all stay in the cache until their batch's turn.
 MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
 MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
-
-
-class Transitions(NamedTuple):
-    """These are N sampled transitions. The target for each is `rewards + discounts × value(next_obs)`.
-
-    Attributes:
-        obs: The list has a tensor for each leaf of the raw observations, and then the action mask if there is one.
-        actions: These are the [N, K] raw actions.
-        rewards: Each of these [N] is the discounted sum of up to `n_step` rewards.
-        discounts: Each of these [N] is gamma to the power of those steps, or 0 after a termination.
-        next_obs: These observations come that many steps later. At a truncation it is the true last observation.
-        weights: These [N] importance weights are 1, or near it on several learners, unless the replay is prioritised.
-    """
-
-    obs: Obs
-    actions: Tensor
-    rewards: Tensor
-    discounts: Tensor
-    next_obs: Obs
-    weights: Tensor
-
-    def mean(self, x: Tensor) -> Tensor:
-        """Returns the plain mean, so that one loss can serve these and `Sequences`.
-
-        Args:
-            x: This tensor has one number for each transition.
-        """
-        return x.mean()
-
-
-class BurnIn(NamedTuple):
-    """The K steps before each of B sequences, with the state that acted on the first of them."""
-
-    obs: Obs
-    state: Tensor
-    first: Tensor
-    usable: Tensor  # [B]: they are all there, and the sequence carries their episode on.
-
-
-class Sequences(NamedTuple):
-    """These are B sampled stretches of one slot's history, each of T rows. They run on across the ends of episodes.
-
-    A row that is `present` is a step, and the row after it has its next observation. The other rows hold only such an
-    observation: the one that ends the sequence, or the true last one of a truncated episode.
-
-    Attributes:
-        obs: The list has a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
-        actions: These are the [T, B, K] raw actions.
-        rewards: Each of these [T, B] is the reward of one step.
-        discounts: These [T, B] are gamma, or 0 where an episode terminated.
-        first: These [T, B] flags mark the rows after the first at which a new episode begins.
-        present: These [T, B] flags mark the rows that are steps.
-        weights: These [T, B] are 0 where a row is no step, and otherwise its sequence's importance weight.
-        state: The memory had this [B, ...] state when it acted on the first row. It is None without a memory.
-        extras: These [T, B, ...] tensors are what `act` recorded.
-        n_step: This is the setting of that name, for `targets`.
-        burn_in: The steps before the first row, for `features`, or None.
-    """
-
-    obs: Obs
-    actions: Tensor
-    rewards: Tensor
-    discounts: Tensor
-    first: Tensor
-    present: Tensor
-    weights: Tensor
-    state: State
-    extras: dict[str, Tensor]
-    n_step: int
-    burn_in: BurnIn | None = None
-
-    def features(self, policy: Policy) -> Tensor:
-        """Return the [T·B, features] of all the rows.
-
-        The stored state came from older weights, so a memory first goes through the burn-in, without gradients.
-
-        Args:
-            policy: This is the algorithm's policy, or its target network.
-        """
-        state: Any = self.state
-        if self.burn_in:
-            with torch.no_grad():
-                renewed: Any = policy.features(*self.burn_in[:3])[1]
-            state = torch.where(self.burn_in.usable[:, None], renewed, state)
-        return policy.features(self.obs, state, self.first)[0]
-
-    def targets(self, values: Tensor) -> Tensor:
-        """Returns the [T, B] n-step targets. Those near the end of a sequence or an episode sum fewer rewards.
-
-        Args:
-            values: This has the value of each row's observation.
-        """
-        targets = values = values.view(self.rewards.shape)
-        for _ in range(min(self.n_step, len(values) - 1)):
-            ahead = torch.addcmul(self.rewards, self.discounts, targets.roll(-1, 0))
-            targets = torch.where(self.present, ahead, values)
-        return targets
-
-    def mean(self, x: Tensor) -> Tensor:
-        """Returns the mean over the rows that are steps.
-
-        Args:
-            x: This tensor has one number for each row.
-        """
-        return torch.where(self.present.view(x.shape), x, 0).sum() / self.present.sum()
 
 
 class Replay:
@@ -163,6 +60,9 @@ class Replay:
         self._beta = config.priority_beta
         self._drawn = np.zeros(0, np.int64)  # The last batch began at these steps,
         self._present = np.zeros((1, 0), bool)  # and had steps at these [T, B] places.
+        self._has_begun = False
+        self._demonstrations: list[Steps] = []
+        self._kept = range(0)  # The demonstrations have these ids now.
         self._errors: list[tuple[np.ndarray, np.ndarray, Tensor]] = []
 
     @cached_property
@@ -180,7 +80,9 @@ class Replay:
 
     def begin(self) -> None:
         """Take the memory now, so that a lack of it is reported before the first step. Every peer must call it."""
+        self._has_begun = True
         _ = self._priorities
+        self._keep_demonstrations()
         self._warm_up = max(self._warm_up - self._share.peers.total(self._restored) / self._share.copies, 0)
 
     def draws_for(self, steps: int) -> tuple[float, float]:
@@ -218,6 +120,22 @@ class Replay:
         records = {name: x.flatten(0, 1).index_select(0, here) for name, x in records.items()}
         before, after = ([x.index_select(0, rows) for x in obs] for rows in (here, there))
         self._append(Steps(before, after, records, rollout.rewards.take(places), endings.take(places), previous))
+        self._keep_demonstrations()
+
+    def _keep_demonstrations(self) -> None:
+        """Append the demonstrations at first, and again whenever they have become the oldest steps and are dropped."""
+        timeline, start = self._timeline, self._timeline.count
+        if not self._demonstrations or (self._kept and self._kept.start >= timeline.oldest):
+            return
+        for steps in self._demonstrations:
+            self._append_own(steps)
+        self._kept = range(start, timeline.count)
+        self._priorities.withdraw(timeline.rows(np.array(self._kept, np.int64)))  # They are drawn apart from the rest.
+
+    def _append_own(self, steps: Steps) -> None:
+        """Each of the `steps` follows the one before it."""
+        start = self._timeline.count
+        self._append(steps._replace(previous=np.array([NONE, *range(start, start + len(steps.rewards) - 1)])))
 
     def add(
         self,
@@ -230,7 +148,10 @@ class Replay:
         *,
         env_units: bool | None = None,
     ) -> None:
-        """Add N transitions of your own, such as demonstrations. They are drawn and overwritten like the run's.
+        """Add N transitions of your own, such as demonstrations or relabelled steps.
+
+        Those that an algorithm's constructor adds are demonstrations: they stay in the memory, and make up a quarter of
+        each batch. Later ones are drawn and overwritten like the run's.
 
         One whose `obs` is the `next_obs` of the one before it carries that episode on, in n-step returns and sequences.
 
@@ -261,24 +182,40 @@ class Replay:
         records["actions"] = raw_actions(self._networks.action_space, actions, env_units)
         if stack > 1 and (before[0][:, 1:] != after[0][:, :-1])[~terminated].any():
             raise ValueError("next_obs must have the frames of obs, without the oldest and with one more")
+        same = [(x[1:] == y[:-1]).all(tuple(range(1, x.ndim))) for x, y in zip(before, after, strict=True)]
+        endings = np.where(terminated, TERMINATES, np.where([*np.all(same, 0), False][:count], CONTINUES, TRUNCATES))
+        are_demonstrations = self._config.demonstration_share and not self._has_begun
+        if are_demonstrations and count:
+            self._normalise_for(before, rewards, endings)
         if self._share.divides and not self._steps:  # Every learner's constructor adds them all, so each keeps a part.
             share = self._share
             start = count * share.first_column // sum(share.columns)
             own = slice(start, count * (share.first_column + self._placement.slots) // sum(share.columns))
-            before, after, rewards, terminated, records = tree_map(
-                lambda x: x[own], (before, after, rewards, terminated, records)
+            before, after, rewards, endings, records = tree_map(
+                lambda x: x[own], (before, after, rewards, endings, records)
             )
-            count = len(rewards)
-        if not count:
+            endings[-1:][endings[-1:] == CONTINUES] = TRUNCATES
+        if not len(rewards):
             return
-
-        same = [(x[1:] == y[:-1]).all(tuple(range(1, x.ndim))) for x, y in zip(before, after, strict=True)]
-        endings = np.where(terminated, TERMINATES, np.where([*np.all(same, 0), False], CONTINUES, TRUNCATES))
-        previous = np.array([NONE, *range(self._timeline.count, self._timeline.count + count - 1)])
         tensors = dict(zip(records, self._device.upload(list(records.values())), strict=True))
-        self._append(
-            Steps(self._device.upload(before), self._device.upload(after), tensors, rewards, endings, previous)
+        steps = Steps(
+            self._device.upload(before), self._device.upload(after), tensors, rewards.copy(), endings, endings
         )
+        if are_demonstrations:
+            self._demonstrations.append(steps)
+            self._size += len(rewards)
+        else:
+            self._append_own(steps)
+            self._keep_demonstrations()
+
+    def _normalise_for(self, obs: list[np.ndarray], rewards: np.ndarray, endings: np.ndarray) -> None:
+        """Let the normalisers take in demonstrations, which may lie far beyond all that an untrained policy meets."""
+        self._networks.update_normalizers(Peers(), CPU.upload(obs), None)
+        normalizer, carries = self._rewards.normalizer, self._rewards.gamma * (np.roll(endings, 1) == CONTINUES)
+        if normalizer.adaptive:
+            steps = zip(self._rewards.clipped(rewards).tolist(), carries.tolist(), strict=True)
+            returns = list(accumulate(steps, lambda total, step: step[0] + step[1] * total, initial=0.0))
+            normalizer.merge(normalizer.moments(torch.tensor(returns[1:], dtype=torch.float64), None))
 
     def _observations(self, name: str, parts: Sequence[Tensor | ArrayLike], count: int) -> list[np.ndarray]:
         networks = self._networks
@@ -325,8 +262,15 @@ class Replay:
             if self._share.divides:  # One memory would draw from this part in proportion to its priorities.
                 own = self._priorities.total()
                 weights *= own / (self._share.fraction * self._share.peers.sum(torch.tensor(own)).item())
-            ids = timeline.oldest + timeline.rows(rows - timeline.oldest)
-            yield ids.reshape(shape), weights.reshape(shape)
+            ids, weights = (
+                (timeline.oldest + timeline.rows(rows - timeline.oldest)).reshape(shape),
+                weights.reshape(shape),
+            )
+            if self._kept:
+                shown = np.s_[:, : round(config.demonstration_share * shape[1])]
+                ids[shown] = self._rng.integers(self._kept.start, self._kept.stop, ids[shown].shape)
+                weights[shown] = weights.mean()
+            yield ids, weights
 
     def _uploaded(self, rows: list[np.ndarray], others: list[np.ndarray]) -> list[Tensor]:
         """Upload a whole draw at once. The `rows` stay on the host if the timeline is there."""
@@ -353,7 +297,7 @@ class Replay:
             last = last.reshape(ids.shape)
             rows = [timeline.rows(ids), timeline.frame_rows(ids, False), timeline.frame_rows(last, True)]
             others = [x.astype(np.float32).reshape(ids.shape) for x in (returns, discounts, weights)]
-            self._present = np.ones((1, config.batch_size), bool)
+            self._present = np.ones((1, ids.shape[1]), bool)
             for index, batch in self._counted(self._gathered(self._uploaded(rows, others)), config.batch_size):
                 self._drawn = ids[index]
                 yield batch
@@ -447,7 +391,7 @@ class Replay:
             if errors.min() < 0:
                 raise ValueError("priorities must be at least 0")
             priorities = MAX_SHARE * errors.max(0) + (1 - MAX_SHARE) * errors.sum(0) / present.sum(0)
-            kept = ids >= self._timeline.oldest
+            kept = (ids >= self._timeline.oldest) & ((ids < self._kept.start) | (ids >= self._kept.stop))
             self._priorities.set(self._timeline.rows(ids[kept]), priorities[kept] ** self._config.priority_alpha)
         self._errors.clear()
 
@@ -464,7 +408,7 @@ class Replay:
     def restore(self, state: dict[str, Tensor]) -> None:
         """The memory may have been saved with any other replay settings, and any other number of envs."""
         timeline, alpha = self._timeline, self._config.priority_alpha
-        self._drop_before(timeline.count)  # The saved memory has what the algorithm's constructor added, if it lasted.
+        self._drop_before(timeline.count)
         timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
         timeline.restore(state | self._lengthened(state), self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))

@@ -1,7 +1,8 @@
 """From raw observations to features."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,18 @@ class OneHot(nn.Module):
         return (x.reshape(-1, self.elements).long()[:, self.source] == self.value) * self.height
 
 
+def shifted(images: Tensor, share: float, channels_first: bool) -> Tensor:
+    """Move each image by whole pixels, up to a `share` of its side each way and at least one. Zeros move in."""
+    axes = (2, 3) if channels_first else (1, 2)
+    most = max(round(share * min(images.shape[axis] for axis in axes)), 1)
+    padded = nn.functional.pad(images, [0, 0] * (not channels_first) + [most] * 4)
+    places = 2 * most + 1
+    strides = padded.stride(0), *(padded.stride(axis) for axis in axes), *padded.stride()[1:]
+    crops = padded.as_strided((len(images), places, places, *images.shape[1:]), strides)
+    rows, columns = torch.randint(places, (2, len(images)), device=images.device)
+    return crops[torch.arange(len(images), device=images.device), rows, columns]
+
+
 class View(NamedTuple):
     """What the networks of one algorithm see of an observation."""
 
@@ -72,6 +85,7 @@ class Encoder(nn.Module):
         self._plain = [n for n in reads if space.leaves[n].size and n not in self._sets and n not in space.masks]
         self.readers = nn.ModuleDict({str(index): TextEncoder() for index in self._plain if index in space.ragged})
         self.model: nn.Module | None = None
+        self.shift = 0.0  # Each image is moved at random by up to this share of its side.
         with torch.no_grad():
             for index, items in self._sets.items():
                 self.readers[str(index)] = SetEncoder(self._width(items), self._width(self._plain))
@@ -119,7 +133,18 @@ class Encoder(nn.Module):
         frames, shape = self.layouts[index]
         if frames > 1:  # The frames' colours go side by side.
             x = x.view(-1, frames, shape[0] * shape[1], shape[2] // frames).transpose(1, 2)
-        return self.cnns[str(index)](x.reshape(-1, *shape))
+        cnn: Any = self.cnns[str(index)]
+        x = x.reshape(-1, *shape)
+        return cnn(shifted(x, self.shift, cnn.channels_first) if self.shift else x)
+
+    @contextmanager
+    def shifting(self, share: float) -> Iterator[None]:
+        """Shift the images of the built-in CNNs meanwhile. It comes after normalising, which is pixel by pixel."""
+        self.shift = share
+        try:
+            yield
+        finally:
+            self.shift = 0.0
 
     def model_inputs(self, obs: Obs) -> list[Tensor]:
         """Return the leaves of the actor's part as a user's module gets them."""

@@ -14,7 +14,14 @@ from asyncrl.nets.native import Accelerated
 from asyncrl.nets.native.passes import from_memory_order, in_memory_order
 from asyncrl.nets.native.stack import Kernel, plan_ensemble, plan_sequence, run_natively
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "leaky_relu": nn.LeakyReLU,
+}
 
 
 def activated(layer: nn.Module, width: int, activation: str, layer_norm: bool) -> list[nn.Module]:
@@ -140,6 +147,7 @@ class CNN(Stack):
         input_shape = (image.channels, image.rows, image.columns) if image.channels_first else image[:3]
         super().__init__([*layers, nn.Flatten(), *activated(dense, features, "relu", layer_norm)], input_shape)
         self.frames = image.frames
+        self.channels_first = image.channels_first
         self._padded = rows, columns
 
     def places(self) -> Iterator[tuple[Tensor, int]]:

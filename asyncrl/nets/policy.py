@@ -61,7 +61,7 @@ class Policy(Accelerated):
         privileged: Encoder | None,
         action_space: Space,
         reward_normalizer: RewardNormalizer,
-        mlp: Callable[[int, int, float], nn.Module] | None,
+        mlp: Callable[..., nn.Module] | None,
         *,
         head: Head,
         lstm: int,
@@ -89,7 +89,7 @@ class Policy(Accelerated):
         self.actor = mlp(self.actor_size, size, 0.01) if mlp else Columns(0, size)
         self.critic: nn.Module | None = None
         if has_value:
-            self.critic = mlp(self.feature_size, 1, 1.0) if mlp else Columns(size, 1)
+            self.critic = mlp(self.feature_size, 1, 1.0, critic=True) if mlp else Columns(size, 1)
         self.decoder = ActionDecoder(action_space)
         self.reward_normalizer = reward_normalizer
         self._kernel = Kernel(plan_inference)

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 FILES = LATEST, BEST, SETTINGS, METRICS = "latest.pt", "best.pt", "settings.toml", "metrics.jsonl"
+NOTES = "notes.txt"
 _held: set[Path] = set()  # a POSIX lock does not keep out its own process
 
 
@@ -29,8 +31,11 @@ def holds_run(path: Path) -> bool:
 
 
 def runs_in(path: Path) -> list[Path]:
-    """Returns the run folder itself, or those directly inside it, such as the seeds of an experiment."""
-    return [path] if holds_run(path) else sorted(inner for inner in path.glob("*") if holds_run(inner))
+    """Return the run folder itself, or all those in the tree below it."""
+    if holds_run(path):
+        return [path]
+    folders = sorted(inner for inner in path.glob("*") if inner.is_dir())
+    return [run for inner in folders for run in (runs_in(inner) if holds_run(inner) or not inner.is_symlink() else ())]
 
 
 def checkpoint_path(run: PathLike, which: str) -> Path:
@@ -60,6 +65,8 @@ class RunFolder:
         self._board: SummaryWriter | None = None
         self._row_start = 0
         self.record: WandbRecord | None = None
+        self.notes: list[str] = []  # What the run has chosen, and why.
+        self.source: Path | None = None  # The run whose checkpoint this one goes on from.
         if self._key in _held:
             raise FileExistsError(f"another run is writing to {path}")
         path.mkdir(parents=True, exist_ok=True)
@@ -83,7 +90,11 @@ class RunFolder:
         self.write_settings(state["settings"])
         if not fresh:
             checkpoint.save(self.path / LATEST, state)
+        if self.source and (self.source / METRICS).exists():
+            shutil.copyfile(self.source / METRICS, self.path / METRICS)
         cut_after(self.path / METRICS, steps)
+        with (self.path / NOTES).open("a", encoding="utf-8") as file:
+            file.writelines(f"step {steps:,}: {line}\n" for line in self.notes)
         if state["settings"]["tensorboard"]:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -127,15 +138,16 @@ class RunFolder:
 def open_run(
     out: PathLike | None, resume: PathLike | bool | None, launch: str, cleanup: ExitStack, *, writes: bool
 ) -> tuple[Path | None, RunFolder | None, Checkpoint | None]:
-    """Returns the run's path, the folder if this rank `writes` it, and the checkpoint to resume from.
+    """Return the run's path, the folder if this rank `writes` it, and the checkpoint to resume from.
 
     The rank that writes also decides whether it may. A folder that carries the mark `launch` is resumed unasked.
     """
     if resume is not None and not isinstance(resume, bool):
-        if out and Path(out).resolve() != Path(resume).resolve():
-            raise ValueError("a resumed run carries on in its own folder; to start a new one from it, use init")
-        if not holds_run(Path(resume)):
+        source = Path(resume)
+        if not (source.is_file() or holds_run(source)):
             raise FileNotFoundError(f"{resume} holds no run to resume")
+        if source.is_file() or (out and Path(out).resolve() != source.resolve()):
+            return _branch(checkpoint_path(source, "latest"), out, launch, cleanup, writes)
         out = resume
     if not out:
         if resume:
@@ -149,3 +161,21 @@ def open_run(
     if not resume and (not saved or (writes and saved["launch"] != launch)):
         raise FileExistsError(f"{path} holds another run: resume it, or choose another folder")
     return path, folder, saved
+
+
+def _branch(
+    file: Path, out: PathLike | None, launch: str, cleanup: ExitStack, writes: bool
+) -> tuple[Path | None, RunFolder | None, Checkpoint]:
+    """Go on from a checkpoint in a new folder, and leave its own as it is."""
+    saved = checkpoint.read(file)
+    if not (saved["monitor"]["steps"] or saved["agent"]["optimizer"]):
+        raise ValueError(f"{file} holds a policy and no run to resume: start a new run from it with init")
+    path, folder, restarted = open_run(out, False, launch, cleanup, writes=writes)
+    if restarted:
+        return path, folder, restarted
+    if folder:
+        folder.source = file.parent
+        # The replay memory is that of the run's end, which an earlier checkpoint has not seen.
+        for replay in file.parent.glob("replay*.pt") if file.name == LATEST else ():
+            shutil.copyfile(replay, folder.path / replay.name)
+    return path, folder, saved | {"best": NO_BEST}

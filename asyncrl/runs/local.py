@@ -18,8 +18,9 @@ from typing import Any, Literal, TypeAlias
 from asyncrl.runs.plain import decode, encode, is_plain
 from asyncrl.runs.redaction import redacted
 from asyncrl.settings.fields import Settings
+from asyncrl.settings.schema import ARGUMENTS
 
-NAMES = ("env", "wrappers", "algo", "model", "players")  # These settings name code, or another run.
+NAMES = ("env", "eval_env", "wrappers", "algo", "model", "players")  # These settings name code, or another run.
 RECORD = "local_record"
 Owner: TypeAlias = Literal["own", "moved", "other"]  # "moved" is this user's own run, in another folder by now.
 
@@ -44,7 +45,7 @@ def portable(settings: Settings, folder: Path) -> Settings:
         paths[short] = path
         return short
 
-    plain = {key: x if is_plain(x) and key != "env_kwargs" else encode(x) for key, x in redacted(settings).items()}
+    plain = {key: x if is_plain(x) and key not in ARGUMENTS else encode(x) for key, x in redacted(settings).items()}
     stored = _with_paths(plain, shortened)
     if not paths:
         return stored

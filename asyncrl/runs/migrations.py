@@ -37,6 +37,11 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"priority_alpha": 0.0, "priority_beta": 0.4, "save_replay": False}),
     ("algo", {"strict_images": False, "all_images": False}),
     ("algo", {"typed_inputs": False, "burn_in": 0.0, "max_items": 0, "ignore_keys": (), "critic_keys": ()}),
+    ("algo", {"demonstration_share": 0.0, "critic_hidden": "same", "lr_schedule": (), "wrapper_kwargs": []}),
+    ("algo", {"eval_env": "", "eval_env_kwargs": {}, "default_target": False}),
+    ("value_weight", {"entropy_weight_schedule": ()}),
+    ("clip", {"clip_schedule": (), "critic_first": 0}),
+    ("target_entropy", {"anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
     ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "pessimism_gap": 0.0, "actor_lr_share": 1.0, "policy_delay": 1}),
@@ -54,11 +59,10 @@ def with_present_keys(settings: Settings) -> Settings:
     """Say in today's keys what a run's settings of format 1 or 2 say. Those of the present format stay as they are."""
     if "stored_format" in settings:
         return settings
-    settings = {key: value for key, value in settings.items() if key not in ("target_device", "zero_values", "horizon")}
+    removed = "target_device", "zero_values", "horizon", "noise_limit"  # The weights hold what those have done.
+    settings = {key: value for key, value in settings.items() if key not in removed}
     if halving := settings.pop("lr_halving_steps", 0):
         settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving
-    if (settings.pop("noise_limit", 0), settings.get("action_std")) == (1, 0.6):
-        settings["action_std"] = "auto"  # With other values, it is enough that the weights hold their result.
     if (
         settings.get("algo") == "sac" or {"target_entropy", "pessimism"} <= settings.keys()
     ):  # It was for each dimension.

@@ -1,6 +1,5 @@
 """Learning curves from run folders."""
 
-import os
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from asyncrl.core.checks import unknown
-from asyncrl.runs.folder import METRICS, SETTINGS, runs_in
+from asyncrl.runs.folder import METRICS
+from asyncrl.runs.groups import grouped
+from asyncrl.runs.intervals import margin
 from asyncrl.runs.metrics import headlines, read_metrics
-from asyncrl.runs.toml import read_settings
 
 Curves = dict[str, np.ndarray]  # by key: [points, 2]
 MOST_POINTS = 4000
+BAND = "mean and 95% confidence interval (Student's t)"
 
 
 def curves_of(path: Path, x: str) -> Curves:
@@ -36,23 +37,12 @@ def _thinned(curve: np.ndarray) -> np.ndarray:
 
 
 def experiments(paths: Sequence[Path], x: str) -> dict[str, list[Curves]]:
-    """The runs' curves by label. Runs that differ only in their seed share one."""
-    groups: dict[str, list[Path]] = {}
-    for path in paths:
-        if not (files := [run / METRICS for run in runs_in(path) if (run / METRICS).exists()]):
-            raise FileNotFoundError(f"{path} holds no run: it has no metrics.jsonl")
-        for file in files:
-            settings = read_settings(file.with_name(SETTINGS))
-            env = settings.get("env") or file.parent.parent  # an env made in Python has no name, so go by the folder
-            key = repr({**settings, "env": env, "seed": None})
-            groups.setdefault(key, []).append(file)
-    labelled = {}
-    for files in groups.values():
-        names = [str(file.parent) for file in files]
-        stem = os.path.commonprefix(names)  # noqa: RUF071 (a label, not a path)
-        label = stem if len(names) == 1 else f"{stem}* ({len(names)} seeds)"
-        labelled[label if label not in labelled else ", ".join(names)] = [curves_of(file, x) for file in files]
-    return labelled
+    """Return the runs' curves by label. Runs that differ only in their seed share one."""
+    found = {}
+    for label, runs in grouped(paths).items():
+        seeds = f" ({len(runs)} seeds)" if len(runs) > 1 else ""
+        found[label + seeds] = [curves_of(run / METRICS, x) for run in runs]
+    return found
 
 
 def band(runs: list[Curves], y: str) -> tuple[np.ndarray, np.ndarray] | None:
@@ -65,7 +55,7 @@ def band(runs: list[Curves], y: str) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def draw(paths: Sequence[Path], x: str, keys: Sequence[str] | None) -> Any:
-    """One panel for each key: the mean over seeds, in a band from the least to the most."""
+    """Draw a panel for each key, with the mean over each group's seeds, and its confidence interval as a band."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -77,15 +67,19 @@ def draw(paths: Sequence[Path], x: str, keys: Sequence[str] | None) -> Any:
     for key, panel in zip(keys, figure.subplots(len(keys), squeeze=False, sharex=True)[:, 0], strict=True):
         if key not in known:
             raise ValueError(unknown("metric", key, known))
-        lines = {}
+        lines, title = {}, None
         for label, runs in groups.items():
             if found := band(runs, key):
                 axis, values = found
                 (lines[label],) = panel.plot(axis, values.mean(0), marker="." if len(axis) < 3 else None)
-                panel.fill_between(axis, values.min(0), values.max(0), color=lines[label].get_color(), alpha=0.2, lw=0)
+                if len(values) > 1:
+                    centre, half, title = values.mean(0), margin(values), BAND
+                    panel.fill_between(
+                        axis, centre - half, centre + half, color=lines[label].get_color(), alpha=0.2, lw=0
+                    )
         panel.set_ylabel(key, parse_math=False)  # a name with $ in it is text, not a formula
         panel.grid(alpha=0.3)
-        for text in panel.legend(lines.values(), lines).get_texts() if lines else ():
+        for text in panel.legend(lines.values(), lines, title=title).get_texts() if lines else ():
             text.set_parse_math(False)
     panel.set_xlabel(x)
     return figure

@@ -48,6 +48,8 @@ class Recorder:
         self._best = (resumed["best"][0], resumed["best"][1]) if resumed else NO_BEST
         self.curriculum = Curriculum(resumed.get("attributes", {}) if resumed else {})
         self._unsaved_best: Checkpoint | None = None
+        self._is_validated = bool(self.config.eval_env or self.config.eval_env_kwargs)  # That decides the best.
+        self._candidate: Checkpoint | None = None
         self._last_row: Row = {}
         self._added: Row = {}
         self._first_steps = self.metrics.steps
@@ -88,7 +90,20 @@ class Recorder:
     def change_task(self) -> None:
         self.metrics.change_task()
         self.advisor.forget_peak()
-        self._best = NO_BEST
+        if not self._is_validated:
+            self._best = NO_BEST
+
+    def state_to_score(self) -> AgentState:
+        """Return the newest weights for an evaluation, whose result goes to `validated` if it has envs of its own."""
+        if not (self._is_validated and self.folder):
+            return self.state()
+        self._candidate = self._checkpoint()
+        return self._candidate["agent"]
+
+    def validated(self, score: float | None) -> None:
+        if self.folder and self._candidate and score is not None and (WINDOW, score) >= self._best:
+            self._candidate["best"] = self._best = WINDOW, score
+            self._unsaved_best = self._candidate
 
     def time_is_up(self) -> bool:
         return time.monotonic() - self.metrics.began >= (self.config.time_limit or math.inf)
@@ -114,7 +129,7 @@ class Recorder:
         if (row and period) or steps - self._tried_steps >= min(BEST_SHARE * steps, BEST_STEPS):
             self._try_best()
         if (row or period) and time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
-            self._save()
+            self.save()
         if self.folder and keep and steps // keep > self._kept_steps // keep:
             self.folder.save(f"step-{steps}.pt", self._checkpoint())
             self._kept_steps = steps
@@ -141,11 +156,13 @@ class Recorder:
         self._tried_steps = self.metrics.steps
         self.advisor.note_peak()
         score = min(self.metrics.on_task, WINDOW), self.metrics.score
+        if self._is_validated:
+            return
         if self.folder and (score >= self._best or score[0] < WINDOW or not self.metrics.has_score):
             self._unsaved_best = self._checkpoint()
             self._unsaved_best["best"] = self._best = score
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if self.folder and not self._opening:
             if self._unsaved_best:
                 self.folder.save(BEST, self._unsaved_best)
@@ -164,7 +181,7 @@ class Recorder:
                 self._try_best()
                 return row
             finally:
-                self._save()
+                self.save()
         except (FloatingPointError, ValueError) as error:
             if not failed:
                 raise

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncrl.runs.plain import Lost
 from asyncrl.settings.fields import Field, Settings
-from asyncrl.settings.schema import SHARED
+from asyncrl.settings.schema import ARGUMENTS, SHARED
 
 SECRET_TEXT = re.compile(r"key|token|secret|pass(w|phrase|code)|\bpass\b|pwd|credential|authorization", re.IGNORECASE)
 # `num_keys` and `max_tokens` are counts, so a number needs a name that ends in the word.
@@ -32,10 +32,10 @@ def _redacted(value: Any, name: str, found: list[object]) -> Any:
 
 
 def redacted(values: Mapping[str, Any], found: list[object] | None = None) -> Settings:
-    """Return settings, or env arguments, with `Lost` in place of each secret. Of the shared settings, only the env's
+    """Return settings, or env arguments, with `Lost` in place of each secret. Of the shared settings, only those
     arguments can hold one."""
     found = [] if found is None else found
-    kept = SHARED.keys() - {"env_kwargs"}
+    kept = SHARED.keys() - ARGUMENTS
     return {name: value if name in kept else _redacted(value, name, found) for name, value in values.items()}
 
 

@@ -1,12 +1,12 @@
 """Settings as TOML."""
 
 import json
-import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from asyncrl.core.log import logger
 from asyncrl.runs.local import located, portable
 from asyncrl.runs.migrations import from_config, with_present_keys
 from asyncrl.runs.plain import decode, encode, is_plain
@@ -65,7 +65,7 @@ def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, 
         changed["env_kwargs"] = {k: before[k] if k in before and same(v, before[k]) else v for k, v in kwargs.items()}
     deleted = [name for name, value in saved.items() if name not in written and value is not None]
     if announce and changed:
-        print(f"asyncrl: {path.name} has been edited; taking its {', '.join(changed)}", file=sys.stderr)
+        logger.info(f"{path.name} has been edited; taking its {', '.join(changed)}")
     if announce and deleted and is_stored(lines):
-        print(f"asyncrl: {path.name} has no line for {', '.join(deleted)}; keeping the run's value", file=sys.stderr)
+        logger.info(f"{path.name} has no line for {', '.join(deleted)}; keeping the run's value")
     return changed

@@ -1,5 +1,6 @@
 """Settings as dataclass fields: the annotation gives a value's type, and `setting` its help and its range."""
 
+import ast
 import dataclasses
 import functools
 import math
@@ -14,7 +15,7 @@ from asyncrl.core.checks import unknown
 
 T = TypeVar("T")
 Settings: TypeAlias = dict[str, Any]  # A user's `Config` may hold any type. `pick` gives a part its keys, typed.
-MOST_ITEMS = 100
+MOST_ITEMS = 101
 
 
 class Field(NamedTuple):
@@ -67,13 +68,26 @@ def pick(config: type[T], values: Mapping[str, Any]) -> T:
     return config(**{each.name: values[each.name] for each in dataclasses.fields(config) if each.name in values})  # type: ignore[arg-type]
 
 
+def literal(text: str) -> Any:
+    """Read 1e6, 1_000_000, 64,64, [1, 2] or true as that value, and leave anything else as text."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.strip().lower(), text.strip()))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
 def checked(name: str, value: Any, field: Field) -> Any:
-    """Returns the value in its field's type, or raises a ValueError that says what to write."""
+    """Return the value in its field's type, or raise a ValueError that says what to write.
+
+    Text that does not suit the field is read as `--set` reads it.
+    """
     try:
         return _clean(value, field.kind, field)
-    except LookupError as choices:
-        raise ValueError(unknown(name, value, choices.args[0])) from None
-    except ValueError as wanted:
+    except (LookupError, ValueError) as wanted:
+        if isinstance(value, str) and not isinstance(parsed := literal(value), str):
+            return checked(name, parsed, field)
+        if isinstance(wanted, LookupError):
+            raise ValueError(unknown(name, value, wanted.args[0])) from None
         raise ValueError(f"{name} must be {wanted}; got {value!r}") from None
 
 
@@ -124,3 +138,10 @@ def _number(value: Any, kind: type, field: Field) -> Any:
     if most < math.inf:
         wanted += f" up to {most:,.15g}"
     raise ValueError(wanted + (", with no commas, as in 1000, 1_000 or 1e3" if "," in str(value) else ""))
+
+
+def as_typed(value: Any) -> str:
+    """Return a value as one would type it after `--set`."""
+    if isinstance(value, list | tuple):
+        return ",".join(f"({as_typed(x)})" if isinstance(x, list | tuple) else as_typed(x) for x in value)
+    return str(value).lower().removesuffix(".0") if isinstance(value, bool | float) else str(value)

@@ -11,6 +11,7 @@ from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
 from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_values
+from asyncrl.settings.schedules import with_schedules
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
 EPS = {"adam": 1e-6, "soap": 3e-5}  # These are added outside the square root, unlike RMSProp's.
@@ -44,6 +45,7 @@ class Facts(NamedTuple):
     random_seed: int = 0
     teams: bool = False  # The slots are routed to several policies, fixed players or snapshots.
     waits: bool = False  # A step's wall time is well above its CPU time.
+    atari_id: bool = False  # The run builds the game itself, with Atari's preprocessing.
     uneven: bool = False  # Stepping together, the envs would hold each other up.
 
 
@@ -99,7 +101,7 @@ def cleaned(values: Mapping[str, object], fields: Mapping[str, Field]) -> Settin
             raise ValueError(f"the setting {name} has been removed. {REMOVED[name]}")
         if name not in fields:
             raise ValueError(unknown("setting", name, (key for key, field in fields.items() if not field.constant)))
-    clean = {name: checked(name, value, fields[name]) for name, value in values.items()}
+    clean = {name: checked(name, value, fields[name]) for name, value in with_schedules(values, fields).items()}
     kind, colon, index = clean.get("device", "auto").partition(":")
     if not (index.isdecimal() and kind == "cuda" if colon else kind in ("auto", "cpu", "cuda")):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N; got {clean['device']!r}")
@@ -127,7 +129,9 @@ def resolve(
     fields = fields_for(algorithm)
     values = {name: field.default for name, field in fields.items()}
     _check_presets(algorithm, {**other_fields, **fields})
-    given = _with_checkpoint(algorithm, given, resumed, initial)
+    if given.get("lr_schedule"):  # It replaces the decay of a preset, or of the resumed run.
+        given = {"lr_decay": False} | given
+    given = _with_checkpoint(algorithm, given, resumed, initial, facts)
     everywhere = cleaned(preset_values(algorithm, "all"), {**other_fields, **fields})
     preset, reason = _choose_preset(algorithm, everywhere | given, facts)
     kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
@@ -144,6 +148,8 @@ def resolve(
     only_images = all(image_of(leaf, values["channels"]) for leaf in leaves)
     if "hidden" not in chosen and not values["critic_keys"] and (facts.own_model or facts.atari or only_images):
         values["hidden"] = ()  # The encoder already ends in a hidden layer.
+    if "frame_stack" not in chosen and facts.atari_id:
+        values["frame_stack"] = 4
     if "seed" not in chosen:
         values["seed"] = facts.random_seed
     if "num_envs" not in given:
@@ -179,7 +185,7 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
 
 
 def _with_checkpoint(
-    algorithm: type[Configurable], given: Settings, resumed: Settings | None, initial: Settings | None
+    algorithm: type[Configurable], given: Settings, resumed: Settings | None, initial: Settings | None, facts: Facts
 ) -> Settings:
     """A key that the user's `Config` has gained since the checkpoint takes its default, and not a preset's value."""
     network = [*FIXED_BY_WEIGHTS, *algorithm.fixed_by_weights]
@@ -191,6 +197,8 @@ def _with_checkpoint(
     if initial:
         if not (initial["mask"] or given.get("mask", "").startswith("obs:")):  # No other mask bears on the weights.
             network.remove("mask")
+        if not (initial["adapt_env"] or facts.atari_id):  # That run stacked no frames.
+            initial = initial | {"frame_stack": 1}
         # Only the same algorithm, or a relative with some of its own settings, has saved the networks that they shape.
         is_same = given.get("algo", initial["algo"]) == initial["algo"]
         fields = fields_for(algorithm) if is_same or own_fields(algorithm).keys() & initial.keys() else SHARED
@@ -280,6 +288,7 @@ def unused_settings(algorithm: type[Configurable], values: Settings, parts: Coll
         "optimizer": (fields_in(OptimizerConfig), f"{name} takes no optimizer from its context"),
         "image": (("channels",), "the observation has no image"),
         "mlp": (("hidden", "activation"), "the policy is a network of the algorithm's own"),
+        "critic": (("critic_hidden",), f"{name} has no critic of the built-in layers"),
         "cnn": (("convs", "image_features"), "no image goes through the built-in network"),
         "gaussian": (("action_std",), "the policy is no Gaussian with a learnt standard deviation"),
     }

@@ -9,12 +9,12 @@ from asyncrl.core.checks import ceil_div
 class Costs(NamedTuple):
     """The seconds that each piece of work takes on one core. `make bench ONLY=costs` measures them."""
 
-    rollout: float = 1e-3  # The calls that prepare a rollout.
-    step: float = 20e-6  # The calls that act for a batch of envs.
-    update: float = 250e-6  # The calls that make an update.
-    product: float = 40e-12  # One multiplication in a network.
-    meeting: float = 20e-6  # Two learners add up a number,
-    weight: float = 1.2e-9  # and each further one.
+    rollout: float = 1.5e-3  # The calls that prepare a rollout.
+    step: float = 35e-6  # The calls that act for a batch of envs.
+    update: float = 160e-6  # The calls that make an update.
+    product: float = 28e-12  # One multiplication in a network.
+    meeting: float = 10e-6  # Two learners add up a number,
+    weight: float = 0.75e-9  # and each further one.
 
 
 class Sizes(NamedTuple):

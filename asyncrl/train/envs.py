@@ -17,6 +17,7 @@ from asyncrl.sampler.backends.atari import atari_factory, is_atari
 from asyncrl.sampler.backends.masks import INFO_MASKS
 from asyncrl.sampler.backends.offers import count_choices
 from asyncrl.sampler.backends.slots import Traits
+from asyncrl.sampler.backends.stacks import stacked
 from asyncrl.sampler.backends.suites import with_true_scores
 from asyncrl.sampler.collect import Collector
 from asyncrl.sampler.factories import EnvLike, Factory, factory_for, find_spec
@@ -26,7 +27,7 @@ from asyncrl.sampler.shard import Sightings
 from asyncrl.sampler.timing import Timing
 from asyncrl.settings.fields import Settings, pick
 from asyncrl.settings.schema import AtariConfig, EnvConfig, RunConfig
-from asyncrl.train import user_code
+from asyncrl.train.wrapping import loaded_wrappers
 
 Tasks = Sequence[EnvLike]
 # A new run waits this many steps and seconds for a mask in an info: from one env, from a game, and if it was named.
@@ -140,9 +141,16 @@ def is_atari_game(tasks: Tasks, settings: Settings) -> bool:
     return all(screens) and (config.adapt_env or not config.batched)
 
 
+def own_threshold(tasks: Tasks, settings: Settings) -> float | None:
+    """Return the return at which an id counts as solved, if nothing has been done that could make it another task."""
+    spec = find_spec(tasks[0]) if len(tasks) == 1 else None
+    is_changed = settings["env_kwargs"].keys() - {"render_mode"} or settings["wrappers"]
+    return None if not spec or is_changed or spec.reward_threshold is None else float(spec.reward_threshold)
+
+
 def _atari_factory(task: EnvLike, config: EnvConfig, atari: AtariConfig) -> Factory:
     """One game gets the native preprocessing, and a batch gets the same from ale-py."""
-    size, stack, lives, fire = atari.frame_size, atari.frame_stack, atari.life_loss, atari.fire_on_reset
+    size, stack, lives, fire = atari.frame_size, config.frame_stack, atari.life_loss, atari.fire_on_reset
     if config.batched:
         frames = {"img_height": size, "img_width": size, "stack_num": stack}
         play = {"life_loss_info": lives, "use_fire_reset": fire, "reward_clipping": False}
@@ -171,8 +179,10 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
         factories = [_atari_factory(task, config, atari) for task in tasks]
     else:
         factories = [factory_for(task, config.env_kwargs, batched=config.batched) for task in tasks]
-    if wrappers := [user_code.load(name) for name in config.wrappers]:
+    if wrappers := loaded_wrappers(config.wrappers, config.wrapper_kwargs):
         factories = [partial(_wrapped, factory, wrappers) for factory in factories]
+    if config.frame_stack > 1 and config.adapt_env and not atari:
+        factories = [partial(stacked, factory, config.frame_stack, config.mask) for factory in factories]
     if config.batched:
         factories = [partial(with_true_scores, factory) for factory in factories]
     options = Options(
@@ -188,7 +198,7 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
         game_state=game_state,
     )
     is_native = atari and not (wrappers or config.batched)
-    return Envs(factories, options, atari is not None, atari.frame_stack if atari and is_native else 1)
+    return Envs(factories, options, atari is not None, config.frame_stack if atari and is_native else 1)
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:

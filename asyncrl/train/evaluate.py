@@ -37,6 +37,7 @@ from asyncrl.train.saving import checkpoint_in, saved_policy
 from asyncrl.train.setup import Setup
 from asyncrl.train.state import from_bytes, restore_policy, to_bytes
 from asyncrl.train.user_code import Model, name_of, refuse_unnamed
+from asyncrl.train.wrapping import with_wrapper_kwargs
 
 MOST_ENVS = 8  # It is fixed, so that a seed gives the same episodes on any machine.
 MAX_EPISODE_STEPS = 50_000  # This is above Atari's own limit of 27,000.
@@ -76,7 +77,7 @@ def evaluate(
     workers: int | None = None,
     video: PathLike | None = None,
     algo: str | type[Algorithm] | None = None,
-    wrappers: Sequence[str] | None = None,
+    wrappers: Sequence[str | Callable[..., Any]] | None = None,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     callback: Callable[[dict[str, int]], object] | None = None,
     against: PlayerLike | None = None,
@@ -119,7 +120,7 @@ def evaluate(
     policy = saved_policy(selected(saved, next(iter(saved["teams"]))) if "teams" in saved else saved, model, algo)
     config = pick(RunConfig, saved["settings"])
     kwargs = {**(env_kwargs or {}), **({"render_mode": "rgb_array"} if video else {})}
-    given = {"env_kwargs": kwargs, "wrappers": [wrappers] if isinstance(wrappers, str) else wrappers}
+    given = with_wrapper_kwargs({"env_kwargs": kwargs, "wrappers": wrappers}, saved["settings"])
     tasks, env_settings = remembered(saved, as_tasks(env), given, {})
     refuse_missing(env_settings)
     envs = envs_for(tasks, saved["settings"] | env_settings).capped(whole("max_episode_steps", max_episode_steps))
@@ -204,7 +205,7 @@ def _lineup(traits: Traits, stored: EnvConfig, players: Mapping[str, PlayerLike]
 
 def _keep_evaluating(setup: Setup, most: int, policies: dict[str, Policy], worker: Worker) -> None:
     os.nice(10)
-    run, envs = setup.run, setup.envs.capped(MAX_EPISODE_STEPS)
+    run, envs = setup.run, (setup.validation or setup.envs).capped(MAX_EPISODE_STEPS)
     lineup = setup.lineup or lineup_for(setup.probe.traits, (), {})
     own = dict(zip(map(lineup.first_of, lineup.learning), policies.values(), strict=True))
     # More workers than cores are for envs that wait, and those may as well wait side by side.
@@ -234,6 +235,7 @@ class BackgroundEvaluator:
 
     def __init__(self, setup: Setup, recorder: Recorder, policies: dict[str, Policy]) -> None:
         self.recorder = recorder
+        self._validates = setup.validation is not None  # Its envs are then no part of a curriculum.
         self._made: dict[Entry, int] = {}  # Its envs have had these changes, and this many calls of each.
         task = partial(_keep_evaluating, setup, _envs_to_a_process(recorder.header.settings), policies)
         self.group = Group(task, 1, seed=setup.run.seed, stall=setup.run.stall_limit)
@@ -243,11 +245,14 @@ class BackgroundEvaluator:
         self.group.poll(timeout)
         if not self.group.inbox[0]:
             return False
-        self.recorder.add_to_row(self.group.inbox[0].popleft())
-        curriculum, made = self.recorder.curriculum, self._made
+        scores = self.group.inbox[0].popleft()
+        self.recorder.add_to_row(scores)
+        if self._validates:
+            self.recorder.validated(scores.get("eval_return"))
+        curriculum, made = Curriculum({}) if self._validates else self.recorder.curriculum, self._made
         self._made = {entry: entry.change.calls for entry in curriculum.entries}
         news = [x.change._replace(calls=n - made.get(x, 0)) for x, n in self._made.items() if made.get(x) != n]
-        weights = to_bytes(self.recorder.state())
+        weights = to_bytes(self.recorder.state_to_score())
         self.group.send(0, dumps((self.recorder.metrics.steps, weights, curriculum.changes, news)))
         return True
 
@@ -256,6 +261,8 @@ class BackgroundEvaluator:
         for _ in range(2):
             while is_wanted() and not self.exchange(0.1):
                 pass
+        if self._validates:
+            self.recorder.save()
 
     def close(self) -> None:
         self.group.close()

@@ -40,10 +40,9 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         if not self.processes:
             envs = f"{self.workers} env worker{'s' * (self.workers > 1)}" if self.workers else "the envs in its process"
-            return f"one trainer on {self.device}, with {envs} ({self.reason})"
-        if self.shares == "gradients":
-            return f"{self.processes} learners divide the envs and the updates ({self.reason})"
-        return f"{self.processes} Hogwild worker{'s' * (self.processes > 1)} on shared weights ({self.reason})"
+            return f"one trainer on {self.device} with {envs}{', each env at its own pace' * (self.pace == 'own')}"
+        kind = "learner" if self.shares == "gradients" else "Hogwild worker"
+        return f"{self.processes} {kind}{'s' * (self.processes > 1)}"
 
 
 def choose_layout(settings: Settings, chosen: Collection[str], work: Workload, machine: Machine) -> Layout:

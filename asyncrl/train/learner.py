@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from asyncrl.learning.batch import Batch, with_portion
 from asyncrl.learning.stats import Stats, StatsBuffer
 from asyncrl.nets.native._cwatch import Watch
 from asyncrl.runs.metrics import Report
+from asyncrl.settings.schedules import scheduled, value_at
 from asyncrl.train.actor import Actor
 from asyncrl.train.layout import Layout
 from asyncrl.train.setup import Setup
@@ -42,6 +44,7 @@ class Learner:
         has_lag = layout.overlaps or layout.shares == "weights"
         self._can_wait = not (has_lag or self.context.replays or actor.pool.traits.holds)
         self._own_code = setup.own_code
+        self._schedules = scheduled({each.name: getattr(agent.config, each.name) for each in fields(agent.config)})
         for replay in self.context.replays:
             replay.begin()
         self._all_updates = updates
@@ -77,6 +80,12 @@ class Learner:
         newest, self._unseen_steps = self._unseen_steps, 0
         waits = self._can_wait and self._made > 0  # The first rollout must set the normalisers before any update.
         context.advance(steps, newest, waits and not self._own_code)
+        if self._schedules:
+            values = {
+                key: value_at(each, (steps - newest) / context.total_steps) for key, each in self._schedules.items()
+            }
+            self.algorithm.config = replace(self.algorithm.config, **values)
+            self.stats.add({**values})
         self._rewarded = self._rewarded or bool(rollout.rewards.any())
         batch = self.actor.on_device(rollout)
         with self.device.working(), torch.no_grad():

@@ -1,12 +1,12 @@
 """The training loop. Every process that learns runs it, whatever the layout."""
 
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
 
+from asyncrl.core.log import logger
 from asyncrl.core.rollout import Rollout
 from asyncrl.core.shared._coptim import increment
 from asyncrl.runs.metrics import Episode, Report, merged, numbered_from
@@ -137,7 +137,7 @@ class Loop:
         lost = self.pool.waited - self._waited_before - busy - WAKING_SECONDS * self._rollouts * self.run.rollout
         if lost > MOST_LOST_SHARE * busy + MOST_LOST_SECONDS:
             why = f"stepping together has lost {lost:.1f} s"
-            print(f"asyncrl: each env goes at its own pace from step {self.steps:,} ({why})", file=sys.stderr)
+            logger.info(f"each env goes at its own pace from step {self.steps:,} ({why})")
             self.layout = self.layout._replace(pace="own")
             self.table.collector = self._collector(True, None)
             self._changes = {"pace": "own"}

@@ -28,8 +28,9 @@ def remembered(saved: Checkpoint, tasks: Tasks, given: Settings, edits: Settings
     if not (tasks or before.env):
         raise ValueError("this run's env was made in Python: pass it again as env=")
     tasks = tasks or [user_code.from_main(name) for name in user_code.names_in(before.env)]
-    wrappers = before.wrappers if given.get("wrappers") is None else given["wrappers"]
-    return tasks, {"env_kwargs": {**before.env_kwargs, **given.get("env_kwargs", {})}, "wrappers": wrappers}
+    own = saved["settings"] | edits if given.get("wrappers") is None else given
+    wrappers = {key: own[key] for key in ("wrappers", "wrapper_kwargs")}
+    return tasks, {"env_kwargs": {**before.env_kwargs, **given.get("env_kwargs", {})}, **wrappers}
 
 
 def refuse_missing(settings: Settings) -> None:
@@ -40,6 +41,9 @@ def refuse_missing(settings: Settings) -> None:
             f"this run did not keep its env's {', '.join(names)}: give that again with --env-arg or env_kwargs=. "
             f"{reason}, and a saved policy has no env arguments at all."
         )
+    for key, flag in (("wrapper_kwargs", "--wrapper"), ("eval_env_kwargs", "--eval-env-arg")):
+        if is_missing(settings.get(key)):
+            raise ValueError(f"this run did not keep all of its {key}: give those again with {flag}. {reason}.")
     if names := [name for name, value in settings.items() if is_missing(value)]:
         raise ValueError(f"this run did not keep its {', '.join(names)}: give that again with --set. {reason}.")
 
@@ -66,7 +70,7 @@ def task_of(settings: Settings) -> object:
     code = [os.path.basename(name) if ".py:" in name else name for name in names]
     players = config.players.items() if isinstance(config.players, Mapping) else ()
     opponents = {team: os.path.basename(name) if ".py:" in str(name) else name for team, name in players}
-    return code, encode(dict(config.env_kwargs)), opponents, bool(config.pool)
+    return code, encode(dict(config.env_kwargs)), opponents, bool(config.pool), *encode(config.wrapper_kwargs)
 
 
 def same_task(before: Settings, now: Settings) -> bool:
@@ -87,6 +91,10 @@ def carried_over(resumed: Checkpoint, settings: Settings, curriculum: bool | Non
     is_same = same_task(resumed["settings"], settings)
     attributes = stored_changes(resumed, curriculum, is_same)
     monitor = resumed["monitor"] | {"recent": [], "on_task": 0}
+    if any(
+        encode(resumed["settings"][key]) != encode(redacted(settings)[key]) for key in ("eval_env", "eval_env_kwargs")
+    ):
+        resumed = resumed | {"best": NO_BEST}
     if not is_same or attributes != resumed.get("attributes", {}):
         monitor["standing"] = {}
     elif _is_fixed(settings) or monitor["steps"] >= settings["steps"]:  # A run that is over keeps its last figures.

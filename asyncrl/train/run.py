@@ -2,19 +2,22 @@
 
 import hashlib
 import inspect
+import logging
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from asyncrl.algos.algorithm import Algorithm
+from asyncrl.core.log import shown
 from asyncrl.core.processes.signals import Signals
 from asyncrl.devices import cuda
 from asyncrl.devices.distributed import LostRank, launch_id, own_cores, peers_from_environment
+from asyncrl.devices.peers import Peers
 from asyncrl.nets.policy import Policy
 from asyncrl.runs import toml
 from asyncrl.runs.advice import warn_if_fruitless
@@ -22,12 +25,14 @@ from asyncrl.runs.folder import SETTINGS, PathLike, open_run
 from asyncrl.runs.metrics import Games, Restarts, Row
 from asyncrl.runs.plain import encode
 from asyncrl.runs.recorder import Recorder
-from asyncrl.runs.redaction import hidden_in_errors
+from asyncrl.runs.redaction import hidden_in_errors, redacted
 from asyncrl.runs.tracking import wandb_record
 from asyncrl.sampler.factories import EnvLike
 from asyncrl.settings.fields import Settings
+from asyncrl.settings.resolve import fields_for
+from asyncrl.settings.schedules import scheduled
 from asyncrl.train.agent import host_state_restored
-from asyncrl.train.announcing import announce
+from asyncrl.train.announcing import announce, unused_in
 from asyncrl.train.envs import Tasks, as_tasks
 from asyncrl.train.evaluate import BackgroundEvaluator
 from asyncrl.train.games.players import PlayerLike
@@ -62,6 +67,9 @@ def run(
     callback: Callable[..., object] | None = None,
     players: Mapping[str, PlayerLike] | None = None,
     curriculum: bool | None = None,
+    eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
+    verbose: bool = False,
 ) -> Result:
     """Train an agent.
 
@@ -77,6 +85,7 @@ def run(
         device: The trainer's device: "auto", "cpu", "cuda" or "cuda:N".
         seed: Seed of the network, the actions and the envs. It is random by default.
         target_return: The mean return of the last 100 episodes, or with a pool the rating, at which the run stops.
+            With no `steps` and no `time_limit`, it is the `reward_threshold` of an id with no arguments or wrappers.
         time_limit: Seconds from this call's first env step after which the run stops.
         env_kwargs: Arguments of `gymnasium.make` or of the factory.
         settings: Any keys of docs/settings.md, or of the algorithm's `Config`.
@@ -84,7 +93,8 @@ def run(
             batch of observations to [batch, features]. It may keep a state, as docs/networks.md describes.
         out: Folder for the settings, metrics and checkpoints, which must not hold another run. By default nothing is
             written.
-        resume: Folder of a run to carry on. With True, the run in `out` carries on if there is one.
+        resume: A run folder or a checkpoint file to carry on from. A folder carries on in place, unless `out` is
+            another. With True, the run in `out` carries on if there is one.
         init: A run folder, checkpoint or `Policy` whose weights a new run starts from.
         callback: A function of each row of metrics, and of a `Run` too if it needs two arguments. It stops the run by
             returning True, and any other value is ignored.
@@ -92,9 +102,13 @@ def run(
             `Policy`, or a function from an observation to an action, which may be "FILE.py:function".
         curriculum: Whether a resume repeats what the run's callback did to its envs. It does by default, but this must
             be given if the envs differ, a value could not be stored, or another user's run would call a method.
+        eval_env: An env with the same spaces, which is played in the background, and by which `best.pt` goes.
+        eval_env_kwargs: Arguments of that env, or without one, of a copy of the run's env, on top of its own.
+        verbose: Whether to print the preset and the layout with their reasons. Otherwise only warnings are printed.
     """
     named: Settings = {"algo": algo, "steps": steps, "workers": workers, "device": device, "seed": seed}
     named |= {"target_return": target_return, "time_limit": time_limit, "env_kwargs": env_kwargs, "players": players}
+    named |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
     sources = settings.maps if isinstance(settings, ChainMap) else [dict(settings or {})]
     given = ChainMap({name: value for name, value in named.items() if value is not None}, *sources)
     tasks = as_tasks(env)
@@ -102,10 +116,13 @@ def run(
     launch = _launch_mark(tasks, given, model, init)
     with ExitStack() as last, Signals() as signals, host_state_restored(), _memory_errors(), ExitStack() as cleanup:
         last.enter_context(hidden_in_errors(given))
+        last.enter_context(shown(logging.DEBUG) if verbose else nullcontext())
         path, folder, resumed = open_run(out, resume, launch, cleanup, writes=peers.rank == 0)
         edits = toml.edits(path / SETTINGS, resumed["settings"], announce=bool(folder)) if path and resumed else {}
         initial = checkpoint_in(init, "latest") if init and not resumed else None
-        setup = resolve_setup(tasks, dict(given), model, resumed, edits, initial, peers, curriculum)
+        setup = resolve_setup(
+            tasks, dict(given), model, resumed, edits, initial, peers, curriculum, _takes_run(callback)
+        )
         record = wandb_record(setup.settings, path)
         if folder and record:
             folder.record = cleanup.enter_context(closing(record))
@@ -115,7 +132,9 @@ def run(
         league = League(setup, place)
         layout = _layout_for(league)
         if peers.rank == 0:
-            announce(league, layout, [*given.maps, edits])
+            notes = announce(league, layout, [*given.maps, edits], path)
+            if folder:
+                folder.notes = notes
 
         restarts = Restarts(setup.run.max_restarts, setup.probe.restarts.earlier, setup.probe.restarts.count)
         keeps_replay = league.replays and setup.settings["save_replay"]
@@ -136,6 +155,18 @@ def run(
 
         advice = recorder.advisor.advice(recorder.row(), league.first.advise)
         return result_of(handle, recorder, reason, advice)
+
+
+def settings_for(env: EnvLike | None, given: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+    """Return the value and the help of each setting that would bear on a run. It builds one env, and trains nothing."""
+    with hidden_in_errors(given), host_state_restored():
+        setup = resolve_setup(as_tasks(env), dict(given), None, None, {}, None, Peers(), None)
+        league = League(setup, Place(Peers(), 0, (0, setup.run.num_envs), 0, 0))
+        layout = _layout_for(league)
+    values, unused = redacted(league.header(layout, "").settings), unused_in(league, layout)
+    values |= scheduled(values)
+    fields = fields_for(setup.algorithm).items()
+    return {key: (values[key], field.help) for key, field in fields if not (field.constant or key in unused)}
 
 
 def _attach_result(error: Any, handle: Run, recorder: Recorder) -> None:
@@ -210,17 +241,22 @@ def _is_true(answer: object) -> bool:
     ) is True
 
 
-def _with_run(callback: Callable[..., object] | None, handle: Run) -> Callable[[Row], object]:
-    """Passes the `Run` to a callback that cannot do without a second argument."""
-    if callback is None:
-        return lambda row: None
+def _takes_run(callback: Callable[..., object] | None) -> bool:
+    """Tell whether a callback cannot do without a second argument."""
     try:
-        inspect.signature(callback).bind(None)
+        if callback:
+            inspect.signature(callback).bind(None)
     except TypeError:
-        return lambda row: callback(row, handle)
+        return True
     except ValueError:  # A built-in function may have no signature to read.
         pass
-    return callback
+    return False
+
+
+def _with_run(callback: Callable[..., object] | None, handle: Run) -> Callable[[Row], object]:
+    if callback is None:
+        return lambda row: None
+    return (lambda row: callback(row, handle)) if _takes_run(callback) else callback
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from asyncrl.runs.checkpoint import NO_BEST, Checkpoint, spaces_in
 from asyncrl.runs.folder import BEST, LATEST, SETTINGS, PathLike, read_run
 from asyncrl.runs.plain import decode, encode
 from asyncrl.runs.redaction import redacted
+from asyncrl.settings.schema import ARGUMENTS
 from asyncrl.train import user_code
 from asyncrl.train.agent import build, host_state_restored
 from asyncrl.train.env_statistics import add_buffers, names_in
@@ -65,7 +66,7 @@ def _built(algorithm: type[Algorithm], saved: Checkpoint, model: Model | None) -
 def remember_origin(policy: Policy, saved: Mapping[str, Any]) -> None:
     """The env's arguments are encoded and have no secret, so that the policy can be copied and pickled."""
     settings = redacted(saved["settings"])
-    settings["env_kwargs"] = encode(settings["env_kwargs"])
+    settings |= {key: encode(settings[key]) for key in ARGUMENTS}
     policy.origin = {key: saved[key] for key in KEPT if key in saved} | {"settings": settings}
     policy.origin["attributes"] = encode(redacted(decode(saved.get("attributes", {}))))
 
@@ -76,7 +77,7 @@ def checkpoint_in(source: PathLike | Policy, which: str) -> Checkpoint:
         return read_run(source, which)
     if source.origin is None:
         raise ValueError("this policy does not know its run: take one from load, a Result or a callback's Run")
-    settings = source.origin["settings"] | {"env_kwargs": decode(source.origin["settings"]["env_kwargs"])}
+    settings = source.origin["settings"] | {key: decode(source.origin["settings"][key]) for key in ARGUMENTS}
     progress = {"steps": 0, "seconds": 0.0, "episodes": 0, "recent": []}
     history = {"monitor": progress, "restarts": 0, "best": NO_BEST, "launch": ""}
     return cast(Checkpoint, {**source.origin, **history, "settings": settings, "agent": policy_state(source)})
@@ -96,4 +97,8 @@ def save(policy: Policy, file: PathLike) -> None:
         raise FileExistsError(f"{path} belongs to a run: choose another name")
     saved = checkpoint_in(policy, "latest")
     settings = saved["settings"]
-    checkpoint.save(path, saved | {"settings": settings | {"env_kwargs": {}}, "left_out": list(settings["env_kwargs"])})
+    checkpoint.save(
+        path,
+        saved
+        | {"settings": settings | {"env_kwargs": {}, "eval_env_kwargs": {}}, "left_out": list(settings["env_kwargs"])},
+    )

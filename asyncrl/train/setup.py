@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ from asyncrl.settings.resolve import (
     refuse_constants,
     resolve,
 )
-from asyncrl.settings.schema import EnvConfig, RunConfig, TrainerConfig
+from asyncrl.settings.schema import ARGUMENTS, EnvConfig, RunConfig, TrainerConfig
 from asyncrl.train import user_code
 from asyncrl.train.agent import sight_of
 from asyncrl.train.envs import (
@@ -48,12 +48,18 @@ from asyncrl.train.envs import (
     as_tasks,
     envs_for,
     is_atari_game,
+    own_threshold,
+    space_difference,
 )
 from asyncrl.train.games.lineup import Lineup, lineup_for
 from asyncrl.train.games.players import loaded, name_of_player, remembered_players
 from asyncrl.train.resuming import carried_over, env_digest, refuse_missing, refuse_regrouping, remembered
 from asyncrl.train.user_code import BUILT_IN_FIELDS, Model
+from asyncrl.train.wrapping import with_wrapper_kwargs
 
+LIMITS = {"steps", "time_limit", "target_return"}
+UNNAMED = ":"  # It stands for an `eval_env` that cannot be imported.
+VALIDATION_EPISODES = 20
 OUR_PACKAGES = ("asyncrl.", "torch.nn.")
 
 
@@ -81,6 +87,7 @@ class Setup:
     resumed: Checkpoint | None
     teams: dict[str, TeamSetup]  # The teams that learn. A run without teams has one, named "".
     timing: Timing
+    validation: Envs | None = None  # The background evaluation has these envs of its own.
     lineup: Lineup | None = None  # It is None if every slot goes to one policy, which sees only observations.
 
     @cached_property
@@ -134,8 +141,12 @@ def resolve_setup(
     initial: Checkpoint | None,
     peers: Peers,
     curriculum: bool | None,
+    steered: bool = False,
 ) -> Setup:
-    """`asked` is not checked yet. `edits` are the changes that the user has made to a resumed run's settings.toml."""
+    """`asked` is not checked yet. `edits` are the changes that the user has made to a resumed run's settings.toml.
+
+    A run is `steered` if a callback can change its envs, whose own threshold then says nothing.
+    """
     asked = located(asked, Path(os.devnull)) if RECORD in asked else dict(asked)  # as tomllib reads a run's settings
     stored = resumed["settings"] | edits if resumed else {}
     if saved := resumed or initial:
@@ -145,7 +156,11 @@ def resolve_setup(
     fields = BUILT_IN_FIELDS | fields_for(algorithm)
     refuse_foreign([*asked, *edits], fields)
     refuse_constants(asked, fields)
-    given = cleaned({name: x for name, x in asked.items() if name == "env_kwargs" or not is_missing(x)}, fields)
+    asked = with_wrapper_kwargs(asked, stored)
+    validation = asked.get("eval_env")
+    if validation and not isinstance(validation, str):
+        asked["eval_env"] = user_code.name_of(validation) or UNNAMED
+    given = cleaned({name: x for name, x in asked.items() if name in ARGUMENTS or not is_missing(x)}, fields)
     tasks = tasks or as_tasks(given.get("env"))
     model = model or given.get("model")
     if saved:
@@ -153,9 +168,11 @@ def resolve_setup(
     stored_model = (stored if resumed else saved["settings"]).get("model", "") if saved else ""
     factory = user_code.find_model(model, stored_model, saved["own_model"] if saved else None)
     if resumed:
-        edits = cleaned(edits, fields)
+        edits = cleaned(with_wrapper_kwargs(edits, stored), fields)
         tasks, env_settings = remembered(resumed, tasks, given, edits)
         given = edits | given | env_settings
+        if stored["default_target"] and given.keys() & LIMITS:  # The user's own limit replaces the env's threshold.
+            given = {"target_return": None} | given | {"default_target": False}
     elif initial:
         given = cleaned(algorithm.fine_tuning, fields) | given
     refuse_missing(stored | asked | given)
@@ -164,6 +181,8 @@ def resolve_setup(
     names = tuple(map(user_code.name_of, tasks))
     given["env"] = "" if "" in names else names[0] if len(names) == 1 else names
     given["env_digest"] = env_digest(tasks)
+    if "eval_env" in given:
+        given["eval_env"] = user_code.name_of(given["eval_env"])
     given["algo"] = user_code.algorithm_name(algorithm)
     given["model"] = user_code.name_of(model) if model else stored_model
 
@@ -173,6 +192,7 @@ def resolve_setup(
     may_take_gpu = not algorithm.hogwild and (stored | given).get("device", "auto") == "auto"
     gpu = atari and may_take_gpu and cuda.gpu_in_sight()
     facts = Facts(None, atari, len(tasks), factory is not None, own_cores(), peers.size, gpu, secrets.randbelow(2**31))
+    facts = facts._replace(atari_id=atari)
     before, start = (each["settings"] if each else None for each in (resumed, initial))
     settings_for = partial(resolve, algorithm, given, resumed=before, initial=start, other_fields=BUILT_IN_FIELDS)
     draft, _, _, chosen = settings_for(facts)
@@ -208,6 +228,9 @@ def resolve_setup(
         "wrappers": tuple(map(user_code.name_of, settings["wrappers"])),
     }
 
+    if not (resumed or steered or given.keys() & LIMITS or "target_return" in chosen):
+        threshold = own_threshold(tasks, settings)
+        settings |= {"target_return": threshold, "default_target": threshold is not None}
     step_bytes = 64 + 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in probe.spaces[0].leaves)
     require_memory("a rollout", settings["rollout"] * settings["num_envs"] * step_bytes, "Lower rollout or num_envs")
     if peers.rank == 0:
@@ -216,10 +239,32 @@ def resolve_setup(
     if resumed:
         refuse_regrouping(resumed, lineup, probe.traits.names)
         resumed = carried_over(resumed, settings, curriculum)
-    setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {}, timing)
+    validation_envs = _validation_envs(validation, tasks, settings, probe, with_state)
+    if validation_envs:
+        settings["eval_episodes"] = settings["eval_episodes"] or VALIDATION_EPISODES
+    setup = Setup(settings, chosen, algorithm, factory, probe.envs, probe, resumed, {}, timing, validation_envs)
     if lineup:
         return _with_teams(setup, lineup, initial, given, facts)
     return replace(setup, teams={"": _team(settings, preset_reason, probe.spaces, given, resumed, initial)})
+
+
+def _validation_envs(given: Any, tasks: Tasks, settings: Settings, probe: Probe, with_state: bool) -> Envs | None:
+    """Return the envs of `eval_env` and `eval_env_kwargs`, once one of them has shown that it has the run's spaces."""
+    name, kwargs = settings["eval_env"], settings["eval_env_kwargs"]
+    if not (name or kwargs):
+        return None
+    if name == UNNAMED and not callable(given):
+        raise ValueError("this run's eval_env was made in Python: pass it again as eval_env=")
+    if name:
+        tasks = [given if callable(given) else user_code.from_main(name)]
+    is_same = name in ("", settings["env"])
+    envs = envs_for(
+        tasks, settings | {"env_kwargs": {**(settings["env_kwargs"] if is_same else {}), **kwargs}}, with_state
+    )
+    found = envs.probe(pick(RunConfig, settings), Restarts(0, 0), is_new=False)
+    if difference := space_difference(found.spaces, probe.spaces, exact=True):
+        raise ValueError(f"eval_env must have the spaces of the run's env: {difference.replace('checkpoint', 'run')}")
+    return found.envs
 
 
 def _team(

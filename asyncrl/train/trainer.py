@@ -15,6 +15,7 @@ from asyncrl.runs.metrics import Report, Restarts
 from asyncrl.runs.replay_files import ReplayFiles
 from asyncrl.sampler.pool import Pool
 from asyncrl.settings.fields import pick
+from asyncrl.settings.schedules import scheduled
 from asyncrl.settings.schema import TrainerConfig
 from asyncrl.train.layout import Layout
 from asyncrl.train.league import League
@@ -73,6 +74,7 @@ class Trainer:
         name = self.layout.device
         where = torch.device("cpu") if name == "cpu" else cuda.cuda_place(name, local_share().rank)
         graphs = not setup.own_code if config.graphs == "auto" else config.graphs
+        graphs = graphs and not scheduled(setup.settings).keys() - {"lr"}  # A graph would keep a number's first value.
         options = {"ring": self.envs.obs, "bf16": config.bf16, "graphs": graphs, "seed": place.seed, "peers": peers}
         if device := cuda.open_device(where, **options):  # type: ignore[arg-type]
             cleanup.callback(device.close)

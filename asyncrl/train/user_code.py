@@ -20,11 +20,18 @@ from asyncrl.runs.redaction import redacted
 from asyncrl.sampler.factories import find_spec, load_object
 from asyncrl.settings.fields import Settings
 from asyncrl.settings.resolve import cleaned, fields_for
-from asyncrl.settings.schema import SHARED, RunConfig
+from asyncrl.settings.schema import ARGUMENTS, SHARED, RunConfig
 
 Model: TypeAlias = Callable[[Any], nn.Module]
 BUILT_IN_FIELDS = {name: field for each in BUILT_IN.values() for name, field in fields_for(each).items()}
-FLAGS = {"env": "--env", "wrappers": "--wrapper", "algo": "--algo", "model": "--model", "players": "--player"}
+FLAGS = {
+    "env": "--env",
+    "eval_env": "--eval-env",
+    "wrappers": "--wrapper",
+    "algo": "--algo",
+    "model": "--model",
+    "players": "--player",
+}
 BUILT_IN_CODE = {
     "env": r"pettingzoo:[\w-]+/[\w-]+|pettingzoo\.[a-z]+\.\w+_v\d+:(parallel_|raw_)?env",
     "wrappers": r"gymnasium\.wrappers:[A-Z]\w+",
@@ -132,6 +139,7 @@ def _is_installed(path: Path) -> bool:
 
 def is_built_in_name(name: str, kind: str) -> bool:
     """Tell whether a stored name stands for nothing but the code of asyncrl, gymnasium, ale-py or PettingZoo."""
+    kind = kind.removeprefix("eval_")
     if re.fullmatch(BUILT_IN_CODE.get(kind, ""), name):
         return True
     if kind != "env":
@@ -169,7 +177,7 @@ def refuse_unnamed(saved: Checkpoint, given: Settings, kinds: Collection[str], e
         needed["players"] = [name for team, name in players.items() if team not in (given.get("players") or {})]
     owner = saved.get("owner", "own")
     # An edit is known to be the user's only in the folder that their run wrote.
-    has_new_arguments = any(key in ("env_kwargs", "mask") or key not in BUILT_IN_FIELDS for key in edits)
+    has_new_arguments = any(key in (*ARGUMENTS, "mask") or key not in BUILT_IN_FIELDS for key in edits)
     is_own = owner == "own" or (owner == "moved" and not has_new_arguments)
     refused = [
         (kind, name)

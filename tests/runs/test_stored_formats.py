@@ -47,7 +47,7 @@ def test_a_migration_gives_every_key_and_the_settings_file_agrees(folder):
     ("name", "kept"),
     [
         ("sac-soap-replay", {"lr_decay": (True, 200_000), "pessimism": 0.5, "soap_outputs": 64, "obs_limit": 3}),
-        ("ppo-learners", {"on_policy": True, "action_std": "auto", "lr_decay": True}),
+        ("ppo-learners", {"on_policy": True, "action_std": 0.6, "lr_decay": True}),
         ("ppo-teams-pool", {"pool": 2, "action_floor": 0.1}),
         ("a3c-teams", {"on_policy": True, "device": "cpu", "lr_decay": 2_000_000}),
     ],

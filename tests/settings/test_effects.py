@@ -100,7 +100,7 @@ def test_the_learning_rate_follows_its_schedule_and_is_not_0_for_the_last_rollou
     [
         ("target_device", "Leave it out"),
         ("zero_values", "Leave it out"),
-        ("noise_limit", "action_std=auto"),
+        ("noise_limit", "give action_std a number"),
         ("lr_halving_steps", "lr_decay=N"),
         ("obs_limit", "presets of a subclass"),
         ("pessimism", "presets of a subclass"),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from asyncrl.algos.actor_critic import ActorCritic, approx_kl
 from asyncrl.algos.algorithm import captured
@@ -24,8 +24,9 @@ from asyncrl.learning.returns import lambda_returns
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.distributions import FLOOR_WEIGHT
 from asyncrl.nets.layers import MLP
-from asyncrl.settings.fields import setting
+from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
+from asyncrl.settings.schedules import schedule_of
 
 
 class PPO(ActorCritic):
@@ -39,7 +40,10 @@ class PPO(ActorCritic):
     class Config(ActorCritic.Config):
         epochs: int = setting(4, "Passes over each rollout.", 1, 1000)
         minibatches: int = setting(4, "Updates in each epoch.", 1, 10_000)
-        clip: float = setting(0.2, "Distance from 1 at which the probability ratio is clipped.", 0, above=True)
+        clip: float = setting(
+            0.2, "Distance from 1 at which the probability ratio is clipped, or a schedule of it.", 0, above=True
+        )
+        clip_schedule: tuple[float, ...] = schedule_of("clip")
         steer_kl: float = setting(0.0, "The `approx_kl` above which the learning rate is lowered. 0 turns it off.", 0)
         action_floor: float = setting(
             0.0,
@@ -56,6 +60,12 @@ class PPO(ActorCritic):
             0,
             above=True,
         )
+        critic_first: int = constant(
+            0,
+            "Env steps, up to a fifth of the run, for which only the critic learns. It is set with `init`, since the "
+            "critic of a cloned policy knows nothing yet, and would lead it astray.",
+            0,
+        )
         clip_value: float = setting(0.0, "Limit on a value's change in the value loss. 0 turns it off.", 0)
         conventions: Literal["asyncrl", "cleanrl", "sb3"] = setting(
             "asyncrl",
@@ -63,6 +73,7 @@ class PPO(ActorCritic):
         )
 
     fixed_by_weights = ("conventions",)
+    fine_tuning: ClassVar[Mapping[str, object]] = {"critic_first": 20_000}
     config: Config
     lr_scale: Tensor
     floor: Tensor
@@ -84,6 +95,7 @@ class PPO(ActorCritic):
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         config = self.config
+        held = self._held_weights() if config.critic_first else []
         self.policy.encoder.track(rollout.obs)
 
         # The rewards arrive clipped and normalised. A step that a time limit cut also earns gamma × V(final obs).
@@ -101,6 +113,8 @@ class PPO(ActorCritic):
         minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
         for index in minibatches:
             stats |= self.update(batch, index)
+            for weight, before in held:
+                weight.copy_(before)
             kls.append(torch.as_tensor(stats["approx_kl"]))
             yield stats
             if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
@@ -111,6 +125,16 @@ class PPO(ActorCritic):
             kl = self.context.average(torch.stack(kls).mean())
             change = (config.steer_kl / kl.clamp(min=1e-9)).sqrt()
             self.lr_scale.mul_(change.clamp(0.7, 1.2)).clamp_(0.01, 1)
+
+    def _held_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Return all but the critic's weights, each with a copy, for as long as only the critic is to learn."""
+        context, critic = self.context, set(cast(nn.Module, self.policy.critic).parameters())
+        steps = min(self.config.critic_first, context.total_steps // 5)
+        if not critic or context.steps > steps:
+            if critic and 0 < context.previous_steps <= steps:
+                self.lr_scale.fill_(0.05)  # The actor sets out in small steps, which `steer_kl` then lengthens.
+            return []
+        return [(x.detach(), x.detach().clone()) for x in self.optimizer.parameters() if x not in critic]
 
     @captured
     @torch.no_grad()
@@ -230,7 +254,8 @@ class PPO(ActorCritic):
             "hidden": (128, 128),
             "action_std": "auto",
             "epochs": 5,
-            "minibatches": 8,
+            "lr": 1.5e-3,
+            "steer_kl": 0.04,
             "lam": 0.95,
         },
         "grid": {

@@ -17,7 +17,7 @@ class Critics(nn.Module):
         self.action_scale = action_scale
         self.histogram = Histogram(bins) if bins else None
         inputs = (features or self.encoder.size) + context.action_size
-        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01 if bins else 1.0)
+        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01 if bins else 1.0, critic=True)
 
     def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
         return self.heads(torch.cat([features, self.action_scale * actions], 1)).float()

@@ -13,7 +13,7 @@ from torch import Tensor
 from asyncrl.algos.sac import _csoft
 from asyncrl.algos.sac.critics import Critics
 from asyncrl.algos.sac.histogram import LIMIT, Histogram
-from asyncrl.learning.replay import Sequences, Transitions
+from asyncrl.learning.draws import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.learning.target import Target
 from asyncrl.nets.distributions import LOG_STD_RANGE, SquashedGaussian
@@ -61,7 +61,7 @@ class SoftUpdate:
     def plan(cls, sac: Any) -> list["SoftUpdate"]:
         """Plan nothing unless no encoder learns, and the kernel can run the actor and both ensembles whole."""
         policy, both = sac.policy, (sac.critics, sac.targets.module)
-        if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or policy.state_size:
+        if type(policy) is not Policy or type(policy.distribution) is not SquashedGaussian or sac.shares:
             return []
         if not all(type(each) is Critics and type(each.heads) is Ensemble for each in both):
             return []
@@ -90,7 +90,7 @@ class SoftUpdate:
 
     def suits(self, sac: Any, batch: Transitions | Sequences, actors_turn: bool) -> bool:
         """Tell whether nothing of the user's would be left out: a hook, a frozen weight, or a loss's own gradient."""
-        if type(batch) is not Transitions:
+        if type(batch) is not Transitions or sac.is_anchored():
             return False
         learnt = *self.actor.params, *self.critics.params, sac.log_temperature[0]
         numbers = batch.rewards, batch.discounts, batch.weights

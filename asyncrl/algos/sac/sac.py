@@ -14,14 +14,41 @@ from asyncrl.algos.sac.fused import SoftUpdate
 from asyncrl.algos.twins import fused
 from asyncrl.learning.batch import Batch
 from asyncrl.learning.context import Context
-from asyncrl.learning.replay import Sequences, Transitions
+from asyncrl.learning.draws import Sequences, Transitions
 from asyncrl.learning.stats import Stats
 from asyncrl.nets.encoders import Obs
 from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 
 SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last for this many updates.
+LAST_ANCHOR = 1e-3  # The weight of the penalty for leaving the starting policy falls from 1 to this.
 FEWEST_BINS = 16  # With fewer, ordinary targets would be blurred past the ends of the histogram.
+
+# An env step costs far less than an update, so these take 8 steps for each update, and make the most of it.
+FOR_THE_CLOCK = {
+    "num_envs": 16,
+    "hidden": (128, 128),
+    "layer_norm": True,
+    "optimizer": "soap",
+    "soap_outputs": 64,
+    "lr": 2e-3,
+    "eps": 1e-8,  # Where one action changes a value little, the actor's gradients are far below SOAP's usual eps.
+    "lr_decay": 200_000,
+    "weight_decay": 0.01,
+    "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
+    "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
+    "replay_size": 400_000,  # A step is replayed only 16 times, which should be while it is still recent.
+    "replay_start": 5_000,
+    "replay_ratio": 16.0,
+    "batch_size": 128,
+    "n_step": 3,
+    "tau": 0.06,
+    "pessimism_gap": 0.02,
+    "auto_entropy": -0.5,
+    "policy_delay": 2,
+    "value_bins": 32,
+    "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
+}
 
 
 def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: float, gap: float) -> Tensor:
@@ -64,10 +91,20 @@ class SAC(Algorithm):
             0,
             1000,
         )
+        shared_encoder: bool = constant(False, "Whether the actor reads the critics' encoder, which only they train.")
+        shift: float = constant(0.0, "Largest random shift of a replayed image, as a share of its side.", 0, 0.5)
+        anchor_steps: int = constant(
+            0,
+            "Env steps for which a fading penalty keeps the actor near its starting policy. It is "
+            "set with `init`, since the critics of a cloned policy know nothing yet, and would lead it astray.",
+            0,
+        )
         sequence: int = setting(16, "Steps in each replayed sequence, with `lstm`.", 1, 10_000)
 
     config: Config
-    fixed_by_weights = ("action_scale", "value_bins")
+    anchor: Tensor
+    fixed_by_weights = ("action_scale", "value_bins", "shared_encoder")
+    fine_tuning: ClassVar[Mapping[str, object]] = {"anchor_steps": 50_000}
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -81,12 +118,13 @@ class SAC(Algorithm):
         if config.value_bins:  # Under a short time limit the values would otherwise leave the histogram's range.
             context.rewards.restarts = "stretch"
         self.policy = policy = context.policy("squashed")
-        features = policy.feature_size if policy.state_size else 0
+        # The actor and the critics share a memory, and may share an encoder. Only the critics' loss trains those.
+        self.shares = bool(policy.state_size) or (config.shared_encoder and not context.networks.config.critic_keys)
+        features = policy.feature_size if self.shares else 0
         self.critics = Critics(context, config.action_scale, features, config.value_bins)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
-        # The actor and the critics share one memory, which only the critics' loss trains.
-        shared = [part for part in policy.children() if part is not policy.actor] if policy.state_size else []
+        shared = [part for part in policy.children() if part is not policy.actor] if self.shares else []
         self.critic_optimizer = context.optimizer(self.critics, *shared)
         actor_lr = config.actor_lr_share * self.critic_optimizer.base_lr
         self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature, lr=actor_lr)
@@ -95,9 +133,17 @@ class SAC(Algorithm):
         is_auto = config.target_entropy == "auto"
         self.target_entropy = config.auto_entropy * context.action_size if is_auto else float(config.target_entropy)
         self._critic_updates = 0
+        if config.anchor_steps:
+            self.start = context.target(policy)  # With `init`, every target begins as a copy of what is loaded.
+            self.register_buffer("anchor", torch.ones(()), persistent=False)
+
+    def is_anchored(self) -> bool:
+        return self.context.steps < self.config.anchor_steps
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # Null until an update is made.
+        if self.is_anchored():
+            self.anchor.fill_(LAST_ANCHOR ** (self.context.steps / self.config.anchor_steps))
         for batch in self.replay.sequences(self.config.sequence) if self.policy.state_size else self.replay.batches():
             stats, errors = self.update(batch)
             self.replay.update_priorities(errors)
@@ -106,10 +152,19 @@ class SAC(Algorithm):
     def sample(self, obs: Obs) -> tuple[Tensor, Tensor]:
         return self._sample_from(self.policy.predict(obs)[0])
 
+    def _sample_for(self, obs: Obs, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sample_from(self.policy.outputs(features, obs)) if self.shares else self.sample(obs)
+
     def _sample_from(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         actions, log_probs = self.policy.distribution.sample(outputs)
         assert log_probs is not None
         return actions, log_probs
+
+    def _encoded(self, obs: Obs, critics: Critics) -> Tensor:
+        """Return the critics' features of replayed observations. A shared encoder has no target, as in DrQ-v2."""
+        encoder = self.policy.encoder if self.shares else critics.encoder
+        with encoder.shifting(self.config.shift):
+            return encoder(obs)
 
     @torch.no_grad()
     def target_values(self, features: Tensor, actions: Tensor, log_probs: Tensor) -> Tensor:
@@ -164,20 +219,19 @@ class SAC(Algorithm):
     @fused(SoftUpdate, SoftUpdate.parts)
     def _update(self, batch: Transitions | Sequences, actors_turn: bool) -> tuple[Stats, Tensor]:
         stats, errors, features = self._update_critics(batch)
-        return stats | self._update_actor(batch, features) if actors_turn else stats, errors
+        return stats | self._update_actor(batch, features, self.is_anchored()) if actors_turn else stats, errors
 
     @captured
     def _update_critics(self, batch: Transitions | Sequences) -> tuple[Stats, Tensor, Tensor]:
         if isinstance(batch, Sequences):
             features = batch.features(self.policy)
             with torch.no_grad():
-                targets = batch.targets(
-                    self.target_values(features, *self._sample_from(self.policy.outputs(features, batch.obs)))
-                )
+                targets = batch.targets(self.target_values(features, *self._sample_for(batch.obs, features)))
         else:
-            features = self.critics.encoder(batch.obs)
+            features = self._encoded(batch.obs, self.critics)
             with torch.no_grad():
-                ahead = self.target_values(self.targets.module.encoder(batch.next_obs), *self.sample(batch.next_obs))
+                following = self._encoded(batch.next_obs, self.targets.module)
+                ahead = self.target_values(following, *self._sample_for(batch.next_obs, following))
                 targets = torch.addcmul(batch.rewards, batch.discounts, ahead)
         actions, targets, weights = batch.actions.flatten(0, -2), targets.flatten(), batch.weights.flatten()
         losses, q = self.critic_loss(features, actions, targets)
@@ -189,13 +243,15 @@ class SAC(Algorithm):
         return stats, (q - targets).abs().amax(0), features.detach()
 
     @captured
-    def _update_actor(self, batch: Transitions | Sequences, features: Tensor) -> Stats:
+    def _update_actor(self, batch: Transitions | Sequences, features: Tensor, is_anchored: bool) -> Stats:
         temperature = self.log_temperature[0].detach().exp()
-        is_recurrent = isinstance(batch, Sequences)
-        actions, log_probs = (
-            self._sample_from(self.policy.outputs(features, batch.obs)) if is_recurrent else self.sample(batch.obs)
-        )
+        actions, log_probs = self._sample_for(batch.obs, features)
         policy_loss = batch.mean(self.policy_loss(self.critics(features, actions), log_probs, temperature))
+        if is_anchored:
+            start = self.start.module
+            seen = batch.features(start) if isinstance(batch, Sequences) else start.features(batch.obs)[0]
+            distances = (actions - start.distribution.mode(start.outputs(seen, batch.obs))).square().sum(1)
+            policy_loss = policy_loss + self.anchor * batch.mean(distances)
         entropy = -batch.mean(log_probs.detach())
         self.actor_optimizer.step(policy_loss + self.temperature_loss(entropy))
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
@@ -221,30 +277,15 @@ class SAC(Algorithm):
             "batch_size": 256,
             "n_step": 1,
         },
-        # An env step costs far less than an update, so these take 8 steps for each update, and make the most of it.
-        "continuous": {
-            "num_envs": 16,
-            "hidden": (128, 128),
-            "layer_norm": True,
-            "optimizer": "soap",
-            "soap_outputs": 64,
-            "lr": 2e-3,
-            "lr_decay": 200_000,
-            "weight_decay": 0.01,
-            "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
-            "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
-            "replay_size": 400_000,  # A step is replayed only 16 times, which should be while it is still recent.
-            "replay_start": 5_000,
-            "replay_ratio": 16.0,
-            "batch_size": 128,
-            "n_step": 2,
-            "tau": 0.06,
-            "pessimism_gap": 0.02,
-            "auto_entropy": -0.1,
-            "policy_delay": 2,
-            "value_bins": 32,
-            "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
-        },
+        "continuous": FOR_THE_CLOCK,
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
-        "image": {"replay_size": 100_000, "replay_ratio": 64.0},
+        "image": {
+            **FOR_THE_CLOCK,
+            "shared_encoder": True,
+            "shift": 0.04,
+            "image_features": 64,
+            "pixel_floor": 1.0,
+            "replay_size": 100_000,
+            "batch_size": 64,
+        },
     }

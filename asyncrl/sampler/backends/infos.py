@@ -9,7 +9,8 @@ from asyncrl.core.checks import Mismatch
 
 Found: TypeAlias = tuple[int | np.ndarray, Any]  # a slot and its value, or slots and theirs
 # An episode logs "cut": 1.0 if max_episode_steps ended it, and its "return" if the rewards are not the env's own.
-BUILT_IN = ("cut", "return")
+SUCCESS = "is_success"  # It logs this key of its last info unasked, if it has it.
+BUILT_IN = ("cut", "return", f"info/{SUCCESS}")
 
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
@@ -44,6 +45,16 @@ class EpisodeLog:
                 before = self.values[slots, index] if index >= self.first_summed else 0
                 self.values[slots, index] = before + values.reshape(shape)
                 self.seen[slots, index] = True
+
+    def add_success(self, found: Iterator[Found], finished: Sequence[int] | np.ndarray) -> bool:
+        """Take in the flags of the episodes that have just finished, and tell whether there were any."""
+        has_any = False
+        for slots, flags in found:
+            slots, flags = np.ravel(slots), np.ravel(flags)
+            if flags.shape == slots.shape and flags.dtype.kind in "biuf" and (ended := np.isin(slots, finished)).any():
+                self.count(BUILT_IN[-1], slots[ended], flags[ended])
+                has_any = True
+        return has_any
 
     def count(self, name: str, slots: int | slice | np.ndarray, amounts: Any = 1) -> None:
         index = len(self.keys) + BUILT_IN.index(name)

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from asyncrl.core.checks import Mismatch
 from asyncrl.core.spaces import require_parts
-from asyncrl.sampler.backends.infos import BUILT_IN, EpisodeLog, Found
+from asyncrl.sampler.backends.infos import BUILT_IN, SUCCESS, EpisodeLog, Found
 from asyncrl.sampler.backends.masks import NO_MASK, REMEDY, ActionMask, info_mask
 from asyncrl.sampler.backends.normalizers import Normalizers, meter_rewards, normalizers_in
 from asyncrl.sampler.backends.offers import offered_mask
@@ -139,7 +139,9 @@ class Backend(ABC):
         """Yields the values of a key in a step's info, for the slots whose transition the step completed."""
 
     def report(self, info: Any, finished: Sequence[int] | np.ndarray) -> InfoValues | None:
-        logged = self.log.take(finished) if len(finished) and self.log.is_used else None
+        logs_success = len(finished) and self.options.strict and SUCCESS not in self.log.keys
+        has_success = logs_success and self.log.add_success(self.find(info, SUCCESS), finished)
+        logged = self.log.take(finished) if len(finished) and (self.log.is_used or has_success) else None
         picked = [(key, *found) for key in self.info_keys for found in self.find(info, key)]
         return (logged, picked) if logged or picked else None
 

@@ -1,6 +1,8 @@
-"""Recognising an observation that is a stack of frames, so that a replay memory can store each frame once."""
+"""Stacks of frames: making them, and recognising them, so that a replay memory can store each frame once."""
 
 import sys
+from collections.abc import Callable
+from copy import deepcopy
 from itertools import combinations
 from typing import Any
 
@@ -8,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from asyncrl.core.checks import Mismatch
+from asyncrl.sampler.backends.masks import NAMES
 from asyncrl.sampler.backends.suites import is_ale
 from asyncrl.sampler.backends.wrappers import copies_in, layers, tap
 from asyncrl.sampler.layout import describe
@@ -31,6 +35,25 @@ PASSIVE = (
     wrappers.vector.NormalizeReward,
     wrappers.vector.RecordEpisodeStatistics,
 )
+
+
+def stacked(factory: Callable[..., Any], size: int, mask: str, /, **kwargs: Any) -> gym.Env:
+    """Build an env whose observation is its last `size`, on a new first axis. An action mask in it is not stacked."""
+    if not isinstance(env := factory(**kwargs), gym.Env):
+        raise Mismatch(
+            "frame_stack needs one gymnasium env. In a game or a batched env, stack them there, or use lstm."
+        )
+    space = env.observation_space
+    # The stack keeps the arrays that it is given, which the env may reuse.
+    env = wrappers.FrameStackObservation(wrappers.TransformObservation(env, deepcopy, None), size)
+    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+    if not (masks := {key: parts[key] for key in (*NAMES, mask.removeprefix("obs:")) if key in parts}):
+        return env
+    return wrappers.TransformObservation(
+        env,
+        lambda obs: obs | {key: obs[key][-1] for key in masks},
+        gym.spaces.Dict({**env.observation_space, **masks}),  # type: ignore[dict-item]
+    )
 
 
 def _acts_as(layer: Any, kind: Any) -> bool:
