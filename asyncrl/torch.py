@@ -32,12 +32,12 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def state_arrays(module: nn.Module) -> dict[str, np.ndarray]:
-    """Returns the `module`'s parameters and buffers, on any device, as arrays to build a Store from."""
+    """Return the `module`'s parameters and buffers, on any device, as arrays to build a Store from."""
     return {name: _bits(tensor).cpu().numpy() for name, tensor in _state(module).items()}
 
 
 def publish(store: Store, module: nn.Module) -> int:
-    """Publishes the `module`'s parameters and buffers to `store` as one version, and returns its number."""
+    """Publish the `module`'s parameters and buffers to `store` as one version, and return its number."""
     for name, tensor in _state(module).items():
         if tensor.dtype == torch.bfloat16 and name in store.fields and store.fields[name][1] != np.int16:
             raise Mismatch(f"{name!r} is bfloat16 in the module and {store.fields[name][1]} in the Store")
@@ -45,7 +45,7 @@ def publish(store: Store, module: nn.Module) -> int:
 
 
 def pull(store: Store, module: nn.Module, *, newer_than: int | None = None, timeout: float | None = None) -> int:
-    """Loads the newest version in `store` into a `module` on any device, and returns its number.
+    """Load the newest version in `store` into a `module` on any device, and return its number.
 
     Given a version number as `newer_than`, it first waits up to `timeout` seconds for a later version.
     """
@@ -77,7 +77,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a `param_group`, as in torch, and shares its weights. Call it before the workers start."""
+        """Add a `param_group`, as in torch, and share its weights. Call it before the workers start."""
         self._refuse_unknown_options(param_group)
         super().add_param_group(param_group)
         params = param_group["params"]
@@ -99,7 +99,7 @@ class _SharedOptimizer(torch.optim.Optimizer):
                 setattr(shared, name, group[name])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates the shared weights and refreshes this process's, after calling `closure` if there is one.
+        """Update the shared weights and refresh this process's, after calling `closure` if there is one.
 
         A gradient that is not finite raises FloatingPointError, and no weight of its group changes.
         """
@@ -118,17 +118,18 @@ class _SharedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def pull(self) -> None:
-        """Copies the shared weights into this process's parameters."""
+        """Copy the shared weights into this process's parameters."""
         for group, shared in zip(self.param_groups, self.shared, strict=True):
             for param, array in zip(group["params"], shared.params.values(), strict=True):
                 param.copy_(torch.from_numpy(array))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the options and a copy of the shared moments, for `load_state_dict`."""
         states = [{name: torch.from_numpy(x) for name, x in shared.state_dict().items()} for shared in self.shared]
         return {**super().state_dict(), "shared": states, "max_norm": self.max_norm}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores a `state_dict`. This process's parameters become the shared weights, so load the module first."""
+        """Restore a `state_dict`. This process's parameters become the shared weights, so load the module first."""
         saved = state_dict["param_groups"]
         if "shared" not in state_dict or not all(name in group for group in saved for name in self._options):
             raise ValueError(f"this state_dict was not saved by a {type(self).__name__}")

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from asyncrl.core.host import cpu_count
-from bench import layouts, mujoco_budget, parts, sampling, slow, training
+from bench import harness, layouts, mujoco_budget, parts, report, sampling, slow, training
 
 TARGETS = {
     "bench": [
@@ -32,4 +32,6 @@ print(f"{cpu_count()} cores of {(models or [platform.machine()])[0]}. Each figur
 start = time.monotonic()
 for name in only or benchmarks:
     benchmarks[name]()
+    report.publish(name, harness.COLUMNS, harness.ROWS)
+    harness.ROWS.clear()
 print(f"\n{target} took {time.monotonic() - start:.0f} s.")

@@ -20,6 +20,8 @@ from typing import Any
 Trial = partial[Any]
 Meter = Callable[[], float]
 TURN_SECONDS, TURNS = 0.25, 21
+ROWS: list[list[str]] = []  # The running benchmark's figures, as cells of these columns:
+COLUMNS = "measure", "contender", "figure", "notes"
 
 
 def meter(step: Callable[[], object], count: int = 1) -> Meter:
@@ -76,6 +78,8 @@ class Contender:
 
 
 def figure(value: float) -> str:
+    if abs(value) >= 100_000:
+        return f"{value / 1e6:.3g}M" if abs(value) >= 999_500 else f"{value / 1e3:.0f}k"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -91,6 +95,7 @@ class Table:
     def __init__(self, title: str, trials: Mapping[str, Trial], rounds: int = TURNS, *, seeded: bool = False) -> None:
         self.title = title
         self.rows: dict[str, list[dict[str, Any]]] = {name: [] for name in trials}
+        self._cells: dict[str, list[str]] = {}
         print(f"\n## {title}", flush=True)
         with ExitStack() as cleanup:
             contenders = {name: cleanup.enter_context(closing(Contender(trial))) for name, trial in trials.items()}
@@ -102,11 +107,17 @@ class Table:
             if "missing" in rows[0]:
                 print(f"{name:44} missing: {self.rows.pop(name)[0]['missing']}")
                 continue
-            notes = [f"launch to exit {spread(row['launch_to_exit'] for row in rows)} s"] if "steps" in rows[0] else []
+            notes = []
             if "arrived" in rows[0]:
-                notes.append(f"{sum(row['arrived'] for row in rows)} of {rounds} arrive")
-                notes.append(f"{spread(row['steps'] for row in rows)} steps")
+                notes.append(f"{figure(statistics.median(row['steps'] for row in rows) / 1000)}k steps")
+                if (count := sum(row["arrived"] for row in rows)) < rounds:
+                    notes.append(f"{count} of {rounds} arrive")
+            if "compiled" in rows[0]:
+                notes.append(f"compiled in {max(row['compiled'] for row in rows):.0f} s")
             notes += dict.fromkeys(row["note"] for row in rows if "note" in row)
+            self._cells[name] = ["" if self._cells else title, name, spread(self.values(name)), "; ".join(notes)]
+            ROWS.append(self._cells[name])
+            notes += [f"launch to exit {spread(row['launch_to_exit'] for row in rows)} s"] if "steps" in rows[0] else []
             print(f"{name:44} {spread(self.values(name)):34} {'; '.join(notes)}".rstrip(), flush=True)
 
     def values(self, name: str) -> list[float]:
@@ -124,6 +135,17 @@ class Table:
         ratio = (self.median(ours) / self.median(best)) ** (-1 if sooner else 1)
         verdict = "" if bar is None else f", bar {bar:g}×: {'met' if ratio >= bar else 'SHORT'}"
         print(f"  {ours} against {best}: {ratio:.2f}×{' sooner' if sooner else ''}{verdict}", flush=True)
+        cells = self._cells[best]
+        gain = (
+            f"{ratio:.0%} of it"
+            if ratio < 1 and not sooner
+            else f"**{figure(ratio)}×**"
+            if ratio >= 1
+            else f"{ratio:.2f}×"
+        )
+        cells[-1] = "; ".join(
+            filter(None, [cells[-1], f"{ours.removeprefix('asyncrl ')}: {gain}{' as fast' * sooner}"])
+        )
 
 
 if __name__ == "__main__":

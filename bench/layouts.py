@@ -16,9 +16,12 @@ from asyncrl.devices.shared_peers import SharedPeers, meeting_place
 from asyncrl.train.costs import USUAL, Costs, Sizes, fastest, with_learners, with_trainer
 from asyncrl.train.layout import Workload
 from bench import parts
-from bench.harness import Table
+from bench.harness import ROWS, Table
+from bench.report import PAGE, publish
 
 CARTPOLE, HOPPER = "CartPole-v1", "Hopper-v5"
+CORES = 2, 4, 16, 64
+SCALING = PAGE.with_name("scaling.md")
 
 
 class Alone(SharedPeers):
@@ -123,6 +126,7 @@ def costs() -> None:
     print("\n## The cost model: seconds here, and in asyncrl/train/costs.py")
     for name, here, usual in zip(Costs._fields, fitted_costs(), USUAL, strict=True):
         print(f"{name:44} {here:<10.2g} {usual:.2g}")
+    projections = []
     ways: dict[str, dict[str, int]] = {
         "serial": {"workers": 0},
         "trainer": {"workers": 1},
@@ -132,11 +136,14 @@ def costs() -> None:
         table = Table(f"{algo} on {env}: steps/s", {way: partial(rate, env, algo, 2, **ways[way]) for way in ways}, 1)
         sizes = sizes_of(env, algo)
         seconds = with_trainer(sizes, 0, True), with_trainer(sizes, 1, True), with_learners(sizes, 2)
-        for way, foretold in zip(list(ways)[1:], seconds[1:], strict=True):
-            gain = table.median(way) / table.median("serial")
-            print(f"  {way}: {gain:.2f}× serial, and by the model {seconds[0] / foretold:.2f}×")
-        for cores in (4, 16, 64):
-            count, least = fastest(sizes, cores, sizes.envs, min(cores - 1, sizes.envs), True)
-            print(
-                f"  projected for {cores} cores: {count} learner{'s' * (count > 1)}, {seconds[0] / least:.1f}× serial"
+        for way, cells, foretold in zip(list(ways)[1:], ROWS[-2:], seconds[1:], strict=True):
+            cells[-1] = (
+                f"{table.median(way) / table.median('serial'):.2f}× serial; the model says {seconds[0] / foretold:.2f}×"
             )
+            print(f"  {way}: {cells[-1]}")
+        projected = [fastest(sizes, cores, sizes.envs, min(cores - 1, sizes.envs), True) for cores in CORES]
+        projections.append(
+            [f"`{algo}`, {env}", *(f"{seconds[0] / least:.1f}× ({count})" for count, least in projected)]
+        )
+        print(f"  projected for {CORES} cores: {', '.join(projections[-1][1:])}")
+    publish("projections", ["run", *(f"{cores} cores" for cores in CORES)], projections, SCALING)

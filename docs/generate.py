@@ -20,13 +20,21 @@ from asyncrl.settings.schema import GROUPS
 from asyncrl.train.user_code import BUILT_IN_FIELDS
 
 NOTE = "<!-- `make docs` writes this page from the code. -->"
-MARKS = ("stored_format", "env_digest")  # A run stores these constants, and no preset gives them.
+MARKS = (
+    "stored_format",
+    "env_digest",
+    "default_target",
+    "wrapper_kwargs",
+)  # A run stores these constants, and no preset gives them.
 TITLES = "The run", "Trainer mode", "The envs", "Atari", "The network", "Rewards", "The optimizer", "Replay"
 SETTINGS = """# Settings
 
 Give a setting as `--set KEY=VALUE`, in a TOML file for `--config`, or in `settings=`. A flag overrides `--set`, which
 overrides the file, which overrides the [preset](presets.md). The value in the tables below applies only where the
 preset has none. A list is written as `64,64` or `[a, b]`. In an `info` key, a dot reaches into a nested dict.
+
+`asyncrl settings ENV --algo A` lists the values that a run would get. `lr`, `entropy_weight` and `clip` also take
+[a schedule](runs.md#schedules).
 
 Keys are stable; a preset's values may change between releases. A run's `settings.toml` lists every value that applied.
 A key that does nothing for the chosen algorithm or env gets a warning.
@@ -46,10 +54,10 @@ With `preset=auto` the env's spaces choose, never its name, and the choice is pr
 | `paper` | only when asked: Mnih et al. 2016 |
 | `cleanrl`, `sb3` | only when asked: [that library's PPO](migrating.md#how-this-ppo-differs) |
 
-The cores decide `workers` and nothing else in trainer mode, so a preset learns alike on any machine. In Hogwild mode
+In trainer mode the cores decide only [the layout](scaling.md), which does not change the updates. In Hogwild mode
 each worker has `num_envs` envs, and above 2 workers `lr` is multiplied by `sqrt(2 / workers)`. `hidden` is empty,
 unless a table says otherwise, where the whole observation goes through convolutions or your own model.
-`eps` is 1e-6 for Adam and 3e-5 for SOAP.
+Unless a table gives it, `eps` is 1e-6 for Adam and 3e-5 for SOAP.
 
 Each table has the values that differ from those [without a preset](settings.md).
 """
@@ -134,7 +142,11 @@ def presets_page() -> Iterator[str]:
             yield "A name with a slash applies to that kind of env, or to a run with a pool.\n\n" + presets_table(
                 algorithm, others
             )
-    constants = {key: field for key, field in BUILT_IN_FIELDS.items() if field.constant and key not in MARKS}
+    constants = {
+        key: field
+        for key, field in BUILT_IN_FIELDS.items()
+        if field.constant and key not in MARKS and not key.endswith("_schedule")
+    }
     rows = [[f"`{key}`", shown(field.default), field.help] for key, field in constants.items()]
     yield CONSTANTS.strip() + "\n\n" + table([["constant", "without a preset", "meaning"], *rows])
 

@@ -20,7 +20,7 @@ class CuriousPPO(PPO):
 
     @dataclass(frozen=True)
     class Config(PPO.Config):
-        curiosity: float = setting(0.02, "The bonus has this mean in each rollout, in units of normalised reward.", 0)
+        curiosity: float = setting(0.02, "Mean of the bonus in each rollout, in units of normalised reward.", 0)
 
     needs_next_obs = True
 

@@ -34,9 +34,9 @@ class MAPPO(asyncrl.Algorithm):
     class Config:
         epochs: int = setting(4, "Each rollout is learnt from this many times.", 1)
         minibatches: int = setting(4, "Each epoch is split into this many updates.", 1)
-        clip: float = setting(0.2, "The probability ratio is clipped to within this much of 1.", 0)
-        lam: float = setting(0.95, "This is the λ of GAE.", 0, 1)
-        entropy_weight: float = setting(0.01, "The entropy bonus has this weight in the loss.", 0)
+        clip: float = setting(0.2, "Distance from 1 at which the probability ratio is clipped.", 0)
+        lam: float = setting(0.95, "The λ of GAE.", 0, 1)
+        entropy_weight: float = setting(0.01, "Weight of the entropy bonus in the loss.", 0)
 
     sees = "state"
     presets: ClassVar = {"all": {"optimizer": "adam", "num_envs": 32, "rollout": 32, "gamma": 0.95, "on_policy": True}}

@@ -40,7 +40,7 @@ class QuantileDQN(Algorithm):
     class Config:
         quantiles: int = setting(8, "Each action's return is described by this many quantiles.", 1)
         epsilon_steps: int = setting(20_000, "ε falls from 1 to 0.01 over this many steps.", 1)
-        target_steps: int = setting(400, "The target network is renewed every this many env steps.", 1)
+        target_steps: int = setting(400, "Env steps between two renewals of the target network.", 1)
 
     presets: ClassVar = {
         "all": {"optimizer": "adam", "rollout": 16, "n_step": 8, "replay_ratio": 4, "replay_size": 30_000}

@@ -30,11 +30,11 @@ class Critics(nn.Module):
 class TD3(asyncrl.Algorithm):
     @dataclass(frozen=True)
     class Config:
-        tau: float = setting(0.005, "The targets move this fraction of the way at each update.", 0, 1)
-        policy_delay: int = setting(2, "The critics are updated this many times for each update of the actor.", 1)
+        tau: float = setting(0.005, "Fraction of the way that the targets move at each update.", 0, 1)
+        policy_delay: int = setting(2, "Updates of the critics for each update of the actor.", 1)
         exploration_noise: float = setting(0.2, "Each action that is taken gets noise of this deviation.", 0)
-        target_noise: float = setting(0.2, "The target policy's actions get noise of this deviation.", 0)
-        noise_clip: float = setting(0.5, "The target policy's noise is clipped to this size.", 0)
+        target_noise: float = setting(0.2, "Deviation of the noise on the target policy's actions.", 0)
+        noise_clip: float = setting(0.5, "Size to which that noise is clipped.", 0)
 
     recurrent = False
     presets: ClassVar = {

@@ -102,7 +102,7 @@ class Algorithm(nn.Module):
         return []
 
     def departures(self, settings: Mapping[str, Any]) -> list[str]:
-        """Name each way in which this run departs from the published algorithm, for the start-up lines.
+        """Name each way in which this run departs from the published algorithm, for the run's notes.
 
         Args:
             settings: The value of every setting of the run.

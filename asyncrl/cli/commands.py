@@ -29,7 +29,7 @@ Row = dict[str, Any]
 
 @contextmanager
 def output_to_stderr() -> Iterator[None]:
-    """Keeps what envs print, from Python or from C, out of the summary on standard output. Warnings take one line."""
+    """Keep what envs print, from Python or from C, out of the summary on standard output. Warnings take one line."""
     original = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -117,7 +117,7 @@ def _run(flags: argparse.Namespace, options: dict[str, Any]) -> str | None:
 
 
 def report_several(rows: list[Row], lines: list[str], names: Sequence[str], more: Row, as_json: bool) -> str:
-    """Gives the mean and the standard deviation over runs of their return, their info keys, and `names`."""
+    """Give the mean and the standard deviation over runs of their return, their info keys, and `names`."""
     scores = ["mean_return", *dict.fromkeys(name for row in rows for name in headlines(row))]
     means: Row = {}
     for name in (*names, *scores):

@@ -76,7 +76,7 @@ def _run_all(train: Train, options: list[dict[str, Any]], variables: dict[str, s
 
 
 def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:
-    """Does what torchrun would, on a free port. Returns rank 0's result."""
+    """Do what torchrun would, on a free port. Return rank 0's result."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -85,7 +85,7 @@ def as_ranks(train: Train, options: dict[str, Any], count: int) -> Any:
 
 
 def side_by_side(train: Train, options: dict[str, Any], seeds: Any) -> list[Any]:
-    """Makes one run for each seed, in the folder seed-N, each with its share of the cores and a GPU in turn."""
+    """Make one run for each seed, in the folder seed-N, each with its share of the cores and a GPU in turn."""
     field = SHARED["seed"]
     seeds = [checked("seed", seed, field) for seed in (seeds if isinstance(seeds, list | tuple) else [seeds])]
     if len(set(seeds)) < len(seeds):

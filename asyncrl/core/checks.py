@@ -29,7 +29,7 @@ class Overflow(Mismatch, FloatingPointError):
 
 
 def deadline_after(timeout: float | None) -> float:
-    """Returns the `time.monotonic()` at which `timeout` runs out."""
+    """Return the `time.monotonic()` at which `timeout` runs out."""
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or at least 0 seconds, got {timeout!r}")
     return math.inf if timeout is None else time.monotonic() + timeout
@@ -46,7 +46,7 @@ def ceil_div(total: int, size: int) -> int:
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """Returns the error message for a `name` that is not one of `known`. It suggests the nearest match."""
+    """Return the error message for a `name` that is not one of `known`. It suggests the nearest match."""
     names = list(known)
     near = difflib.get_close_matches(str(name), [each for each in names if each[:1] == str(name)[:1]], n=1, cutoff=0.66)
     near = near or difflib.get_close_matches(str(name), names, n=1)
@@ -60,7 +60,7 @@ def same_keys(given: Collection[str], declared: Collection[str]) -> None:
 
 
 def conform(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Returns `value` as a contiguous array. It refuses another shape, and a cast that would do more than round."""
+    """Return `value` as a contiguous array. It refuses another shape, and a cast that would do more than round."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -26,7 +26,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Returns "" if the file cannot be read, since a sandbox may leave out any part of /proc and /sys."""
+    """Return "" if the file cannot be read, since a sandbox may leave out any part of /proc and /sys."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
@@ -39,7 +39,7 @@ def cpu_count() -> int:
 
 
 def bind(index: int, shares: int | None = None) -> None:
-    """Keeps this process on one of `shares` equal parts of its cores; by default, on one core."""
+    """Keep this process on one of `shares` equal parts of its cores; by default, on one core."""
     cores = sorted(os.sched_getaffinity(0))
     shares = min(shares or len(cores), len(cores))
     index %= shares
@@ -123,7 +123,7 @@ def alive(pid: int) -> bool:
 
 
 def stopped(pid: int) -> bool:
-    """Says whether a signal or a debugger has stopped the process."""
+    """Say whether a signal or a debugger has stopped the process."""
     return _stat(pid)[:1] in (["T"], ["t"])
 
 

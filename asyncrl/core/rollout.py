@@ -12,24 +12,24 @@ class Rollout:
     """A rollout holds T steps of each of B envs. Its arrays belong to the caller.
 
     Attributes:
-        obs: The actions were chosen on these [T, B, ...] observations, which are nested as their space is.
-        actions: These [T, B, ...] actions are nested likewise.
-        rewards: The [T, B] rewards are float32.
-        discounts: These [T, B] are gamma, or 0 where an episode terminated.
-        terminated: These [T, B] flags mark the steps at which an episode terminated.
-        truncated: These mark the steps at which one was cut short without terminating.
-        first: These mark the observations that begin an episode.
-        last_obs: These [B, ...] observations follow the last step.
-        final_obs: Each truncated episode's true last observation is here, in the order of `rewards[truncated]`.
-        extras: These [T, B, ...] arrays are what `act` recorded.
-        episodes: Each episode that ended has a dict with its "return", its "length" and its "env". Where envs go
-            at their own pace, its "step" is about the one of `times` at which it ended.
-        present: These [T, B] flags mark the steps that complete a transition. Leave the others out of a loss.
-        infos: Each of the `info_keys` has a [T, B, ...] array, and under "_key" the mask of where it was found.
-        next_obs: If they were asked for, each step's successor is here, an episode's last observation included.
+        obs: The [T, B, ...] observations that the actions were chosen on, nested as their space is.
+        actions: The [T, B, ...] actions, nested likewise.
+        rewards: The [T, B] rewards, as float32.
+        discounts: The [T, B] discounts: gamma, or 0 where an episode terminated.
+        terminated: The [T, B] flags of the steps at which an episode terminated.
+        truncated: The flags of the steps at which one was cut short without terminating.
+        first: The flags of the observations that begin an episode.
+        last_obs: The [B, ...] observations that follow the last step.
+        final_obs: The true last observation of each truncated episode, in the order of `rewards[truncated]`.
+        extras: The [T, B, ...] arrays that `act` recorded.
+        episodes: A dict for each episode that ended, with its "return", its "length" and its "env". Where envs go at
+            their own pace, its "step" is about the one of `times` at which it ended.
+        present: The [T, B] flags of the steps that complete a transition. Leave the others out of a loss.
+        infos: A [T, B, ...] array for each of the `info_keys`, and under "_key" the mask of where it was found.
+        next_obs: Each step's successor, an episode's last observation included, if they were asked for.
         slots: The [B] numbers of the envs, or of a game's agents, that filled the columns. Where envs go at
             their own pace, one may fill several columns, which then come in their order, and another none.
-        times: Where envs go at their own pace, these [T, B] count each slot's steps. Otherwise it is None.
+        times: The [T, B] counts of each slot's steps where envs go at their own pace, and otherwise None.
     """
 
     obs: Any

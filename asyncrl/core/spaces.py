@@ -56,7 +56,7 @@ class Leaf:
         return math.prod(self.shape)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns `low` and `high`, each [size]."""
+        """Return `low` and `high`, each [size]."""
         return np.broadcast_to(self.low, self.shape).flatten(), np.broadcast_to(self.high, self.shape).flatten()
 
     def blank(self, count: int) -> np.ndarray:
@@ -68,7 +68,7 @@ class Leaf:
         return x.flatten(0, x.ndim - len(self.shape) - 1)
 
     def counts(self) -> list[int]:
-        """Returns how many values each element of a discrete leaf can take."""
+        """Return how many values each element of a discrete leaf can take."""
         return [int(high) - int(low) + 1 for low, high in zip(*self.bounds(), strict=True)]
 
 
@@ -98,7 +98,7 @@ class Space:
         return nest(self.tree, leaves)
 
     def split(self, value: Any, name: str) -> list[Any]:
-        """Returns the leaves of a nested value, which errors call `name`."""
+        """Return the leaves of a nested value, which errors call `name`."""
         return [part_at(value, leaf.path, name) for leaf in self.leaves]
 
     def without(self, names: Collection[str]) -> "Space":
@@ -155,7 +155,7 @@ class Image(NamedTuple):
 
 
 def guess_channels(shape: tuple[int, ...]) -> str | None:
-    """Finds the channels beside two equal sides, or on the one short axis. Returns None if the shape has neither."""
+    """Find the channels beside two equal sides, or on the one short axis. Return None if the shape has neither."""
     first, middle, last = shape
     if first != last and middle in (first, last):
         return "first" if middle == last else "last"

@@ -47,14 +47,14 @@ def cuda_place(name: str, index: int = 0) -> torch.device:
 def open_device(
     place: torch.device, *, ring: Sequence[np.ndarray], bf16: bool, graphs: bool, seed: int, peers: Peers
 ) -> Device | None:
-    """Returns None for the CPU, which needs no opening. Observations will be uploaded from the arrays of `ring`."""
+    """Return None for the CPU, which needs no opening. Observations will be uploaded from the arrays of `ring`."""
     if place.type == "cuda":
         return CudaDevice(place, ring, bf16, graphs, seed, peers)
     return None
 
 
 def packed(arrays: Sequence[np.ndarray], send: Callable[[Tensor], Tensor], *, pin: bool) -> list[Tensor]:
-    """Lays arrays end to end in one block, and returns them as views of what `send` makes of it."""
+    """Lay arrays end to end in one block, and return them as views of what `send` makes of it."""
     sources = [torch.from_numpy(np.ascontiguousarray(x, WIDER.get(x.dtype.char))) for x in arrays]
     starts = np.cumsum([0, *(math.ceil(x.nbytes / ALIGNMENT) * ALIGNMENT for x in sources)]).tolist()
 

@@ -30,26 +30,26 @@ class Device:
     is_host = True  # Its tensors can be read at once, and handed to the native kernels.
 
     def working(self) -> AbstractContextManager[None]:
-        """Surrounds all acting and learning."""
+        """Surround all acting and learning."""
         return NOTHING
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-        """Copies, in one transfer that is not waited for. A part of the ring must not change until the next wait."""
+        """Copy, in one transfer that is not waited for. A part of the ring must not change until the next wait."""
         return [torch.from_numpy(host_copy(array)) for array in arrays]
 
     def download_later(self, tensor: Tensor) -> Tensor:
-        """Returns a tensor on the host, which holds the values from the next wait on."""
+        """Return a tensor on the host, which holds the values from the next wait on."""
         return tensor
 
     def finish_downloads(self) -> None:
-        """Waits only if some `download_later` has come since the last wait."""
+        """Wait only if some `download_later` has come since the last wait."""
 
     def download(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Waits for all the work so far."""
+        """Wait for all the work so far."""
         return tensors
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        """Calls a function that does the same tensor work at every call with the same shapes."""
+        """Call a function that does the same tensor work at every call with the same shapes."""
         return function(*args)
 
     def has_room(self, nbytes: int) -> bool:
@@ -90,5 +90,5 @@ class Placement:
 
 
 def relocate(tensor: Tensor, memory: Tensor) -> Tensor:
-    """Returns a view of flat `memory` that is laid out as `tensor` is, be that transposed or channels-last."""
+    """Return a view of flat `memory` that is laid out as `tensor` is, be that transposed or channels-last."""
     return memory.as_strided(tensor.shape, torch.empty_like(tensor).stride())

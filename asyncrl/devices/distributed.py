@@ -23,7 +23,7 @@ class LostRank(WorkerError):
 
 
 def launch_id() -> str:
-    """Returns what all the restarts of one torchrun job share, and no other job does. Without torchrun it is ""."""
+    """Return what all the restarts of one torchrun job share, and no other job does. Without torchrun it is ""."""
     job = os.environ.get("TORCHELASTIC_RUN_ID", "")
     if job != "none":
         return job

@@ -121,5 +121,5 @@ class Graphs:
 
 
 def _detached(result: Any) -> Any:
-    """Lets go of autograd's nodes, which would tie a later capture to this call."""
+    """Let go of autograd's nodes, which would tie a later capture to this call."""
     return tree_map_only(Tensor, Tensor.detach, result)

@@ -22,14 +22,14 @@ class Peers:
     meetings = 0
 
     def agree(self, seed: int, timeout: float) -> int:
-        """Returns one of the learners' seeds, the same in all of them. This may come before `join`."""
+        """Return one of the learners' seeds, the same in all of them. This may come before `join`."""
         return seed
 
     def join(self, device: torch.device, timeout: float) -> None:
-        """Connects to the others, once this process has forked its workers."""
+        """Connect to the others, once this process has forked its workers."""
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Sums over the learners, in place."""
+        """Sum over the learners, in place."""
         return tensor
 
     def spread(self, tensor: Tensor, own: slice, wanted: slice) -> None:
@@ -39,14 +39,14 @@ class Peers:
         """
 
     def meet(self) -> None:
-        """Checks that the others are still there. A graph's replay makes the meetings that its eager call made."""
+        """Check that the others are still there. A graph's replay makes the meetings that its eager call made."""
 
     def gather(self, value: T) -> list[T]:
-        """Returns every learner's value, by rank."""
+        """Return every learner's value, by rank."""
         return [value]
 
     def close(self, *, graceful: bool) -> None:
-        """Disconnects. This comes before any wait for the device, where a collective may be queued that never ends."""
+        """Disconnect. This comes before any wait for the device, where a collective may be queued that never ends."""
 
     def total(self, number: int) -> int:
         return number if self.size == 1 else int(self.sum(torch.tensor(number)))

@@ -58,7 +58,7 @@ class SharedPeers(Peers):
         return [array[start : start + length] for start in range(0, len(array), length)]
 
     def _exchange(self, piece: np.ndarray) -> np.ndarray:
-        """Returns every learner's piece as a row. The rows stay as they are until the exchange after the next."""
+        """Return every learner's piece as a row. The rows stay as they are until the exchange after the next."""
         rows = self._next_rows(piece.dtype)[:, : len(piece)]
         rows[self.rank] = piece
         self._meet_with(piece)

@@ -13,12 +13,12 @@ from asyncrl.nets.policy import Policy, State
 
 
 class Slots(NamedTuple):
-    """An algorithm gets these beside its observations if its `sees` asks for them. They have the same leading axes.
+    """What an algorithm gets beside its observations, with the same leading axes, if its `sees` asks for it.
 
     Attributes:
-        agent: This is the agent's index in the game's `possible_agents`.
-        game: This is the number of the game, or the env, among this rank's `num_envs`.
-        state: This is what the game's `state()` gave with the observation, as floats, or None if it is not asked for.
+        agent: The agent's index in the game's `possible_agents`.
+        game: The number of the game, or the env, among this rank's `num_envs`.
+        state: What the game's `state()` gave with the observation, as floats, or None if it is not asked for.
     """
 
     agent: Tensor
@@ -38,18 +38,18 @@ class Batch(NamedTuple):
     """A batch holds T steps of each of B slots, on the run's device. A slot is an env, or one agent of a game.
 
     Attributes:
-        obs: The list has a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
-        actions: These are the [T, B, K] raw actions, as `act` gave them.
-        rewards: The [T, B] rewards are already clipped and normalised, if the settings say so.
-        discounts: These [T, B] are the discount factor, or 0 where an episode terminated.
-        first: These [T, B] flags mark the observations that begin an episode.
-        present: These [T, B] flags are false at the steps of an absent agent. It is None if no agent can be absent.
-        state: This is the memory's [B, ...] state before the first step, or None.
-        extras: These [T, B, ...] tensors are what `act` recorded.
-        ends: This holds the observations that `bootstrap` needs.
-        next_obs: If the algorithm `needs_next_obs`, each step led to these, an episode's last observation included.
-        slots: These [T, B, ...] tell each step's agent, game and state, or are None unless the algorithm `sees` them.
-        end_slots: These go likewise with the N observations that `bootstrap` passes to its function.
+        obs: A list with a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
+        actions: The [T, B, K] raw actions, as `act` gave them.
+        rewards: The [T, B] rewards, already clipped and normalised if the settings say so.
+        discounts: The [T, B] discounts: gamma, or 0 where an episode terminated.
+        first: The [T, B] flags of the observations that begin an episode.
+        present: The [T, B] flags that are false at the steps of an absent agent, or None if no agent can be absent.
+        state: The memory's [B, ...] state before the first step, or None.
+        extras: The [T, B, ...] tensors that `act` recorded.
+        ends: The observations that `bootstrap` needs.
+        next_obs: What each step led to, an episode's last observation included, if the algorithm `needs_next_obs`.
+        slots: Each step's agent, game and state as [T, B, ...], or None unless the algorithm `sees` them.
+        end_slots: The same for the N observations that `bootstrap` passes to its function.
         slot_ids: The [B] numbers of the slots that filled the columns, among this process's slots of this policy. Keep
             whatever lasts from one rollout to the next by these, and not by the column. Where envs go at their own
             pace, a slot may fill several columns, which then come in their order.
@@ -74,11 +74,11 @@ class Batch(NamedTuple):
     portion: Portion | None = None
 
     def bootstrap(self, values: Callable[[Obs, State], Tensor]) -> tuple["Batch", Tensor]:
-        """Handles time limits: adds gamma × V(final observation) to each truncated step's reward, and sets its
-        discount to 0. Returns the new batch, and the [B] values of the observations that follow the last step.
+        """Handle time limits: add gamma × V(final observation) to each truncated step's reward, and set its
+        discount to 0. Return the new batch, and the [B] values of the observations that follow the last step.
 
         Args:
-            values: This function maps N observations and their memory's state to [N] values.
+            values: A function from N observations and their memory's state to [N] values.
         """
         assert self.ends, "this batch is bootstrapped already"
         obs, state, truncated = self.ends
@@ -94,10 +94,10 @@ class Batch(NamedTuple):
         return self._replace(rewards=rewards.view(shape), discounts=discounts.view(shape), ends=None), last
 
     def features(self, policy: Policy) -> Tensor:
-        """Returns the [T·B, features] of all the observations. A memory is run through the steps in order.
+        """Return the [T·B, features] of all the observations. A memory is run through the steps in order.
 
         Args:
-            policy: This is the algorithm's policy, or its target network.
+            policy: The algorithm's policy, or its target network.
         """
         return policy.features(self.obs, self.state, self.first, self.present)[0]
 
@@ -149,10 +149,10 @@ class Batch(NamedTuple):
         return order.tensor_split(min(minibatches, count))
 
     def select(self, index: Tensor) -> "Batch":
-        """Returns a minibatch. It has whole columns if the policy has a memory, and otherwise steps as [1, n, ...].
+        """Return a minibatch. It has whole columns if the policy has a memory, and otherwise steps as [1, n, ...].
 
         Args:
-            index: This is one of the tensors that `shuffle` returned.
+            index: One of the tensors that `shuffle` returned.
         """
         dealt = index if self.present is None else None
         if is_empty := not len(index):  # A learner that has no portion of a minibatch goes through it with no weight.

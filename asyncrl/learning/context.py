@@ -22,13 +22,13 @@ class Context:
     """The context makes an algorithm's parts. They follow the run's settings, and are checkpointed automatically.
 
     Attributes:
-        action_size: A raw action has this many numbers. The docs call it K.
-        spaces: These are gymnasium's spaces of one observation and of one action.
-        agents: If the algorithm `sees` slots, these are the names of the game's possible agents.
-        state_shape: If it sees the game's state, that has this shape.
-        steps: The run has taken this many env steps so far, counting all of its learners.
-        total_steps: The run will end after this many env steps.
-        index: This is the learner's number among the ranks, the `learners` or Hogwild's workers.
+        action_size: The numbers in a raw action, which the docs call K.
+        spaces: Gymnasium's spaces of one observation and of one action.
+        agents: The names of the game's possible agents, if the algorithm `sees` slots.
+        state_shape: The shape of the game's state, if the algorithm sees that.
+        steps: The run's env steps so far, counting all of its learners.
+        total_steps: The env steps after which the run will end.
+        index: The learner's number among the ranks, the `learners` or Hogwild's workers.
     """
 
     def __init__(
@@ -63,41 +63,41 @@ class Context:
         self._replay_config = replay
 
     def policy(self, head: Head = "actor-critic", network: nn.Module | None = None) -> Policy:
-        """Makes a network that acts.
+        """Make a network that acts.
 
         Args:
             head: "actor-critic" gives a distribution over any actions, and a value. "q" and "dueling" give the
                 Q-values of Discrete actions. For a bounded Box, "squashed" gives tanh of a Gaussian, and
                 "deterministic" gives outputs whose tanh is the action.
-            network: This module of your own replaces the built-in layers. It maps N observations to the head's
-                [N, outputs], as docs/algorithms.md describes.
+            network: A module of your own in place of the built-in layers. It maps N observations to the head's [N,
+                outputs], as docs/algorithms.md describes.
         """
         return self.networks.policy(head, self.rewards.normalizer, network)
 
     def encoder(self) -> Encoder:
-        """Makes a module from N observations to [N, encoder.size] features. It holds the user's model, if any."""
+        """Make a module from N observations to [N, encoder.size] features. It holds the user's model, if any."""
         return self.networks.encoder()
 
     def mlp(
         self, inputs: int, outputs: int, *, copies: int | None = None, gain: float = 1.0, critic: bool = False
     ) -> nn.Module:
-        """Makes a module from [N, inputs] to [N, outputs], with the layers that the `hidden` setting gives.
+        """Make a module from [N, inputs] to [N, outputs], with the layers that the `hidden` setting gives.
 
         Args:
-            inputs: The first layer takes this many features.
-            outputs: The last layer gives this many.
-            copies: This many independent MLPs run as one batched product, which gives [copies, N, outputs].
-            gain: The last layer's orthogonal initialisation is scaled by this.
+            inputs: Number of features that the first layer takes.
+            outputs: Number that the last layer gives.
+            copies: Number of independent MLPs, which run as one batched product and give [copies, N, outputs].
+            gain: Scale of the last layer's orthogonal initialisation.
             critic: Whether it is a critic, whose layers `critic_hidden` gives.
         """
         return self.networks.mlp(inputs, outputs, gain, copies, critic)
 
     def optimizer(self, *parts: nn.Module | Tensor | Iterable[Tensor], lr: float | None = None) -> Optimizer:
-        """Makes the optimizer that the settings name, with their learning rate schedule and gradient clipping.
+        """Make the optimizer that the settings name, with their learning rate schedule and gradient clipping.
 
         Args:
-            parts: It updates these modules and parameters, none of which may have an optimizer yet.
-            lr: This learning rate replaces the `lr` setting.
+            parts: The modules and parameters to update, none of which may have an optimizer yet.
+            lr: Learning rate in place of the `lr` setting.
         """
         sources = tuple(x for part in parts for x in ([part] if isinstance(part, nn.Module | Tensor) else part))
         config = self._optimizer_config if lr is None else replace(self._optimizer_config, lr=lr)
@@ -108,33 +108,33 @@ class Context:
         return optimizer
 
     def target(self, module: Module) -> Target[Module]:
-        """Makes a target network: a frozen copy, which shares the normalisers with the original.
+        """Make a target network: a frozen copy, which shares the normalisers with the original.
 
         Args:
-            module: This module is copied, and `Target.update` moves the copy towards it.
+            module: The module to copy. `Target.update` moves the copy towards it.
         """
         return Target(module, [*self.networks.inputs, self.rewards.normalizer])
 
     def replay(self) -> Replay:
-        """Makes a replay memory, which the run fills with every rollout. It is kept on the device if it fits there."""
+        """Make a replay memory, which the run fills with every rollout. It is kept on the device if it fits there."""
         self.replays.append(Replay(self._replay_config, self.networks, self.rewards, self.placement))
         return self.replays[-1]
 
     def every(self, steps: int) -> bool:
-        """Tells whether the newest rollout took the run's count of env steps past a multiple of a period.
+        """Tell whether the newest rollout took the run's count of env steps past a multiple of a period.
 
         In Hogwild mode this is true for just one worker in each period.
 
         Args:
-            steps: The period is this many env steps.
+            steps: The period, in env steps.
         """
         return self.steps // steps > self.previous_steps // steps
 
     def average(self, tensor: Tensor) -> Tensor:
-        """Returns the mean over the ranks or learners, for a decision that they must all make alike. Each must call it.
+        """Return the mean over the ranks or learners, for a decision that they must all make alike. Each must call it.
 
         Args:
-            tensor: This is the value in this one.
+            tensor: This learner's value.
         """
         return self.placement.share.average(tensor.detach().clone())
 

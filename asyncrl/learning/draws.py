@@ -10,15 +10,16 @@ from asyncrl.nets.policy import Policy, State
 
 
 class Transitions(NamedTuple):
-    """These are N sampled transitions. The target for each is `rewards + discounts × value(next_obs)`.
+    """N sampled transitions. The target for each is `rewards + discounts × value(next_obs)`.
 
     Attributes:
-        obs: The list has a tensor for each leaf of the raw observations, and then the action mask if there is one.
-        actions: These are the [N, K] raw actions.
-        rewards: Each of these [N] is the discounted sum of up to `n_step` rewards.
-        discounts: Each of these [N] is gamma to the power of those steps, or 0 after a termination.
-        next_obs: These observations come that many steps later. At a truncation it is the true last observation.
-        weights: These [N] importance weights are 1, or near it on several learners, unless the replay is prioritised.
+        obs: A list with a tensor for each leaf of the raw observations, and then the action mask if there is one.
+        actions: The [N, K] raw actions.
+        rewards: The [N] discounted sums of up to `n_step` rewards.
+        discounts: The [N] discounts: gamma to the power of those steps, or 0 after a termination.
+        next_obs: The observations that many steps later. At a truncation it is the true last observation.
+        weights: The [N] importance weights, which are 1, or near it on several learners, unless the replay is
+            prioritised.
     """
 
     obs: Obs
@@ -29,10 +30,10 @@ class Transitions(NamedTuple):
     weights: Tensor
 
     def mean(self, x: Tensor) -> Tensor:
-        """Returns the plain mean, so that one loss can serve these and `Sequences`.
+        """Return the plain mean, so that one loss can serve these and `Sequences`.
 
         Args:
-            x: This tensor has one number for each transition.
+            x: One number for each row.
         """
         return x.mean()
 
@@ -47,22 +48,22 @@ class BurnIn(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """These are B sampled stretches of one slot's history, each of T rows. They run on across the ends of episodes.
+    """B sampled stretches of one slot's history, each of T rows, which run on across the ends of episodes.
 
     A row that is `present` is a step, and the row after it has its next observation. The other rows hold only such an
     observation: the one that ends the sequence, or the true last one of a truncated episode.
 
     Attributes:
-        obs: The list has a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
-        actions: These are the [T, B, K] raw actions.
-        rewards: Each of these [T, B] is the reward of one step.
-        discounts: These [T, B] are gamma, or 0 where an episode terminated.
-        first: These [T, B] flags mark the rows after the first at which a new episode begins.
-        present: These [T, B] flags mark the rows that are steps.
-        weights: These [T, B] are 0 where a row is no step, and otherwise its sequence's importance weight.
-        state: The memory had this [B, ...] state when it acted on the first row. It is None without a memory.
-        extras: These [T, B, ...] tensors are what `act` recorded.
-        n_step: This is the setting of that name, for `targets`.
+        obs: A list with a [T, B, ...] tensor for each leaf of the raw observations, and then the action mask if any.
+        actions: The [T, B, K] raw actions.
+        rewards: The [T, B] rewards, each of one step.
+        discounts: The [T, B] discounts: gamma, or 0 where an episode terminated.
+        first: The [T, B] flags of the rows after the first at which a new episode begins.
+        present: The [T, B] flags of the rows that are steps.
+        weights: The [T, B] weights: 0 where a row is no step, and otherwise its sequence's importance weight.
+        state: The memory's [B, ...] state when it acted on the first row, or None without a memory.
+        extras: The [T, B, ...] tensors that `act` recorded.
+        n_step: The setting of that name, for `targets`.
         burn_in: The steps before the first row, for `features`, or None.
     """
 
@@ -84,7 +85,7 @@ class Sequences(NamedTuple):
         The stored state came from older weights, so a memory first goes through the burn-in, without gradients.
 
         Args:
-            policy: This is the algorithm's policy, or its target network.
+            policy: The algorithm's policy, or its target network.
         """
         state: Any = self.state
         if self.burn_in:
@@ -94,10 +95,10 @@ class Sequences(NamedTuple):
         return policy.features(self.obs, state, self.first)[0]
 
     def targets(self, values: Tensor) -> Tensor:
-        """Returns the [T, B] n-step targets. Those near the end of a sequence or an episode sum fewer rewards.
+        """Return the [T, B] n-step targets. Those near the end of a sequence or an episode sum fewer rewards.
 
         Args:
-            values: This has the value of each row's observation.
+            values: The value of each row's observation.
         """
         targets = values = values.view(self.rewards.shape)
         for _ in range(min(self.n_step, len(values) - 1)):
@@ -106,9 +107,9 @@ class Sequences(NamedTuple):
         return targets
 
     def mean(self, x: Tensor) -> Tensor:
-        """Returns the mean over the rows that are steps.
+        """Return the mean over the rows that are steps.
 
         Args:
-            x: This tensor has one number for each row.
+            x: One number for each row.
         """
         return torch.where(self.present.view(x.shape), x, 0).sum() / self.present.sum()

@@ -45,7 +45,7 @@ class Optimizer:
         return [param for param in self._all_parameters() if param.requires_grad]
 
     def flatten(self, place: torch.device) -> None:
-        """Makes each parameter and its gradient a view into one flat tensor on `place`, and starts the moments at 0."""
+        """Make each parameter and its gradient a view into one flat tensor on `place`, and start the moments at 0."""
         config = self._config
         self._params = self.parameters()
         sizes = [param.numel() for param in self._params]
@@ -84,7 +84,7 @@ class Optimizer:
         self._watch = Watch((each for each in self._sources if isinstance(each, nn.Module)), self._params)
 
     def _follow_changes(self) -> None:
-        """Takes in whatever the algorithm has done to the parameters since the last step."""
+        """Take in whatever the algorithm has done to the parameters since the last step."""
         if self._watch.changed() or any(param.requires_grad for param in self._left_out):
             still_there, known = set(self._all_parameters()), set(self._params)
             newcomers = [param for param in self.parameters() if param not in known]
@@ -106,7 +106,7 @@ class Optimizer:
             self.master[written] = self.weights[written]
 
     def share(self, master: Tensor, *, expect_writes: bool) -> None:
-        """Sends the updates to Hogwild's shared block, and keeps the parameters as a private copy of it.
+        """Send the updates to Hogwild's shared block, and keep the parameters as a private copy of it.
 
         Autograd would not notice another process writing a weight between the forward and the backward pass. With
         `expect_writes`, each step first looks for what the algorithm itself has written into the private copy.
@@ -124,7 +124,7 @@ class Optimizer:
                 self._pulled.copy_(self.weights)
 
     def refresh(self, updates: int) -> None:
-        """Does the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
+        """Do the work that a CUDA graph cannot hold, between two rollouts. `updates` counts this process's."""
         if self._soap and self._soap.refresh(updates, self.soap_period) and not self._share.divides:
             self._share.average(self.weights)  # Ranks on unlike processors may find other bases, and would drift apart.
 
@@ -134,12 +134,12 @@ class Optimizer:
             self._soap.close()
 
     def gather_state(self) -> None:
-        """Makes `state` whole, where the learners have divided the step between them. Each of them must call it."""
+        """Make `state` whole, where the learners have divided the step between them. Each of them must call it."""
         if self._soap:
             self._soap.gather()
 
     def schedule(self, steps: int, total: int, newest: int = 0) -> float:
-        """Sets the learning rate for the `newest` of the `steps`. It decays by the steps that came before those."""
+        """Set the learning rate for the `newest` of the `steps`. It decays by the steps that came before those."""
         config = self._config
         decay = config.lr_decay
         linear, halving = decay if isinstance(decay, tuple) else (decay is True, 0 if decay is True else decay)
@@ -152,13 +152,13 @@ class Optimizer:
         return lr
 
     def step(self, loss: Tensor) -> Tensor:
-        """Makes one update of this optimizer's parameters, and returns the gradient's norm before clipping.
+        """Make one update of this optimizer's parameters, and return the gradient's norm before clipping.
 
         It zeroes the gradients and calls `backward` itself, and no other parameter gets a gradient. A gradient that is
         not finite changes nothing, and ends the run with an error.
 
         Args:
-            loss: The update lowers this scalar.
+            loss: The scalar that the update lowers.
         """
         if loss.numel() != 1:
             raise ValueError(f"the loss must be one number, and has shape {tuple(loss.shape)}")
@@ -222,7 +222,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _tensor_step(self) -> Tensor:
-        """Makes the same update with tensor operations, none of which waits for the host."""
+        """Make the same update with tensor operations, none of which waits for the host."""
         config, state = self._config, self.state
         norm = self._grads.norm()
         finite = norm.isfinite()

@@ -228,7 +228,7 @@ class Replay:
         return [conform(f"{name}[{n}]", _array(x), (count, *shape), dtype) for n, (x, (shape, dtype)) in pairs]
 
     def _append(self, steps: Steps) -> None:
-        """Lets the steps whose returns are now whole be drawn, and drops as many of the oldest."""
+        """Let the steps whose returns are now whole be drawn, and drop as many of the oldest."""
         timeline, config, count = self._timeline, self._config, len(steps.rewards)
         with uninterrupted:
             self._drop_before(timeline.count + count - timeline.books.length)
@@ -253,7 +253,7 @@ class Replay:
         self._beta = self._config.priority_beta + (1 - self._config.priority_beta) * progress
 
     def _draws(self, starts: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the [batches, starts] ids and weights that are owed. A batch counts as `size` transitions."""
+        """Yield the [batches, start] ids and weights that are owed. A batch counts as `size` transitions."""
         config, timeline = self._config, self._timeline
         self._set_priorities()
         while (owed := int(((self._steps - self._warm_up) * config.replay_ratio - self._sampled) / size)) > 0:
@@ -287,7 +287,7 @@ class Replay:
                 return
 
     def batches(self) -> Iterator[Transitions]:
-        """Yields the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
+        """Yield the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
         config, timeline = self._config, self._timeline
         for ids, weights in self._draws(config.batch_size, config.batch_size):
             last, lengths, rewards = timeline.look_ahead(ids.ravel(), config.n_step)
@@ -313,10 +313,10 @@ class Replay:
             yield from map(Transitions, obs, timeline.recorded("actions", steps), rewards, discounts, next_obs, weights)
 
     def sequences(self, length: int) -> Iterator[Sequences]:
-        """Does as `batches` does, with each batch's `batch_size` transitions drawn as sequences.
+        """Do as `batches` does, with each batch's `batch_size` transitions drawn as sequences.
 
         Args:
-            length: Each sequence has up to this many steps, in `length` + 1 rows.
+            length: The most steps in a sequence, which has `length` + 1 rows.
         """
         config, timeline = self._config, self._timeline
         starts = math.ceil(config.batch_size / whole("length", length))
@@ -359,7 +359,7 @@ class Replay:
         return [timeline.frame_rows(ids, False), timeline.rows(ids[:, 0])], [first, is_whole & ~ends[:, -1]]
 
     def _follow(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows' [batches, length + 1, B] steps, and is false where a row is only the observation after."""
+        """Return the rows' [batches, length + 1, B] steps, and is false where a row is only the observation after."""
         timeline = self._timeline
         ids, present = [starts], [np.ones(starts.shape, bool)]
         for t in range(1, length + 1):
@@ -372,11 +372,11 @@ class Replay:
         return np.stack(ids, 1), np.stack(present, 1)
 
     def update_priorities(self, errors: Tensor) -> None:
-        """Sets the priorities of the last batch, if the replay is prioritised.
+        """Set the priorities of the last batch, if the replay is prioritised.
 
         Args:
-            errors: Each transition's priority becomes its entry here, usually the size of its TD error. For sequences
-                it is [T, B], and each one's priority is 0.9 of its steps' largest entry, plus 0.1 of their mean.
+            errors: Each transition's new priority, usually the size of its TD error. For sequences it is [T, B], and
+                each one's priority is 0.9 of its steps' largest entry, plus 0.1 of their mean.
         """
         if self._config.priority_alpha:
             if errors.numel() != self._present.size:

@@ -12,7 +12,7 @@ Array: TypeAlias = Tensor | np.ndarray
 
 
 def discounted_sums(x: Tensor, discounts: Tensor) -> Tensor:
-    """Returns y[t] = x[t] + discounts[t]·y[t + 1]. Each of log T passes doubles the steps that a sum covers."""
+    """Return y[t] = x[t] + discounts[t]·y[t + 1]. Each of log T passes doubles the steps that a sum covers."""
     length, span = len(x), 1
     x = x.clone()
     while span < length:
@@ -35,7 +35,7 @@ def lambda_returns(
     rho: Tensor | None = None,
     c: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the value targets, and the advantages before `rho` weights them. Without `rho` and `c` this is GAE(λ).
+    """Return the value targets, and the advantages before `rho` weights them. Without `rho` and `c` this is GAE(λ).
 
         δ[t] = rewards[t] + discounts[t]·values[t + 1] - values[t]
         advantages[t] = δ[t] + discounts[t]·λ·(targets[t + 1] - values[t + 1])
@@ -73,23 +73,23 @@ def vtrace(
     c_clip: float = 1.0,
     present: Array | None = None,
 ) -> tuple[Any, Any]:
-    """Returns [T, B] value targets and advantages by V-trace (Espeholt et al. 2018). They carry no gradient.
+    """Return [T, B] value targets and advantages by V-trace (Espeholt et al. 2018). They carry no gradient.
 
     The arguments may be tensors or arrays, and the results are of the kind that `values` is.
 
     Args:
-        rewards: These are the [T, B] rewards.
-        discounts: These [T, B] are gamma, or 0 where an episode terminated.
-        values: These are the [T, B] values of the observations that were acted on.
-        bootstrap: These are the [B] values of the observations after the last step.
-        log_ratios: Each of these [T, B] is an action's log-probability under the target policy, minus that under the
-            behaviour policy. Without them the advantages are GAE(λ).
-        truncated: These [T, B] flags are true where an episode was cut short.
-        final_values: These are the values of those episodes' last observations, in the order of `rewards[truncated]`.
-        lam: A λ below 1 shortens the trace, as in GAE.
-        rho_clip: An importance ratio is clipped to this where it weights its own step.
-        c_clip: It is clipped to this where it weights later steps.
-        present: These [T, B] flags are false at the steps of an absent agent, which the returns pass over.
+        rewards: The [T, B] rewards.
+        discounts: The [T, B] discounts: gamma, or 0 where an episode terminated.
+        values: The [T, B] values of the observations that were acted on.
+        bootstrap: The [B] values of the observations after the last step.
+        log_ratios: The [T, B] log-probabilities of the actions under the target policy, minus those under the behaviour
+            policy. Without them the advantages are GAE(λ).
+        truncated: The [T, B] flags of the steps at which an episode was cut short.
+        final_values: The values of those episodes' last observations, in the order of `rewards[truncated]`.
+        lam: The λ of GAE. Below 1 it shortens the trace.
+        rho_clip: Limit on an importance ratio where it weights its own step.
+        c_clip: Limit on it where it weights later steps.
+        present: The [T, B] flags that are false at the steps of an absent agent, which the returns pass over.
     """
     as_arrays = not isinstance(values, Tensor)
     values = _tensor(values)

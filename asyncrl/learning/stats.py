@@ -42,7 +42,7 @@ class StatsBuffer:
         self._sums[name] = (before[0] + total, before[1] + count) if math.isfinite(total) else before
 
     def take(self, wait: bool) -> dict[str, tuple[float, int]]:
-        """Returns the totals and counts of the finite values that have arrived since the last call."""
+        """Return the totals and counts of the finite values that have arrived since the last call."""
         arrived, self._coming = self._coming, []
         if self._values:
             rows = [torch.stack(values).float() for values in self._values.values()]

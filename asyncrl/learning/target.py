@@ -26,10 +26,10 @@ class Target(nn.Module, Generic[Module]):
 
     @torch.no_grad()
     def update(self, tau: float = 1.0) -> None:
-        """Moves the copy's parameters towards the source's, and takes over its buffers.
+        """Move the copy's parameters towards the source's, and take over its buffers.
 
         Args:
-            tau: Each parameter moves this fraction of the way, so 1 copies it.
+            tau: Fraction of the way that each parameter moves, so 1 copies it.
         """
         copies, sources = dict(self.module.named_parameters()), dict(self.source.named_parameters())
         if strays := copies.keys() ^ sources.keys():

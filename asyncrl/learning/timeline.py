@@ -44,7 +44,7 @@ class Table:
         self.count += size
 
     def load(self, columns: dict[str, Tensor], oldest: int) -> None:
-        """Copies the rows from id `oldest` on out of the columns of a table that has another length."""
+        """Copy the rows from id `oldest` on out of the columns of a table that has another length."""
         for name, source in columns.items():
             at = oldest
             while at < self.count:
@@ -111,7 +111,7 @@ class Timeline:
         return ids % self.books.length
 
     def _provide(self, table: Table, examples: dict[str, Tensor]) -> None:
-        """Makes whichever of these columns the table lacks."""
+        """Make whichever of these columns the table lacks."""
         for name in [name for name in examples if name not in table.columns]:
             shape, dtype = (table.length, *examples[name].shape[1:]), examples[name].dtype
             nbytes = math.prod(shape) * dtype.itemsize
@@ -136,7 +136,7 @@ class Timeline:
         table.load(columns, oldest)
 
     def _fit_frames(self, columns: dict[str, Tensor], more: int) -> None:
-        """Finds the oldest frame in use, and makes sure that there is room for `more`."""
+        """Find the oldest frame in use, and make sure that there is room for `more`."""
         frames = self.frames
         kept = self.rows(np.arange(self.oldest, self.count))
         self._oldest_frame = int(self["frames"][kept, 0].min(initial=frames.count))
@@ -201,7 +201,7 @@ class Timeline:
         return np.stack(steps[:0:-1]), whole
 
     def frame_rows(self, ids: np.ndarray, after: np.ndarray | bool) -> np.ndarray:
-        """Returns the [..., stack] rows of the steps' observations, or where `after` is true, of their next ones."""
+        """Return the [..., stack] rows of the steps' observations, or where `after` is true, of their next ones."""
         frames = self["frames"].take(self.rows(ids), 0) % self.frames.length
         if isinstance(after, bool):
             return frames[..., 1:] if after else frames[..., :-1]
@@ -229,7 +229,7 @@ class Timeline:
         return state | {"counts": torch.tensor([self.oldest, self.count, self.frames.count])}
 
     def restore(self, state: dict[str, Tensor], most: int) -> None:
-        """Takes the newest `most` steps of a `state`, in place of whatever it held."""
+        """Take the newest `most` steps of a `state`, in place of whatever it held."""
         oldest, self.books.count, self.frames.count = state["counts"].tolist()
         self.records.count = self.count
         self.oldest = max(oldest, self.count - most)

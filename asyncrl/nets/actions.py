@@ -15,7 +15,7 @@ Q_HEADS = ("q", "dueling")
 
 
 def closed_sides(leaf: Leaf) -> np.ndarray:
-    """Returns [2, size] flags: whether a Box has a lower and an upper bound. A huge number counts as none."""
+    """Return [2, size] flags: whether a Box has a lower and an upper bound. A huge number counts as none."""
     far = min(1e30, float(np.finfo(leaf.dtype).max)) if leaf.dtype.kind == "f" else 2.0**31 - 1
     return np.abs(np.stack(leaf.bounds()).astype(float)) < far
 
@@ -70,7 +70,7 @@ class ActionDecoder(nn.ModuleList):
         self.widths = [leaf.size for leaf in space.leaves]
 
     def only_clip(self) -> None:
-        """Makes the raw actions of a Box the env's own, so that they are clipped to its bounds and not scaled."""
+        """Make the raw actions of a Box the env's own, so that they are clipped to its bounds and not scaled."""
         for part in self:
             if isinstance(part, BoxActions):
                 part.centre.zero_()

@@ -38,7 +38,7 @@ class Conv(nn.Conv2d):
 
 
 def stacked_mlps(activation: Callable[[Tensor], Tensor], layer_norm: bool, x: Tensor, *params: Tensor) -> Tensor:
-    """Runs several MLPs on one input. `params` alternates [copies, inputs, outputs] weights with their biases."""
+    """Run several MLPs on one input. `params` alternates [copies, inputs, outputs] weights with their biases."""
     x = x.expand(len(params[0]), *x.shape)
     for depth in range(0, len(params), 2):
         if depth:

@@ -22,7 +22,7 @@ def copy_of(module: Module, shared: Iterable[nn.Module] = ()) -> Module:
 
 
 def plain_copy(module: Module) -> Module:
-    """Returns a copy for use outside a run: it is in evaluation mode, and torch runs it in torch's own layout."""
+    """Return a copy for use outside a run: it is in evaluation mode, and torch runs it in torch's own layout."""
     module = copy_of(module).eval()
     use_kernel(module, False)
     lay_out(module, for_kernel=False)

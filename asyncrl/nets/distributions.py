@@ -38,7 +38,7 @@ class Distribution(Accelerated):
         return self.learnt_way.replace("sampled", "greedy") if deterministic else "sampled"
 
     def mode(self, outputs: Tensor) -> Tensor:
-        """Returns the best raw actions."""
+        """Return the best raw actions."""
         raise NotImplementedError
 
     def probabilities(self, outputs: Tensor) -> Tensor:
@@ -46,18 +46,18 @@ class Distribution(Accelerated):
         return outputs[:, :0]
 
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns raw actions, and their log-probabilities if the distribution has any."""
+        """Return raw actions, and their log-probabilities if the distribution has any."""
         return self.mode(outputs), None
 
     def log_prob_and_entropy(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def penalty(self, outputs: Tensor) -> Tensor | float:
-        """Returns [N] terms to add to a policy-gradient loss."""
+        """Return [N] terms to add to a policy-gradient loss."""
         return 0.0
 
     def shortfall(self, outputs: Tensor, floor: Tensor) -> Tensor | float:
-        """Returns [N] terms: how far a legal discrete action's log-probability is below the floor, on average.
+        """Return [N] terms: how far a legal discrete action's log-probability is below the floor, on average.
 
         The `floor` is a share of the probability that a uniform policy gives each legal action.
         """
@@ -230,7 +230,7 @@ class EpsilonGreedy(Distribution):
         return self.choose(outputs, self.EVALUATION_EPSILON), None
 
     def choose(self, q: Tensor, epsilon: Tensor | float) -> Tensor:
-        """Takes a random legal action with probability `epsilon`, and otherwise the best one."""
+        """Take a random legal action with probability `epsilon`, and otherwise the best one."""
         rows, count = q.shape
         if self.native and can_read(q) and (not isinstance(epsilon, Tensor) or epsilon.ndim == 0):
             uniform = torch.rand(rows, count + 1, dtype=q.dtype).numpy()

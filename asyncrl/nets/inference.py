@@ -49,7 +49,7 @@ class Inference:
 
 
 def whole_chain(stack: nn.Module, width: int) -> Chain | None:
-    """Returns None unless the kernel can run the whole stack in one call, on rows of this width."""
+    """Return None unless the kernel can run the whole stack in one call, on rows of this width."""
     if (type(stack) is not MLP and type(stack) is not CNN) or not is_untouched(stack):
         return None
     steps = plan_sequence(stack)
@@ -64,7 +64,7 @@ def whole_lstm(cell: nn.Module | None, width: int, steps: float) -> list[Tensor]
 
 
 def plan_inference(policy: Any) -> list[Inference]:
-    """Plans nothing unless the observation is one array, and the kernel can run every layer."""
+    """Plan nothing unless the observation is one array, and the kernel can run every layer."""
     encoder = policy.encoder
     heads = [policy.actor, policy.critic] if policy.head == "dueling" else [policy.actor]
     if type(encoder) is not Encoder or len(encoder.inputs) > 1:

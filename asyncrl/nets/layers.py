@@ -29,7 +29,7 @@ def activated(layer: nn.Module, width: int, activation: str, layer_norm: bool) -
 
 
 def named(layers: Sequence[nn.Module]) -> OrderedDict[str, nn.Module]:
-    """Names them `layer0`, `relu0`, `layer1` and so on, so a weight's name does not depend on what lies between."""
+    """Name them `layer0`, `relu0`, `layer1` and so on, so a weight's name does not depend on what lies between."""
     names: OrderedDict[str, nn.Module] = OrderedDict()
     for layer in layers:
         kind = "layer" if isinstance(layer, nn.Linear | Conv) else type(layer).__name__.lower()
@@ -104,7 +104,7 @@ class Ensemble(Accelerated):
 
 
 def fitted(side: int, convs: Sequence[Sequence[int]]) -> tuple[int, int]:
-    """Returns the least side from `side` up for which no convolution leaves a remainder, and the last output's side."""
+    """Return the least side from `side` up for which no convolution leaves a remainder, and the last output's side."""
     for _, kernel, stride in convs:
         side = math.ceil((side - kernel) / stride) + 1
     last = side

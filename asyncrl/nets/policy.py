@@ -21,7 +21,7 @@ from asyncrl.nets.normalizers import RewardNormalizer, can_standardise
 
 
 def mask_leaf(space: Space, source: str) -> Leaf | None:
-    """Returns the part of the observation that the `mask` setting names, if it names one."""
+    """Return the part of the observation that the `mask` setting names, if it names one."""
     return next((leaf for leaf in space.leaves if f"obs:{dotted(leaf.path)}" == source), None)
 
 
@@ -132,7 +132,7 @@ class Policy(Accelerated):
         return torch.cat([x, recalled.flatten(0, 1)], 1), state
 
     def outputs(self, features: Tensor, obs: Obs) -> Tensor:
-        """Maps `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
+        """Map `features` to logits, means or Q-values. The action mask in `obs`, if any, rules out illegal actions."""
         outputs = self.actor(features if self.privileged is None else features[:, : self.actor_size]).float()
         if self.head == "dueling":
             outputs = outputs - outputs.mean(1, keepdim=True) + self.values(features)[:, None]
@@ -144,7 +144,7 @@ class Policy(Accelerated):
         return outputs
 
     def values(self, features: Tensor) -> Tensor:
-        """Returns the critic's [N] values of `features`, in units of normalised reward."""
+        """Return the critic's [N] values of `features`, in units of normalised reward."""
         assert self.critic is not None
         return self.critic(features).float().squeeze(1)
 
@@ -160,7 +160,7 @@ class Policy(Accelerated):
         return self.outputs(features, obs), state
 
     def named(self, obs: Obs) -> Any:
-        """Nests the list `obs` as the observation space is nested, so that a Dict's parts have their names."""
+        """Nest the list `obs` as the observation space is nested, so that a Dict's parts have their names."""
         return self.encoder.space.nest(obs)
 
     def inputs(self, obs: Obs) -> Any:

@@ -93,7 +93,7 @@ def save_tensors(path: Path, contents: object) -> None:
 
 
 def read_tensors(path: Path) -> Any:
-    """Reads nothing but plain values and tensors, from one version of a file that may be replaced meanwhile."""
+    """Read nothing but plain values and tensors, from one version of a file that may be replaced meanwhile."""
     with path.open("rb") as file:
         try:
             if damaged := zipfile.ZipFile(file).testzip():  # torch does not look at the checksums

@@ -58,7 +58,7 @@ def merged(reports: Sequence[Report]) -> Report:
 
 
 def numbered_from(first_slot: int, episodes: list[Episode]) -> list[Episode]:
-    """Numbers one learner's envs among those of the whole run."""
+    """Number one learner's envs among those of the whole run."""
     return [each | {"env": each["env"] + first_slot} for each in episodes] if first_slot else episodes
 
 
@@ -88,7 +88,7 @@ class Restarts:
         self.count = max(count, earlier)
 
     def on_worker_error(self, error: WorkerError) -> None:
-        """Counts a failed worker as one to replace, or raises its error if no restart is left."""
+        """Count a failed worker as one to replace, or raise its error if no restart is left."""
         if self.count >= self.limit:
             raise error
         self.count += 1
@@ -120,7 +120,7 @@ def episode_means(episodes: Iterable[Episode], counted: Collection[str] = ()) ->
 
 
 def episode_scores(episodes: list[Episode], summed: Iterable[str] = ()) -> Row:
-    """Returns what an evaluation reports."""
+    """Return what an evaluation reports."""
     returns = [episode["return"] for episode in episodes]
     spread = {"std_return": float(np.std(returns or [0])), "returns": returns}
     cut = sum(episode.get("cut") == 1 for episode in episodes)
@@ -128,7 +128,7 @@ def episode_scores(episodes: list[Episode], summed: Iterable[str] = ()) -> Row:
 
 
 def headlines(keys: Collection[str]) -> list[str]:
-    """Returns the keys that are shown beside the mean return. Of a team's own, only its return is."""
+    """Return the keys that are shown beside the mean return. Of a team's own, only its return is."""
     teams = tuple(key.removesuffix("mean_return") for key in keys if key.endswith("/mean_return"))
     named = [key for key in keys if key.endswith("/mean_return") or ("/" in key and not key.startswith(teams))]
     return [*(key for key in ("rating", "win_rate") if key in keys), *named]
@@ -290,7 +290,7 @@ class Metrics:
 
 
 def _rows(path: Path) -> Iterator[tuple[Row, int]]:
-    """Yields each row, and the offset of its end. A last line that a kill cut short is left out."""
+    """Yield each row, and the offset of its end. A last line that a kill cut short is left out."""
     with path.open("rb") as file:
         end = 0
         for number, line in enumerate(file, 1):
@@ -306,12 +306,12 @@ def _rows(path: Path) -> Iterator[tuple[Row, int]]:
 
 
 def read_metrics(path: Path) -> Iterator[Row]:
-    """Yields one row at a time, since a long run's rows would not fit in memory."""
+    """Yield one row at a time, since a long run's rows would not fit in memory."""
     return (row for row, _ in _rows(path))
 
 
 def cut_after(path: Path, steps: int) -> None:
-    """Drops the rows that a checkpoint of `steps` steps does not cover, and leaves the file ready for more."""
+    """Drop the rows that a checkpoint of `steps` steps does not cover, and leaves the file ready for more."""
     path.touch()
     end = max((end for row, end in _rows(path) if row["steps"] <= steps), default=0)
     with path.open("r+b") as file:

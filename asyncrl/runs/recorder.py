@@ -109,11 +109,11 @@ class Recorder:
         return time.monotonic() - self.metrics.began >= (self.config.time_limit or math.inf)
 
     def limit_reached(self) -> str:
-        """Returns the setting that ends the run now, or "" if none does."""
+        """Return the setting that ends the run now, or "" if none does."""
         return "target_return" if self.metrics.reached_target else "time_limit" if self.time_is_up() else ""
 
     def record(self, report: Report) -> Row | None:
-        """Takes in a report, and writes a row and a checkpoint if they are due. Returns the row."""
+        """Take in a report, and write a row and a checkpoint if they are due. Return the row."""
         self.metrics.add(report)
         if any(self.header.settings[key] != value for key, value in report.changes.items()):
             self.header.settings.update(report.changes)

@@ -36,7 +36,7 @@ def snapshots_in(state: AgentState) -> list[str]:
 
 
 def selected(saved: Checkpoint, name: str) -> Checkpoint:
-    """Returns the checkpoint of the team, the agent or the snapshot that has this name."""
+    """Return the checkpoint of the team, the agent or the snapshot that has this name."""
     teams, snapshots = saved.get("teams", {}), snapshots_in(saved["agent"])
     if name in snapshots:
         return saved | {"agent": joined(split(saved["agent"], teams, name))}
@@ -56,7 +56,7 @@ def _team_with(saved: Checkpoint, agent: str) -> str:
 
 
 def one_policy(saved: Checkpoint, agent: str = "") -> Checkpoint:
-    """Returns the checkpoint of the policy that played `agent`, or else of the run's only policy."""
+    """Return the checkpoint of the policy that played `agent`, or else of the run's only policy."""
     if not (teams := list(saved.get("teams", {}))):
         return saved
     if name := _team_with(saved, agent) or (teams[0] if len(teams) == 1 else ""):

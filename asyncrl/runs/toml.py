@@ -50,7 +50,7 @@ def to_toml(settings: dict[str, Any], folder: Path) -> str:
 
 
 def edits(path: Path, saved: Mapping[str, Any], *, announce: bool) -> dict[str, Any]:
-    """Returns what a run's settings.toml says that its checkpoint does not. A deleted line changes only a limit."""
+    """Return what a run's settings.toml says that its checkpoint does not. A deleted line changes only a limit."""
 
     def same(a: Any, b: Any) -> bool:
         return _toml(encode(_untupled(a))) == _toml(encode(_untupled(b)))

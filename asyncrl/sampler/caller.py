@@ -105,7 +105,7 @@ class Counted:
 
 
 def _uses_of(envs: gym.vector.VectorEnv) -> int:
-    """Returns how often the env beneath all wrappers has been reset or stepped, since this was first asked."""
+    """Return how often the env beneath all wrappers has been reset or stepped, since this was first asked."""
     env, calls = envs.unwrapped, 0
     for name in ("reset", "step", "reset_async", "step_async", "async_reset", "send"):
         if method := getattr(env, name, None):
@@ -130,17 +130,18 @@ def collect(
     """Yield rollouts for ever.
 
     Args:
-        envs: This may be any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are
-            the fastest, and carry on from their present state; any other is reset first, and again if anything else
-            has used it between two rollouts.
-        act: `act(obs)` returns the actions, and a dict of arrays to record with one row for each env. It sees half of
-            the envs at a time, while the other half step, and never sees one whose action would not be used.
-        length: Each env takes this many steps in a rollout.
-        gamma: This discount factor fills `Rollout.discounts`.
-        seed: If it is given, every env is first reset with this seed plus the env's number.
-        stateful: If this is true, `act(obs, env_ids, first)` is called instead, which suits a recurrent policy.
-        info_keys: These keys of each step's info fill `Rollout.infos`. A dot goes into a nested dict.
-        next_obs: If this is true, `Rollout.next_obs` is filled.
+        envs: Any gymnasium VectorEnv, in any autoreset mode. Those from `make_vec` and `make_atari` are the fastest,
+            and carry on from their present state; any other is reset first, and again if anything else has used it
+            between two rollouts.
+        act: A function from observations to the actions, and a dict of arrays to record with one row for each env. It
+            sees half of the envs at a time, while the other half step, and never sees one whose action would not be
+            used.
+        length: Steps of each env in a rollout.
+        gamma: Discount factor for `Rollout.discounts`.
+        seed: Seed of env 0. If it is given, every env is first reset with it plus the env's number.
+        stateful: Whether to call `act(obs, env_ids, first)` instead, which suits a recurrent policy.
+        info_keys: Keys of each step's info for `Rollout.infos`. A dot goes into a nested dict.
+        next_obs: Whether to fill `Rollout.next_obs`.
         pace: With "together", every step waits for all the envs and none steps between two rollouts, so each rollout
             comes from one version of the policy. With "own", which needs the envs of `make_vec`, `act` sees whichever
             envs are ready, and a rollout is the first columns to be finished. `Rollout.slots` then says whose they are.

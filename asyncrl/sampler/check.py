@@ -41,7 +41,7 @@ def _digest(rollout: Rollout) -> list[int]:
 
 
 def _same_rows(a: Leaves, b: Leaves) -> np.ndarray:
-    """Returns [T, B] flags for where two lists of [T, B, ...] leaves are equal."""
+    """Return [T, B] flags for where two lists of [T, B, ...] leaves are equal."""
     return np.all([(x == y).reshape(*x.shape[:2], -1).all(2) for x, y in zip(a, b, strict=True)], 0)
 
 
@@ -72,7 +72,7 @@ class Check:
         return env
 
     def _step(self, action: Any) -> Any:
-        """Looks at what the env itself returns, before the sampler converts it."""
+        """Look at what the env itself returns, before the sampler converts it."""
         env = self.env
         if self._scramble and isinstance(action, np.ndarray):
             action = action.copy()
@@ -122,7 +122,7 @@ class Check:
         return all(digest == _digest(rollout) for digest, rollout in pairs)
 
     def play(self, pool: Pool, seed: int) -> dict[str, Any]:
-        """Returns the "steps", the env's "steps_per_second", and the "episodes" with their means."""
+        """Return the "steps", the env's "steps_per_second", and the "episodes" with their means."""
         began, digests, episodes = time.monotonic(), [], []
         steps = truncations = 0
         counts = np.zeros((2, 2), int)  # By whether a step ended an episode, and whether it showed a new observation.

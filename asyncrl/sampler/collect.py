@@ -93,7 +93,7 @@ class Collector:
         self._writer: RolloutWriter | None = None
 
     def resume(self, seed: int | None = None, *, restart: bool = False) -> None:
-        """Carries on from the envs' present state, and resets those that have none, or all of them."""
+        """Carry on from the envs' present state, and reset those that have none, or all of them."""
         pool = self.pool
         seeds: list[int | None] = [None] * pool.size if seed is None else list(range(seed, seed + pool.size))
         while True:
@@ -140,7 +140,7 @@ class Collector:
         self._read = len(writer.payloads)
 
     def observe(self, t: int, group: EnvGroup) -> tuple[np.ndarray, np.ndarray | None]:
-        """Waits until `group.obs` is that of step t. Returns which slots begin an episode, and which of them act."""
+        """Wait until `group.obs` is that of step t. Return which slots begin an episode, and which of them act."""
         pool, writer = self.pool, self._writer
         assert writer
         if t:
@@ -162,7 +162,7 @@ class Collector:
         self.pool.dispatcher.submit(group.envs, group.rows, Op.ROLLOUT_STEP, [*actions])
 
     def finish(self, obs: Sequence[Any], actions: object, extras: dict[str, Any]) -> Rollout:
-        """Waits for the last step, and adds the envs' results to what the caller has recorded."""
+        """Wait for the last step, and add the envs' results to what the caller has recorded."""
         last_obs = [np.empty((len(self.slots), *array.shape[1:]), array.dtype) for array in self.pool.obs]
         for group in self.groups:
             self.observe(self.length, group)

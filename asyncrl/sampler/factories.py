@@ -50,7 +50,7 @@ def _run_file(path: Path, modified: int) -> ModuleType:
 
 
 def load_object(name: str) -> Any:
-    """Imports and returns the class or function that "FILE.py:name" or "module:name" stands for."""
+    """Import and return the class or function that "FILE.py:name" or "module:name" stands for."""
     source, _, attribute = name.rpartition(":")
     if not source:
         raise ValueError(f"expected FILE.py:name or module:name, got {name!r}")
@@ -68,7 +68,7 @@ def load_object(name: str) -> Any:
 
 
 def _registered(name: str) -> EnvSpec | None:
-    """Looks an id up in gymnasium's registry. An id without a version means the newest version."""
+    """Look an id up in gymnasium's registry. An id without a version means the newest version."""
     versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
     return gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
 
@@ -80,13 +80,13 @@ def _package_of(spec: EnvSpec) -> str:
 
 
 def _game_registries() -> dict[str, dict[str, Any]]:
-    """Returns PettingZoo's specs by kind and id, or none if it is not installed. The preferred kind comes first."""
+    """Return PettingZoo's specs by kind and id, or none if it is not installed. The preferred kind comes first."""
     pettingzoo = importlib.import_module("pettingzoo") if importlib.util.find_spec("pettingzoo") else None
     return {kind: getattr(pettingzoo, f"{kind}_registry", {}) for kind in ("parallel", "aec")}
 
 
 def _registered_games(name: str) -> dict[str, Any]:
-    """Returns the spec of each kind that PettingZoo has for an id. An id without a version means the newest."""
+    """Return the spec of each kind that PettingZoo has for an id. An id without a version means the newest."""
     name = re.sub(r"_v(\d+)$", r"-v\1", name)  # PettingZoo takes both spellings.
     games = {}
     for kind, registry in _game_registries().items():
@@ -96,7 +96,7 @@ def _registered_games(name: str) -> dict[str, Any]:
 
 
 def _game_factory(env: EnvLike, kwargs: Mapping[str, Any]) -> Factory | None:
-    """Returns a factory if `env`, which gymnasium's registry lacks, is an id in PettingZoo's."""
+    """Return a factory if `env`, which gymnasium's registry lacks, is an id in PettingZoo's."""
     if not isinstance(env, str) or ".py:" in env:
         return None
     source, _, name = env.rpartition(":")
@@ -110,7 +110,7 @@ def _game_factory(env: EnvLike, kwargs: Mapping[str, Any]) -> Factory | None:
 
 
 def find_spec(env: EnvLike) -> EnvSpec | None:
-    """Returns gymnasium's spec for an id, or None for a factory or a PettingZoo id.
+    """Return gymnasium's spec for an id, or None for a factory or a PettingZoo id.
 
     Unlike an id, a spec still works in a fresh interpreter.
     """
@@ -148,7 +148,7 @@ def _build(name: str, /, **kwargs: Any) -> Any:
 
 
 def factory_for(env: EnvLike, kwargs: Mapping[str, Any] | None = None, *, batched: bool = False) -> Factory:
-    """Returns a factory, which takes `num_envs` if `batched`. Bad names and arguments fail before any worker starts."""
+    """Return a factory, which takes `num_envs` if `batched`. Bad names and arguments fail before any worker starts."""
     kwargs = kwargs or {}
     if spec := find_spec(env):
         if not batched:

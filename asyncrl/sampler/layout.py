@@ -33,7 +33,7 @@ def _parts(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.
 
 
 def _tree(space: spaces.Space, paths: Sequence[Path | None], path: Path = ()) -> Tree:
-    """Builds the tree of `paths`. Any other part is dropped from a Dict, and becomes () in a Tuple to keep indices."""
+    """Build the tree of `paths`. Any other part is dropped from a Dict, and becomes () in a Tuple to keep indices."""
     if isinstance(space, spaces.Dict):
         parts = {key: _tree(part, paths, (*path, key)) for key, part in space.spaces.items()}
         return {key: tree for key, tree in parts.items() if tree != () or isinstance(space.spaces[key], spaces.Tuple)}
@@ -62,7 +62,7 @@ def _leaf(path: Path, space: Any) -> Leaf:
 
 
 def describe(space: spaces.Space) -> Space:
-    """Returns the fixed-size parts of a gymnasium space as a Space."""
+    """Return the fixed-size parts of a gymnasium space as a Space."""
     leaves = tuple(_leaf(path, part) for path, part in _parts(space) if isinstance(part, FIXED_SIZE))
     return Space(leaves, _tree(space, [leaf.path for leaf in leaves]))
 
@@ -127,12 +127,12 @@ def to_gymnasium(space: Space) -> spaces.Space:
 
 
 def blank(leaf: Leaf, count: int) -> np.ndarray:
-    """Returns `count` rows of the value nearest to zero that the leaf allows."""
+    """Return `count` rows of the value nearest to zero that the leaf allows."""
     return np.full(count, None) if leaf.dtype == object else leaf.blank(count)
 
 
 def as_rows(leaf: Leaf, values: Any, count: int) -> np.ndarray:
-    """Returns `count` observations of a leaf as one contiguous array."""
+    """Return `count` observations of a leaf as one contiguous array."""
     if leaf.dtype == object:
         return np.fromiter(values, object, count)
     if type(values) is np.ndarray and values.ndim == 2 and values.flags.fnc and values.shape[1] <= 8:

@@ -208,7 +208,7 @@ class Pool:
         return admitted
 
     def check(self) -> None:
-        """Looks for failed workers, and raises Replaced if it replaced any. A wait calls it at each tick."""
+        """Look for failed workers, and raise Replaced if it replaced any. A wait calls it at each tick."""
         self._poll(0)
         if self._admit():
             raise Replaced
@@ -222,11 +222,11 @@ class Pool:
         return self._unready
 
     def wait(self, envs: np.ndarray | None = None, timeout: float | None = None) -> bool:
-        """Waits for the orders of `envs`, or for every order. Returns False if the time runs out."""
+        """Wait for the orders of `envs`, or for every order. Return False if the time runs out."""
         return self.dispatcher.wait(envs, self.check, timeout)
 
     def settle(self) -> None:
-        """Waits for every order that is not lost with a worker."""
+        """Wait for every order that is not lost with a worker."""
         while True:
             with suppress(Replaced):
                 self.wait()
@@ -235,7 +235,7 @@ class Pool:
     def ask(
         self, method: str, arguments: Callable[[int, int], tuple[object, ...]], first_only: bool = False
     ) -> list[Any]:
-        """Calls a method of each Shard, with the arguments for its range of factories. Not for the per-step path."""
+        """Call a method of each Shard, with the arguments for its range of factories. Not for the per-step path."""
         if self.closed:
             raise ValueError("the envs are closed")
         self.settle()
@@ -260,7 +260,7 @@ class Pool:
         return [_answer(reply) for reply in [inbox.popleft() for inbox in inboxes]]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Returns each env's result of calling the method `name`, or its value of the attribute `name`."""
+        """Return each env's result of calling the method `name`, or its value of the attribute `name`."""
         return tuple(value for part in self._call("call", name, args, kwargs) for value in part)
 
     def watched_call(
@@ -287,7 +287,7 @@ class Pool:
         self.changes = self.changes + changes
 
     def report_also(self, info_keys: tuple[str, ...], terminal_obs: bool) -> None:
-        """Asks that rollouts have these keys of each info, and the last observations of terminated episodes too."""
+        """Ask that rollouts have these keys of each info, and the last observations of terminated episodes too."""
         if (info_keys, terminal_obs) != self._reported:
             self.ask("report_also", lambda *_: (info_keys, terminal_obs))
             self._reported = info_keys, terminal_obs
@@ -324,7 +324,7 @@ class Pool:
     def reset(
         self, chosen: np.ndarray, rows: np.ndarray | None, op: Op, seeds: list[int | None], options: object = None
     ) -> np.ndarray:
-        """Orders resets, and returns the envs concerned. `chosen` and `seeds` are by slot, and `rows` by env."""
+        """Order resets, and return the envs concerned. `chosen` and `seeds` are by slot, and `rows` by env."""
 
         def arguments(first: int, end: int) -> tuple[object, ...]:
             span = slice(first * self.traits.agents, end * self.traits.agents)
@@ -341,7 +341,7 @@ class Pool:
         return envs
 
     def move_obs(self, rows: np.ndarray) -> None:
-        """Moves each env's newest observations to the rows from `rows[env]`. Every worker must be idle."""
+        """Move each env's newest observations to the rows from `rows[env]`. Every worker must be idle."""
         now = self.buffers.env_states["row"]
         if (now != rows).any():
             widths = np.diff(self.starts)
@@ -351,7 +351,7 @@ class Pool:
             now[:] = rows
 
     def close(self, graceful: bool = False) -> None:
-        """Closes the envs. `graceful` gives them longer to do so, unless one is stuck in a call."""
+        """Close the envs. `graceful` gives them longer to do so, unless one is stuck in a call."""
         if hasattr(self, "dispatcher"):
             self._waited_in_all = self.dispatcher.waited
         self.closed = True

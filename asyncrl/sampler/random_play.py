@@ -23,7 +23,7 @@ def _random_box(leaf: Leaf, rng: np.random.Generator, rows: int) -> np.ndarray:
 
 
 def _masks(pool: Pool) -> dict[int, int]:
-    """Maps the first of the discrete choices that each mask covers to that mask's leaf in the ring."""
+    """Map the first of the discrete choices that each mask covers to that mask's leaf in the ring."""
     if pool.mask:
         return {0: pool.layout.mask_index}
     sizes = [0 if leaf.kind == "Box" else sum(leaf.counts()) for leaf in pool.action_space.leaves]

@@ -68,7 +68,7 @@ class Shard:
         return self.backends[-1]
 
     def _close(self, index: int, close: Callable[[], object]) -> None:
-        """Prints a failure, because raising it could hide an earlier error, and a worker has already reported."""
+        """Print a failure, because raising it could hide an earlier error, and a worker has already reported."""
         try:
             close()
         except Exception as error:
@@ -141,7 +141,7 @@ class Shard:
     # The requests.
 
     def prepare_reset(self, seeds: list[int | None], chosen: np.ndarray, options: object, reseed: bool) -> None:
-        """Keeps the arguments for the next reset. `seeds` and `chosen` have an entry for each slot."""
+        """Keep the arguments for the next reset. `seeds` and `chosen` have an entry for each slot."""
         self.reset_arguments = {}
         for index, backend in enumerate(self.backends):
             span = slice(index * backend.num_slots, (index + 1) * backend.num_slots)

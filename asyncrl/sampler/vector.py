@@ -32,7 +32,7 @@ def _require_open(closing: threading.Event) -> None:
 
 
 def guarded(method: Method) -> Method:
-    """Admits one thread at a time, and closes the vector env when a worker fails."""
+    """Admit one thread at a time, and close the vector env when a worker fails."""
 
     @functools.wraps(method)
     def guard(self: "VectorEnv", /, *args: Any, **kwargs: Any) -> Any:
@@ -114,19 +114,19 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Any, Info]:
-        """Resets every env, or those in `options["reset_mask"]`. Steps that are under way are dropped."""
+        """Reset every env, or those in `options["reset_mask"]`. Steps that are under way are dropped."""
         self._begin_reset(seed, options)
         return self.reset_wait()
 
     @guarded
     def reset_async(self, seed: Seed = None, options: Info | None = None) -> None:
-        """Starts a `reset` and returns at once, as in gymnasium's AsyncVectorEnv."""
+        """Start a `reset` and return at once, as in gymnasium's AsyncVectorEnv."""
         self._require_awaited(None)
         self._begin_reset(seed, options)
 
     @guarded
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Info]:
-        """Waits for `reset_async` and returns its result. After a `multiprocessing.TimeoutError`, call it again."""
+        """Wait for `reset_async` and return its result. After a `multiprocessing.TimeoutError`, call it again."""
         self._finish("reset", timeout)
         self._started = True
         envs = self._resetting
@@ -138,7 +138,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def step(self, actions: Any) -> StepResult:
-        """Steps every env and waits for them all."""
+        """Step every env and wait for them all."""
         self._begin_step(actions)
         try:
             self._finish("step", None)
@@ -150,12 +150,12 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def step_async(self, actions: Any) -> None:
-        """Starts a `step` and returns at once, as in gymnasium's AsyncVectorEnv."""
+        """Start a `step` and return at once, as in gymnasium's AsyncVectorEnv."""
         self._begin_step(actions)
 
     @guarded
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        """Waits for `step_async` and returns its result. After a `multiprocessing.TimeoutError`, call it again."""
+        """Wait for `step_async` and return its result. After a `multiprocessing.TimeoutError`, call it again."""
         self._finish("step", timeout)
         return self._results(self._rows[0], self._all)
 
@@ -203,7 +203,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def async_reset(self, *, seed: Seed = None, options: Info | None = None) -> None:
-        """Starts a reset of every env, for `recv` to collect."""
+        """Start a reset of every env, for `recv` to collect."""
         seeds = self._seeds(seed)
         self._settle()
         self._collector = None
@@ -214,7 +214,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def send(self, actions: Any, env_ids: ArrayLike | None = None) -> None:
-        """Starts a step of the envs in `env_ids` (all by default), for `recv` to collect."""
+        """Start a step of the envs in `env_ids` (all by default), for `recv` to collect."""
         ids = np.arange(self.num_envs) if env_ids is None else np.asarray(env_ids)
         if ids.ndim != 1 or (ids.dtype.kind not in "iu" and len(ids)):
             raise ValueError(f"env_ids must be a list of integers, got {env_ids!r:.80}")
@@ -233,7 +233,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def recv(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info, np.ndarray]:
-        """Waits for the first `batch_size` envs to finish. Returns what `step` would for them, and then their ids."""
+        """Wait for the first `batch_size` envs to finish. Return what `step` would for them, and then their ids."""
         if self._waiting < self.batch_size:
             raise RuntimeError(
                 f"recv() needs {self.batch_size} envs under way and {self._waiting} are: "
@@ -257,7 +257,7 @@ class VectorEnv(gym.vector.VectorEnv):
         return self._next + self._starts[envs] if self.batch_size == self.num_envs else None
 
     def _settle(self) -> None:
-        """Lets the steps under way finish, and forgets them."""
+        """Let the steps under way finish, and forget them."""
         self._pool.wait()
         self._pending[:] = False
         self._waiting = 0
@@ -267,7 +267,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._pool.dispatcher.rewind(self._half)
 
     def _hand_over(self, collector: object, is_paced: bool) -> bool:
-        """Readies the pool for a rollout. Returns True if the envs must be reset, as they cannot carry on."""
+        """Ready the pool for a rollout. Return True if the envs must be reset, as they cannot carry on."""
         if self._waiting or self._awaited:
             self._pool.wait()
             self._pool.dispatcher.results(self._all)  # for the variable-size observations
@@ -315,7 +315,7 @@ class VectorEnv(gym.vector.VectorEnv):
         return nest(self._pool.layout.ring_tree, leaves)
 
     def _infos(self, payloads: list[tuple[int, list[Info]]], envs: np.ndarray) -> Info:
-        """Batches the infos of `envs`. Each of `payloads` is an env's first row in the batch, and its infos."""
+        """Batch the infos of `envs`. Each of `payloads` is an env's first row in the batch, and its infos."""
         if not payloads:
             return {}
         if self._pool.traits.autoreset_mode is None:
@@ -334,26 +334,27 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @guarded
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Returns each env's result of the method `name` with `args` and `kwargs`, or its value of that attribute."""
+        """Return each env's result of the method `name` with `args` and `kwargs`, or its value of that attribute."""
         return self._pool.call(name, *args, **kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Returns each env's value of the attribute `name`."""
+        """Return each env's value of the attribute `name`."""
         return self.call(name)
 
     @guarded
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets the attribute `name`. A list or tuple of `values` gives each env its own; anything else goes to all."""
+        """Set the attribute `name`. A list or tuple of `values` gives each env its own; anything else goes to all."""
         self._pool.set_attr(name, values)
 
     def render(self) -> tuple[Any, ...]:
+        """Return each env's rendering."""
         return self.call("render")
 
     np_random = property(lambda self: self.call("np_random"))
     np_random_seed = property(lambda self: self.call("np_random_seed"))
 
     def close_extras(self, graceful: bool = True, **kwargs: Any) -> None:
-        """Closes the envs, from any thread. A thread that is waiting for them gets a ClosedEnvironmentError."""
+        """Close the envs, from any thread. A thread that is waiting for them gets a ClosedEnvironmentError."""
         self._closing.set()
         with self._in_use:
             self.closed = True
@@ -367,7 +368,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
 
 def _with_masks(infos: Info, rows: np.ndarray) -> Info:
-    """Adds gymnasium's `_key` mask, true in `rows`, for each key that a batched env or a game gave without one."""
+    """Add gymnasium's `_key` mask, true in `rows`, for each key that a batched env or a game gave without one."""
     masks = {f"_{key}": rows.copy() for key in infos if not str(key).startswith("_")}
     nested = {key: _with_masks(value, rows) for key, value in infos.items() if isinstance(value, dict)}
     return masks | infos | nested
@@ -390,23 +391,21 @@ def make_vec(
     stall_limit: float | None = None,
     batched: bool = False,
 ) -> VectorEnv:
-    """Returns a gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
+    """Return a gymnasium VectorEnv whose envs step in forked workers and write into shared memory.
 
     Args:
-        env: This is a gymnasium or PettingZoo id, "module:Id", "module:factory", "file.py:factory", a factory, or a
-            list of them with one for each env. Each agent of a PettingZoo game gets a row.
-        num_envs: This is the number of envs, or of PettingZoo games. The default is 1, or the length of a list.
-        workers: This is the number of processes. The default is one for each usable core; 0 steps the envs in this
-            process.
-        batch_size: This is how many envs `recv` waits for. The default is all of them.
-        copy: Observations are copied if this is true. Otherwise they are views, valid until the next `step`, `reset` or
-            `recv`.
-        autoreset_mode: This says when a finished env is reset, as in gymnasium. A batched env keeps its own mode, and a
-            game always resets in the same step.
-        env_kwargs: These are keyword arguments for `gymnasium.make` or for the factory.
-        pin: If this is true, each worker is bound to one core.
-        stall_limit: One call of an env may take this many seconds. After that, a WorkerError shows the env's stack.
-        batched: If this is true, each worker builds one gymnasium VectorEnv for its share of `num_envs`, as
+        env: A gymnasium or PettingZoo id, "module:Id", "module:factory", "file.py:factory", a factory, or a list of
+            them with one for each env. Each agent of a PettingZoo game gets a row.
+        num_envs: Number of envs, or of PettingZoo games. The default is 1, or the length of a list.
+        workers: Number of processes. The default is one for each usable core; 0 steps the envs in this process.
+        batch_size: Number of envs that `recv` waits for. The default is all of them.
+        copy: Whether observations are copied. Otherwise they are views, valid until the next `step`, `reset` or `recv`.
+        autoreset_mode: When a finished env is reset, as in gymnasium. A batched env keeps its own mode, and a game
+            always resets in the same step.
+        env_kwargs: Keyword arguments for `gymnasium.make` or for the factory.
+        pin: Whether each worker is bound to one core.
+        stall_limit: Seconds that one call of an env may take. After that, a WorkerError shows the env's stack.
+        batched: Whether each worker builds one gymnasium VectorEnv for its share of `num_envs`, as
             `factory(num_envs=k)` or from the id's `vector_entry_point`.
     """
     factories = factories_for(env, num_envs, env_kwargs, batched)

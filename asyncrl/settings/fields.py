@@ -29,14 +29,14 @@ class Field(NamedTuple):
 
 
 def setting(default: T, help: str = "", least: float = -math.inf, most: float = math.inf, *, above: bool = False) -> T:
-    """Declares a field of an algorithm's `Config`, with its help text and its allowed range.
+    """Declare a field of an algorithm's `Config`, with its help text and its allowed range.
 
     Args:
-        default: The setting has this value unless a preset or the user gives another.
-        help: This sentence says what the setting does.
-        least: No number below this is allowed. In a tuple, the limit applies to every item.
-        most: No number above this is allowed.
-        above: If this is true, `least` itself is not allowed either.
+        default: The value unless a preset or the user gives another.
+        help: What the setting is, for `asyncrl settings`.
+        least: The lowest number allowed. In a tuple, the limit applies to every item.
+        most: The highest number allowed.
+        above: Whether `least` itself is ruled out too.
     """
     limits = {"help": help, "least": least, "most": most, "above": above}
     return dataclasses.field(default_factory=lambda: default, metadata=limits)
@@ -64,7 +64,7 @@ def fields_in(config: Any) -> Mapping[str, Field]:
 
 
 def pick(config: type[T], values: Mapping[str, Any]) -> T:
-    """Builds a part's own `config` from all the settings of a run."""
+    """Build a part's own `config` from all the settings of a run."""
     return config(**{each.name: values[each.name] for each in dataclasses.fields(config) if each.name in values})  # type: ignore[arg-type]
 
 

@@ -39,7 +39,7 @@ PRESETS: Presets = {
 
 
 def preset_for(spaces: tuple[Space, Space], channels: str) -> tuple[str, str]:
-    """Returns the preset for an env that is no Atari game, and the reason for it."""
+    """Return the preset for an env that is no Atari game, and the reason for it."""
     images = [image for leaf in spaces[0].units if (image := image_of(leaf, channels))]
     if any(min(image.rows, image.columns) >= GRID_SIDE for image in images):
         return "image", "the observation has an image"

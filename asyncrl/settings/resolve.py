@@ -95,7 +95,7 @@ def refuse_constants(values: Collection[str], fields: Mapping[str, Field]) -> No
 
 
 def cleaned(values: Mapping[str, object], fields: Mapping[str, Field]) -> Settings:
-    """Returns the values in their fields' types, or raises a ValueError that names the first bad one."""
+    """Return the values in their fields' types, or raise a ValueError that names the first bad one."""
     for name in values:
         if name in REMOVED and name not in fields:
             raise ValueError(f"the setting {name} has been removed. {REMOVED[name]}")
@@ -120,7 +120,7 @@ def resolve(
     initial: Settings | None = None,
     other_fields: Mapping[str, Field] = {},
 ) -> Resolved:
-    """Lays the `given` values, which are clean, over a checkpoint's, those over the preset, and that over the defaults.
+    """Lay the `given` values, which are clean, over a checkpoint's, those over the preset, and that over the defaults.
 
     `resumed` holds the settings of a run that carries on, and `initial` those of one whose weights start a new run.
     Without `facts.spaces` the result is a draft, which is enough to build an env and so to learn the spaces.
@@ -276,7 +276,7 @@ def _guesses(values: Settings, facts: Facts) -> list[str]:
 
 
 def unused_settings(algorithm: type[Configurable], values: Settings, parts: Collection[str]) -> dict[str, str]:
-    """Returns each setting that has no effect on a run, with the reason. `parts` names what the run is made of."""
+    """Return each setting that has no effect on a run, with the reason. `parts` names what the run is made of."""
     name = values["algo"]
     needs: dict[str, tuple[Collection[str], str]] = {
         "atari": (fields_in(AtariConfig), "the env is no Atari game"),

@@ -202,7 +202,7 @@ def envs_for(tasks: Tasks, settings: Settings, game_state: bool = False) -> Envs
 
 
 def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
-    """Describes what a network depends on, and with `exact` also what the numbers mean to it."""
+    """Describe what a network depends on, and with `exact` also what the numbers mean to it."""
     if leaf.kind in ("Text", "Sequence", "Stack"):  # No weight depends on its length.
         return f"{leaf.label} {'Text' if leaf.kind == 'Text' else 'Sequence'}".strip()
     text = f"{leaf.label} {leaf.kind}{leaf.shape if leaf.kind == 'Box' else tuple(leaf.counts())}".strip()
@@ -218,7 +218,7 @@ def _outline(leaf: Leaf, action: bool, exact: bool) -> str:
 
 
 def space_difference(ours: tuple[Space, Space], saved: tuple[Space, Space], *, exact: bool) -> str:
-    """Says how an env's spaces differ from a checkpoint's, or returns "" if they do not."""
+    """Say how an env's spaces differ from a checkpoint's, or return "" if they do not."""
     for action, name in enumerate(("observations", "actions")):
         now, then = (
             [(leaf.path, _outline(replace(leaf, path=()), bool(action), exact)) for leaf in each[action].units]

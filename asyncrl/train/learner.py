@@ -137,14 +137,14 @@ class Learner:
                 )
 
     def update_during(self, t: int) -> None:
-        """Makes the share of the updates that is due while the envs take step t of the next rollout."""
+        """Make the share of the updates that is due while the envs take step t of the next rollout."""
         length = self._length
         due = math.inf if t == length - 1 else max(self._expected, 1) * (t + 1) / length
         if self._done < due:
             self.update(due)
 
     def update(self, due: float = math.inf) -> None:
-        """Runs `Algorithm.learn` until it has made `due` updates from its rollout, or by default to its end."""
+        """Run `Algorithm.learn` until it has made `due` updates from its rollout, or by default to its end."""
         began = time.perf_counter()
         if self._own_code:
             self.actor.look_again()

@@ -271,7 +271,7 @@ def _memory_errors() -> Iterator[None]:
 
 
 def _launch_mark(tasks: Tasks, given: Mapping[str, object], model: object, init: object) -> str:
-    """Marks a folder as one torchrun job's own, which that job's restarts may resume unasked."""
+    """Mark a folder as one torchrun job's own, which that job's restarts may resume unasked."""
     if not (job := launch_id()):
         return ""
     code = [name_of(each) for each in (*tasks, given.get("algo"), model)]

@@ -72,7 +72,7 @@ def remember_origin(policy: Policy, saved: Mapping[str, Any]) -> None:
 
 
 def checkpoint_in(source: PathLike | Policy, which: str) -> Checkpoint:
-    """Reads a run's checkpoint, or makes one that has a policy's present weights and no history."""
+    """Read a run's checkpoint, or make one that has a policy's present weights and no history."""
     if not isinstance(source, Policy):
         return read_run(source, which)
     if source.origin is None:
@@ -84,11 +84,11 @@ def checkpoint_in(source: PathLike | Policy, which: str) -> Checkpoint:
 
 
 def save(policy: Policy, file: PathLike) -> None:
-    """Writes a policy with its present weights as a checkpoint, which `load`, `evaluate` and `init` take.
+    """Write a policy with its present weights as a checkpoint, which `load`, `evaluate` and `init` take.
 
     Args:
-        policy: This comes from `load`, a `Result` or a callback's `Run`, and may have been trained further since.
-        file: The checkpoint is written here. It has no optimizer state and none of the env's arguments.
+        policy: A policy from `load`, a `Result` or a callback's `Run`, which may have been trained further since.
+        file: The checkpoint's path. The file has no optimizer state and none of the env's arguments.
     """
     path = Path(file)
     if not isinstance(policy, Policy):

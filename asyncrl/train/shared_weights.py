@@ -38,7 +38,7 @@ class SharedWeights:
             optimizer.share(self._view(f"{index}/weights", optimizer.weights), expect_writes=own_code)
 
     def push(self, agent: Algorithm) -> None:
-        """Copies in each buffer that the user's code has replaced, instead of changing it in place."""
+        """Copy in each buffer that the user's code has replaced, instead of changing it in place."""
         for name, buffer in agent.named_buffers():
             if name in self.arrays and buffer.data_ptr() != self.arrays[name].ctypes.data:
                 self._view(name, buffer).copy_(buffer.detach())

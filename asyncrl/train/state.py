@@ -34,7 +34,7 @@ class Stateful(NamedTuple):
 
 
 def stateful_objects(root: nn.Module, prefix: str = "") -> dict[str, Stateful]:
-    """Finds extra state, and torch's optimizers and schedulers in attributes, and in lists and dicts there."""
+    """Find extra state, and torch's optimizers and schedulers in attributes, and in lists and dicts there."""
     found = {}
     for path, module in root.named_modules(prefix=prefix):
         attributes: dict[str, object] = {}
@@ -148,7 +148,7 @@ def _copy_all(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
 
 
 def restore(agent: Algorithm, saved: AgentState) -> None:
-    """Restores everything, for a run that carries on."""
+    """Restore everything, for a run that carries on."""
     live, objects = _live_tensors(agent), stateful_objects(agent)
     with agent.context.device.working():
         restore_policy(agent.policy, saved)
@@ -162,7 +162,7 @@ def restore(agent: Algorithm, saved: AgentState) -> None:
 
 
 def restore_weights(agent: Algorithm, saved: AgentState) -> None:
-    """Takes the policy and whichever of the other networks fit, for a new run.
+    """Take the policy and whichever of the other networks fit, for a new run.
 
     The algorithm's own buffers and single numbers, such as a temperature, are no networks, and start as they are set.
     """

@@ -39,7 +39,7 @@ BUILT_IN_CODE = {
 
 
 def name_of(thing: object) -> str:
-    """Returns a name that finds a class or a function again from any folder, or "" if it has none."""
+    """Return a name that finds a class or a function again from any folder, or "" if it has none."""
     if isinstance(thing, str):
         path, _, name = thing.rpartition(":")
         return f"{os.path.abspath(path)}:{name}" if path.endswith(".py") else thing
@@ -109,7 +109,7 @@ def algorithm_for(asked: str | type[Algorithm] | None, resumed: str, edits: Sett
 
 
 def check_stored(settings: Settings, algorithm: type[Algorithm]) -> None:
-    """Refuses a checkpoint's settings that this release cannot obey. The user's algorithm may have dropped a key."""
+    """Refuse a checkpoint's settings that this release cannot obey. The user's algorithm may have dropped a key."""
     own = fields_for(algorithm) if algorithm_name(algorithm) == settings["algo"] else SHARED
     try:
         if settings["algo"] in BUILT_IN:

@@ -1,6 +1,6 @@
 """The fastest peers on a CPU: rejax and SBX in JAX, and RLtools in C++. They run in an environment of their own.
 
-Each compiles before its clock starts, and gives that time in a note.
+Each compiles before its clock starts, and gives that time apart.
 """
 
 import time
@@ -11,7 +11,7 @@ from typing import Any
 ENVIRONMENT = "fastest"
 
 
-def _rejax(seed: int, **config: Any) -> tuple[Any, Any, Any, str]:
+def _rejax(seed: int, **config: Any) -> tuple[Any, Any, Any, float]:
     """Return PPO, its first state, and one iteration. Its env is gymnax's CartPole in JAX, and not the user's."""
     import jax
     from rejax import PPO
@@ -20,26 +20,22 @@ def _rejax(seed: int, **config: Any) -> tuple[Any, Any, Any, str]:
     state, start = ppo.init_state(jax.random.PRNGKey(seed)), time.perf_counter()
     iterate = jax.jit(ppo.train_iteration)
     jax.block_until_ready(iterate(iterate(state)))  # The second call may have other weak types, and compile again.
-    return ppo, state, lambda state: jax.block_until_ready(iterate(state)), _compiled(start)
-
-
-def _compiled(start: float) -> str:
-    return f"compiled in {time.perf_counter() - start:.0f} s"
+    return ppo, state, lambda state: jax.block_until_ready(iterate(state)), time.perf_counter() - start
 
 
 def rejax_rate(seconds: float) -> dict[str, Any]:
-    _, state, iterate, note = _rejax(1, num_envs=1024, num_steps=16, num_epochs=1, num_minibatches=8)
+    _, state, iterate, compiled = _rejax(1, num_envs=1024, num_steps=16, num_epochs=1, num_minibatches=8)
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < seconds:
         state, steps = iterate(state), steps + 1024 * 16
-    return {"value": steps / (time.perf_counter() - start), "note": note}
+    return {"value": steps / (time.perf_counter() - start), "compiled": compiled}
 
 
 def rejax_cartpole(target: float, limit: float, seed: int = 1, **config: Any) -> dict[str, Any]:
     """It keeps no training returns, so 128 fresh episodes score it after each iteration, off the clock."""
     import jax
 
-    ppo, state, iterate, note = _rejax(seed, **config)
+    ppo, state, iterate, compiled = _rejax(seed, **config)
     score = jax.jit(lambda state: ppo.eval_callback(ppo, state, state.rng)[1].mean())
     seconds, arrived = 0.0, False
     while seconds < limit and not arrived:
@@ -47,7 +43,7 @@ def rejax_cartpole(target: float, limit: float, seed: int = 1, **config: Any) ->
         state = iterate(state)
         seconds += time.perf_counter() - start
         arrived = bool(score(state) >= target)
-    return {"value": seconds, "steps": int(state.global_step), "arrived": arrived, "note": note}
+    return {"value": seconds, "steps": int(state.global_step), "arrived": arrived, "compiled": compiled}
 
 
 class Race:
@@ -90,9 +86,9 @@ class Race:
     def goes_on(self) -> bool:
         return not self.arrived and time.perf_counter() - self.start < self.limit
 
-    def result(self, note: str) -> dict[str, Any]:
+    def result(self, compiled: float) -> dict[str, Any]:
         seconds = time.perf_counter() - self.start
-        return {"value": seconds, "steps": 200 * self.episodes, "arrived": bool(self.arrived), "note": note}
+        return {"value": seconds, "steps": 200 * self.episodes, "arrived": bool(self.arrived), "compiled": compiled}
 
 
 def rltools_pendulum(target: float, limit: float, interval: int, seed: int = 1) -> dict[str, Any]:
@@ -105,11 +101,11 @@ def rltools_pendulum(target: float, limit: float, interval: int, seed: int = 1) 
     sac = SAC(
         race.env, enable_evaluation=False, interface_name=f"every{interval}", STEP_LIMIT=200_000, **intervals, **rates
     )
-    note, state = _compiled(race.start), sac.State(seed)
+    compiled, state = time.perf_counter() - race.start, sac.State(seed)
     race.restart()
     while race.goes_on() and not state.step():
         pass
-    return race.result(note)
+    return race.result(compiled)
 
 
 def sbx_pendulum(target: float, limit: float, interval: int, seed: int = 1) -> dict[str, Any]:
@@ -123,7 +119,7 @@ def sbx_pendulum(target: float, limit: float, interval: int, seed: int = 1) -> d
     envs = DummyVecEnv([race.env] * 16)
     model = SAC("MlpPolicy", envs, policy_kwargs={"net_arch": [64, 64]}, seed=seed, **rates, **rounds)
     model.learn(256)  # These steps, and their few updates, are given free.
-    note = _compiled(race.start)
+    compiled = time.perf_counter() - race.start
     race.restart()
     model.learn(10**6, lambda *scopes: race.goes_on(), reset_num_timesteps=False)
-    return race.result(note)
+    return race.result(compiled)

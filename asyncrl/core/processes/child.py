@@ -85,7 +85,7 @@ def one_maths_thread() -> None:
 
 
 def describe(who: str, error: BaseException) -> str:
-    """Returns one line that says what `who` raised, followed by the traceback."""
+    """Return one line that says what `who` raised, followed by the traceback."""
     text = f"{who} raised {type(error).__name__}: {error}"
     if isinstance(error, RuntimeError) and any(fault in str(error) for fault in FORK_FAULTS):
         text += '\nA forked process cannot use CUDA once its parent has: pass start="spawn" to Workers.'
@@ -108,7 +108,7 @@ def _stop(number: int, frame: object) -> None:
 
 
 def work(load: Callable[[], Callable[[Worker], object]], worker: Worker, entropy: list[int], stack_fd: int) -> NoReturn:
-    """Runs a worker process from start to exit. Signals are blocked when it is called."""
+    """Run a worker process from start to exit. Signals are blocked when it is called."""
     code = 1
     try:
         with worker.cleanup:

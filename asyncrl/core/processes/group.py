@@ -86,7 +86,7 @@ class Group:
             raise
 
     def start(self, rank: int) -> None:
-        """Starts a worker, or replaces one. A replacement gets a new seed, so that it does not fail the same way."""
+        """Start a worker, or replace one. A replacement gets a new seed, so that it does not fail the same way."""
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout says
         theirs.setblocking(True)
@@ -105,7 +105,7 @@ class Group:
             socket.send_fds(self.control, [order], [theirs.fileno(), self.stacks[rank].fileno()])
 
     def send(self, rank: int, message: bytes) -> None:
-        """Sends a message to a worker. If the worker is dead or stalled, the next `poll` raises."""
+        """Send a message to a worker. If the worker is dead or stalled, the next `poll` raises."""
         try:
             self.channels[rank].send_bytes(message)
         except BlockingIOError:
@@ -114,7 +114,7 @@ class Group:
             pass
 
     def poll(self, timeout: float = 0) -> None:
-        """Takes in what the workers have sent. Raises WorkerError, once, for each one that fails."""
+        """Take in what the workers have sent. Raise WorkerError, once, for each one that fails."""
         ready = wait(list(self.channels.values()), timeout)
         if self.stall:
             self._look_for_stalls(self.stall)
@@ -196,7 +196,7 @@ class Group:
         return text and "\n\n" + text.partition("\nExtension modules")[0].strip()
 
     def close(self, *, graceful: bool = False, more_seconds: float = 0) -> None:
-        """Sends SIGTERM, then SIGKILL after a grace period, and returns once no descendant is left."""
+        """Send SIGTERM, then SIGKILL after a grace period, and return once no descendant is left."""
         if graceful:
             self.grace[0] = GRACEFUL_SECONDS + more_seconds
         self.stop()

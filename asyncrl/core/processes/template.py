@@ -36,7 +36,7 @@ def status_array(segment: Segment, count: int) -> np.ndarray:
 
 
 def fork(task: Task, control: socket.socket, status: np.ndarray) -> int:
-    """Starts a template as a copy of this process. Returns its pid."""
+    """Start a template as a copy of this process. Return its pid."""
     parent = os.getpid()
     flush_output()
     with warnings.catch_warnings():
@@ -58,7 +58,7 @@ class _Inherited(list[int]):
 
 
 def spawn(task: Task, control: socket.socket, status: Segment, count: int) -> int:
-    """Starts a template as a fresh interpreter. Each worker unpickles the task, so the template imports no torch."""
+    """Start a template as a fresh interpreter. Each worker unpickles the task, so the template imports no torch."""
     import cloudpickle
 
     inherited: Any = _Inherited([control.fileno()])
@@ -106,7 +106,7 @@ class Template:
             os._exit(0)
 
     def follow_orders(self) -> float:
-        """Starts workers until told to stop or orphaned. Returns the grace period."""
+        """Start workers until told to stop or orphaned. Return the grace period."""
         while os.getppid() == self.parent:
             if self.sleep(0.2, self.control.fileno()):
                 message, fds, _, _ = socket.recv_fds(self.control, 4096, 2)

@@ -17,7 +17,7 @@ _open: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary
 
 
 def raise_failures(timeout: float = 0) -> None:
-    """Raises the failure of any open Workers. Every wait on a shared object calls it, as its peer may have died."""
+    """Raise the failure of any open Workers. Every wait on a shared object calls it, as its peer may have died."""
     for reference in _open.valuerefs():  # a snapshot, since another thread may start Workers meanwhile
         if (workers := reference()) and workers._group.owner == os.getpid():
             workers._poll(timeout)
@@ -31,13 +31,12 @@ class Workers:
     """Runs a function in supervised processes, each with one maths thread.
 
     Args:
-        fn: This is the function, which each process calls as `fn(rank, *args)`.
-        count: This is the number of processes. Their ranks run from 0 to `count - 1`.
-        args: These are further arguments, the same for every process. They may include shared objects, such as a Ring.
-        seed: This makes the processes' seeds for `random`, numpy and torch repeatable. Each process gets a different
-            one.
-        start: This is "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks
-            unless this process has used torch in a way that a fork does not survive.
+        fn: The function, which each process calls as `fn(rank, *args)`.
+        count: Number of processes. Their ranks run from 0 to `count - 1`.
+        args: Further arguments, the same for every process. They may include shared objects, such as a Ring.
+        seed: Source of the processes' seeds for `random`, numpy and torch. Each process gets a different one.
+        start: "fork", "spawn" (a fresh interpreter, for a function that uses CUDA) or "auto", which forks unless this
+            process has used torch in a way that a fork does not survive.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class Workers:
         return self._group.status[:, PID].tolist()
 
     def _poll(self, timeout: float) -> None:
-        """Takes in the workers' messages, unless another thread is doing so for the whole of `timeout`."""
+        """Take in the workers' messages, unless another thread is doing so for the whole of `timeout`."""
         if self._closed or not self._polling.acquire(timeout=timeout):
             return
         try:
@@ -78,7 +77,7 @@ class Workers:
             self._polling.release()
 
     def join(self, *, timeout: float | None = None) -> list[Any]:
-        """Waits for the results and returns them by rank. If a worker fails, it stops the rest and raises WorkerError.
+        """Wait for the results and return them by rank. If a worker fails, it stops the rest and raises WorkerError.
 
         After `timeout` seconds it raises TimeoutError; the workers go on, and `join` may be called again.
         """
@@ -97,7 +96,7 @@ class Workers:
         return [result for _, result in sorted(group.results.items())]
 
     def close(self) -> None:
-        """Stops the workers that still run, and every process that they started."""
+        """Stop the workers that still run, and every process that they started."""
         self._closed = True
         _open.pop(id(self), None)
         if self._group.owner == os.getpid():

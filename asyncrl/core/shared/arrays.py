@@ -50,7 +50,7 @@ class SharedArrays(Shared[dict[str, np.ndarray]], Mapping[str, np.ndarray]):
         return len(self._fields)
 
     def add(self, name: str, value: ArrayLike) -> None:
-        """Adds `value`, an array or one number, to the array `name`. Each element's addition is atomic."""
+        """Add `value`, an array or one number, to the array `name`. Each element's addition is atomic."""
         array = self[name]
         if np.ndim(value) == 0:
             value = np.broadcast_to(value, array.shape)

@@ -43,7 +43,7 @@ class SharedOptimizer(Shared[dict[str, np.ndarray]]):
         self._create("the optimizer")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Checks each option, since it may be changed between steps."""
+        """Check each option, since it may be changed between steps."""
         if name == "betas":
             value = _within("betas[0]", value[0], 0, 1), _within("betas[1]", value[1], 0, 1)
         elif name in RANGES:
@@ -60,7 +60,7 @@ class SharedOptimizer(Shared[dict[str, np.ndarray]]):
         return int(self._open()["updates"])
 
     def step(self, grads: Mapping[str, ArrayLike], *, lr: float | None = None, max_norm: float | None = None) -> float:
-        """Applies `grads` to some or all of the weights, and returns their norm before clipping.
+        """Apply `grads` to some or all of the weights, and return their norm before clipping.
 
         `lr` replaces the learning rate for this step, and `max_norm` clips the joint norm. A gradient that is not
         finite raises FloatingPointError, and nothing is changed.
@@ -89,11 +89,11 @@ class SharedOptimizer(Shared[dict[str, np.ndarray]]):
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Returns a copy of the moments and of the count of updates."""
+        """Return a copy of the moments and of the count of updates."""
         return {name: array.copy() for name, array in self._open().items()}
 
     def load_state_dict(self, state: Mapping[str, ArrayLike]) -> None:
-        """Restores the moments and the count of updates from a `state` that `state_dict` returned."""
+        """Restore the moments and the count of updates from a `state` that `state_dict` returned."""
         arrays = self._open()
         same_keys(state, arrays)
         values = {name: conform(repr(name), state[name], array.shape, array.dtype) for name, array in arrays.items()}

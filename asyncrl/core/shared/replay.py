@@ -56,16 +56,16 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
     """A replay buffer in shared memory. It is divided into streams, each one env's steps in order, with one writer.
 
     Args:
-        capacity: This is the number of rows, split equally among the streams. A transition takes one row, and each
-            episode takes `stack` more. When a stream is full, its oldest rows are overwritten.
-        obs: This is the (shape, dtype) of an observation, or a dict of such pairs.
-        action: This is the (shape, dtype) of an action, or a dict of such pairs.
-        streams: This is the number of streams, which is usually the number of envs.
-        stack: This is the number of frames stacked on an observation's first axis. Each frame is then stored only once.
-        n_step: This is how many rewards a sample's return sums. A transition can be sampled once they have all arrived.
-        gamma: This is the discount factor of that return.
-        alpha: This is the exponent of prioritised replay, which samples in proportion to priority^alpha. 0 is uniform.
-        seed: This seeds this process's sampling. Every other process that samples gets a generator of its own.
+        capacity: Number of rows, split equally among the streams. A transition takes one row, and each episode takes
+            `stack` more. When a stream is full, its oldest rows are overwritten.
+        obs: The (shape, dtype) of an observation, or a dict of such pairs.
+        action: The (shape, dtype) of an action, or a dict of such pairs.
+        streams: Number of streams, which is usually the number of envs.
+        stack: Number of frames stacked on an observation's first axis. Each frame is then stored only once.
+        n_step: Rewards that a sample's return sums. A transition can be sampled once they have all arrived.
+        gamma: Discount factor of that return.
+        alpha: Exponent of prioritised replay, which samples in proportion to priority^alpha. 0 is uniform.
+        seed: Seed of this process's sampling. Every other process that samples gets a generator of its own.
     """
 
     _TO_COPY = "Use sample() for copies of its transitions"
@@ -131,7 +131,7 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
         *,
         streams: ArrayLike | None = None,
     ) -> None:
-        """Adds one transition, or a batch with one for each of `streams` (by default, all of them in order).
+        """Add one transition, or a batch with one for each of `streams` (by default, all of them in order).
 
         `action` was taken on `obs` and earned `reward`; `terminated` and `truncated` are gymnasium's flags.
         At a truncation `next_obs` is the true last observation. A stream whose `obs` is not its previous
@@ -152,7 +152,7 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
         self._open()[0].add(ids, before, self._action.pack(action, rows), rewards, after, *flags)
 
     def sample(self, size: int, *, beta: float = 0.4, timeout: float | None = None) -> dict[str, Any]:
-        """Draws `size` transitions with replacement, first waiting up to `timeout` seconds if there are none.
+        """Draw `size` transitions with replacement, first waiting up to `timeout` seconds if there are none.
 
         The keys are "obs", "action", "reward" (the n-step sum), "next_obs" (n steps on), "discount" (gamma^n, or 0
         after a termination), "weight" (importance weights to the power `beta`, the largest being 1) and "index".
@@ -186,7 +186,7 @@ class ReplayMemory(Shared[tuple[Rows, np.ndarray]]):
         time.sleep(0.01)
 
     def update_priorities(self, index: ArrayLike, priorities: ArrayLike) -> None:
-        """Sets the `priorities` of the transitions in a sample's `index`, except any that have been overwritten."""
+        """Set the `priorities` of the transitions in a sample's `index`, except any that have been overwritten."""
         names = conform("index", index, np.shape(index)[:1] or (1,), INT)
         values = conform("priorities", priorities, names.shape, np.dtype(float))
         self._open()[0].update(names, values)

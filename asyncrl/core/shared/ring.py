@@ -26,9 +26,9 @@ class Ring(Shared[Lanes]):
     """A queue in shared memory that carries records, which are dicts of arrays, from producers to one consumer.
 
     Args:
-        fields: This maps each name in a record to its (shape, dtype).
-        slots: This is how many unread records a producer may have before it must wait.
-        producers: This is the number of producers. Each writes to a lane of its own, whose records arrive in order.
+        fields: The (shape, dtype) of each name in a record.
+        slots: Unread records that a producer may have before it must wait.
+        producers: Number of producers. Each writes to a lane of its own, whose records arrive in order.
     """
 
     _TO_COPY = "Take its records out with get()"
@@ -51,7 +51,7 @@ class Ring(Shared[Lanes]):
         return Lanes(arrays[None], columns, self._slots, self._producers, spin)
 
     def writer(self, lane: int = 0) -> "Writer":
-        """Returns the writer of lane number `lane`, for this process or for a child that it is handed to.
+        """Return the writer of lane number `lane`, for this process or for a child that it is handed to.
 
         A lane whose owner has ended can be taken again, and carries on where it stopped.
         """
@@ -62,7 +62,7 @@ class Ring(Shared[Lanes]):
         return Writer(self, lane)
 
     def get(self, *, timeout: float | None = None) -> Record:
-        """Returns a copy of the next record, or raises TimeoutError if none comes within `timeout` seconds.
+        """Return a copy of the next record, or raise TimeoutError if none comes within `timeout` seconds.
 
         It raises EOFError once every lane is finished and drained. If a producer ended without calling `finish`, it
         raises WorkerError once, after that producer's last record.
@@ -71,7 +71,7 @@ class Ring(Shared[Lanes]):
         return self._held.popleft() if self._held else lanes.get(timeout)
 
     def get_batch(self, size: int, *, timeout: float | None = None) -> Record:
-        """Returns the next `size` records, stacked along a new first axis, or fewer if every lane has finished.
+        """Return the next `size` records, stacked along a new first axis, or fewer if every lane has finished.
 
         It raises as `get` does, with `timeout` seconds for the whole batch. An error loses no records.
         """
@@ -94,7 +94,7 @@ class Ring(Shared[Lanes]):
 
     @contextmanager
     def read(self, *, timeout: float | None = None) -> Iterator[Record]:
-        """Gives the next record as views that last until the `with` block ends. It waits up to `timeout` seconds."""
+        """Give the next record as views that last until the `with` block ends. It waits up to `timeout` seconds."""
         lanes = self._open()
         with lanes.reading:
             if self._held:
@@ -121,12 +121,12 @@ class Writer:
         self._taken_by = os.getpid()
 
     def put(self, record: Mapping[str, ArrayLike], *, timeout: float | None = None) -> None:
-        """Copies one `record` in, waiting up to `timeout` seconds while the lane is full."""
+        """Copy one `record` in, waiting up to `timeout` seconds while the lane is full."""
         self._ring._open().put(self._lane, self._taken_by, record, timeout)
 
     @contextmanager
     def reserve(self, *, timeout: float | None = None) -> Iterator[Record]:
-        """Gives views of the next record, to fill in place. It is sent only if the `with` block raises no error.
+        """Give views of the next record, to fill in place. It is sent only if the `with` block raises no error.
 
         While the lane is full, it waits up to `timeout` seconds.
         """
@@ -142,7 +142,7 @@ class Writer:
             lanes.commit(self._lane)
 
     def finish(self) -> None:
-        """Says that this lane will carry no more records."""
+        """Say that this lane will carry no more records."""
         lanes = self._ring._open()
         with lanes.writing[self._lane]:
             lanes.own(self._lane, os.getpid(), self._taken_by)

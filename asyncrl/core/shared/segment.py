@@ -28,7 +28,7 @@ HANDING_OVER = ContextVar("handing_over", default=False)  # true while pickling 
 
 
 def parse_field(name: str, field: Any) -> tuple[tuple[int, ...], np.dtype]:
-    """Checks a (shape, dtype) pair from the user."""
+    """Check a (shape, dtype) pair from the user."""
     try:
         shape, dtype = field
         shape = tuple(whole("a dimension", n, 0) for n in ([shape] if np.ndim(shape) == 0 else shape))
@@ -136,7 +136,7 @@ class Segment:
         return self.bytes
 
     def arrays(self, fields: Mapping[Any, Field], align: int = CACHE_LINE) -> dict[Any, np.ndarray]:
-        """Lays `fields` out from the start. Every process that gives the same fields sees the same arrays."""
+        """Lay `fields` out from the start. Every process that gives the same fields sees the same arrays."""
         spans = []
         end = 0
         for shape, dtype in fields.values():
@@ -199,7 +199,7 @@ class Shared(Generic[Views]):
         return views
 
     def close(self) -> None:
-        """Releases this process's handle. Other processes keep theirs, and arrays already taken stay valid.
+        """Release this process's handle. Other processes keep theirs, and arrays already taken stay valid.
 
         A thread of this process that waits on the object gets a ValueError.
         """

@@ -46,7 +46,7 @@ class Store(Shared[tuple[Words, dict[str, np.ndarray]]]):
         return self._open()[0].load(LATEST)
 
     def publish(self, arrays: Mapping[str, ArrayLike]) -> int:
-        """Writes `arrays`, which must have every name in the store, as the next version. Returns its number."""
+        """Write `arrays`, which must have every name in the store, as the next version. Return its number."""
         words, buffers = self._open()
         same_keys(arrays, self.fields)
         values = {name: conform(repr(name), arrays[name], *field) for name, field in self.fields.items()}
@@ -73,7 +73,7 @@ class Store(Shared[tuple[Words, dict[str, np.ndarray]]]):
         newer_than: int | None = None,
         timeout: float | None = None,
     ) -> tuple[int, dict[str, np.ndarray]]:
-        """Returns the newest version's number and a copy of its arrays, written into `out` if that is given.
+        """Return the newest version's number and a copy of its arrays, written into `out` if that is given.
 
         Given a version number as `newer_than`, it first waits for a later version. The wait raises TimeoutError
         after `timeout` seconds, and WorkerError if the writer has gone.

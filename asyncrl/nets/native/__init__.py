@@ -29,7 +29,7 @@ class Accelerated(nn.Module):
     native = False
 
     def lay_out(self, for_kernel: bool) -> None:
-        """Puts the weights' memory in the kernel's order, or back in torch's. Shapes and values stay as they are."""
+        """Put the weights' memory in the kernel's order, or back in torch's. Shapes and values stay as they are."""
 
 
 def lay_out(root: nn.Module, *, for_kernel: bool) -> None:
@@ -47,7 +47,7 @@ def use_kernel(root: nn.Module, enabled: bool) -> None:
 
 
 def can_take(x: Tensor) -> bool:
-    """Tells whether `x` is an ordinary CPU tensor, and no transform, tracer or mode wants to see torch's operations."""
+    """Tell whether `x` is an ordinary CPU tensor, and no transform, tracer or mode wants to see torch's operations."""
     return not (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -64,5 +64,5 @@ def can_take(x: Tensor) -> bool:
 
 
 def can_read(x: Tensor) -> bool:
-    """Tells whether `x` suits a kernel that has no backward pass: it is contiguous float32, and needs no gradient."""
+    """Tell whether `x` suits a kernel that has no backward pass: it is contiguous float32, and needs no gradient."""
     return can_take(x) and x.dtype is torch.float32 and not x.requires_grad and x.is_contiguous()

@@ -154,7 +154,7 @@ class Members:
         self.members = self.split([param.detach().numpy() for param in params])
 
     def split(self, arrays: Sequence[np.ndarray]) -> list[list[np.ndarray | None]]:
-        """Returns each member's part of arrays that match `params`, with None where a LayerNorm's would be."""
+        """Return each member's part of arrays that match `params`, with None where a LayerNorm's would be."""
         members: list[list[np.ndarray | None]] = [list(own) for own in zip(*arrays, strict=True)]
         if self.layer_norm:
             for own in members:

@@ -34,7 +34,7 @@ class Kernel(Generic[Step]):
         return Kernel, (self._plan,)
 
     def steps_for(self, module: nn.Module) -> Sequence[Step]:
-        """Returns no steps if the module is left to torch."""
+        """Return no steps if the module is left to torch."""
         if self._watch is None or self._watch.changed() or len(module.__dict__) != self._attributes:
             self._steps = self._plan(module)
             self._watch = Watch([module], (param for step in self._steps for param in getattr(step, "params", ())))
@@ -43,7 +43,7 @@ class Kernel(Generic[Step]):
 
 
 def run_natively(module: nn.Module, kernel: Kernel[TensorStep], x: Tensor) -> Tensor | None:
-    """Returns None if the pass is left to torch."""
+    """Return None if the pass is left to torch."""
     if not (can_take(x) and x.dtype is torch.float32 and x.shape[1:] == module.input_shape and x.numel()):
         return None
     steps = kernel.steps_for(module)
@@ -81,7 +81,7 @@ def _is_plain_layer(module: nn.Module, following: nn.Module | None) -> bool:
 
 @torch.no_grad()
 def plan_sequence(stack: Any) -> Sequence[TensorStep]:
-    """Joins the layers into chains. An activation that follows no layer with weights stays in torch."""
+    """Join the layers into chains. An activation that follows no layer with weights stays in torch."""
     modules = list(stack)
     plain = all(map(_is_plain_parameter, stack.parameters()))
     if not (plain and all(map(_is_plain_layer, modules, [*modules[1:], None]))):

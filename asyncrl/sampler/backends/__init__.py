@@ -14,7 +14,7 @@ __all__ = ["Backend", "Options", "backend_for"]
 
 
 def backend_for(env: object, copies: int, first: int, options: Options) -> Backend:
-    """Returns the backend for what a factory built.
+    """Return the backend for what a factory built.
 
     `copies` is the `num_envs` that a batched factory was given, and `first` the number of the first of them.
     """

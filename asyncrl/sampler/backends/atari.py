@@ -32,7 +32,7 @@ def is_atari(spec: EnvSpec | None) -> bool:
 
 
 def area_weights(start: int, end: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the weights of an area resize: each output pixel's first input, and its share of each from there."""
+    """Return the weights of an area resize: each output pixel's first input, and its share of each from there."""
     edges = np.linspace(start, end, size + 1)
     taps = min(int(np.ceil((end - start) / size)) + 1, end - start)
     first = np.minimum(edges[:-1].astype(np.int64), end - taps)
@@ -56,7 +56,7 @@ def _load(ale: Any, game: str) -> None:
 
 @cache
 def _survey(game: str, full_action_space: bool) -> tuple[list[Any], tuple[int, int]]:
-    """Returns a game's actions and screen size. It is cached, so that an env loads its ROM (0.2 s) only to reset."""
+    """Return a game's actions and screen size. It is cached, so that an env loads its ROM (0.2 s) only to reset."""
     ale = _emulator()
     _load(ale, game)
     return ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet(), ale.getScreenDims()

@@ -30,7 +30,7 @@ FLOAT = np.dtype(float)
 
 
 def _spread(value: Any, chosen: np.ndarray) -> Any:
-    """Gives each array in a nested value a row for every copy. The arrays come with rows for the `chosen` only."""
+    """Give each array in a nested value a row for every copy. The arrays come with rows for the `chosen` only."""
     if isinstance(value, dict):
         return {key: _spread(part, chosen) for key, part in value.items()}
     if isinstance(value, tuple):
@@ -85,7 +85,7 @@ class VectorBackend(MultiSlotBackend):
             )
 
     def lend(self, obs: list[np.ndarray], rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
-        """Gives the env the arrays for its results. Before a partial reset, `obs` holds the last observations."""
+        """Give the env the arrays for its results. Before a partial reset, `obs` holds the last observations."""
         self.obs = obs
         self.env.write_into(self.layout.obs.nest(obs), rewards, terminated, truncated)
 
@@ -235,7 +235,7 @@ class VectorBackend(MultiSlotBackend):
                     yield slots, np.array(values[slots].tolist()) if values.dtype == object else values[slots]
 
     def seed_from(self, seeds: list[int | None]) -> Seed:
-        """Passes consecutive seeds as their first, since one number is the only form that most batched envs take."""
+        """Pass consecutive seeds as their first, since one number is the only form that most batched envs take."""
         first = seeds[0]
         usual = [None] * len(seeds) if first is None else list(range(first, first + len(seeds)))
         return first if seeds == usual else seeds
@@ -244,7 +244,7 @@ class VectorBackend(MultiSlotBackend):
         return f"the batch of envs from {number}" if slot is None else f"env {number + slot}"
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Returns a result for each copy if the env has its own `call`, or renders. Otherwise it returns just one."""
+        """Return a result for each copy if the env has its own `call`, or renders. Otherwise it returns just one."""
         if hasattr(self.env.unwrapped, "call"):
             return list(self.env.unwrapped.call(name, *args, **kwargs))
         results = super().call(name, *args, **kwargs)

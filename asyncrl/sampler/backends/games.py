@@ -142,18 +142,18 @@ class Game(MultiSlotBackend):
 
     @abstractmethod
     def start(self, seed: Seed, options: dict[str, Any] | None) -> None:
-        """Resets the env, and calls `arrive` for the agents that move first."""
+        """Reset the env, and call `arrive` for the agents that move first."""
 
     @abstractmethod
     def play(self, moves: dict[Hashable, Any]) -> None:
-        """Makes the moves, and calls `arrive` for each agent that is to move next or whose episode has ended."""
+        """Make the moves, and call `arrive` for each agent that is to move next or whose episode has ended."""
 
     def interrupt(self, agent: Hashable) -> None:
         """Truncates the episode of an agent that is waiting for an outcome."""
         self.arrive(agent, None, 0, False, True, {})
 
     def arrive(self, agent: Hashable, obs: Any, reward: object, terminated: bool, truncated: bool, info: Info) -> None:
-        """Takes what the game tells an agent. A reward that comes before its first move is paid with that move."""
+        """Take what the game tells an agent. A reward that comes before its first move is paid with that move."""
         if agent not in self.slots:
             raise Mismatch(f"its agent {agent!r} is not one of its possible_agents")
         slot = self.slots[agent]

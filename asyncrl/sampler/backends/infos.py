@@ -14,7 +14,7 @@ BUILT_IN = ("cut", "return", f"info/{SUCCESS}")
 
 
 def locate(info: object, key: str) -> tuple[Mapping[str, Any], str] | None:
-    """Returns the dict that holds `key`, and its name there. A dot enters a nested dict, or is part of a name."""
+    """Return the dict that holds `key`, and its name there. A dot enters a nested dict, or is part of a name."""
     if not isinstance(info, Mapping):
         return None
     if key in info:
@@ -62,7 +62,7 @@ class EpisodeLog:
         self.seen[slots, index] = True
 
     def take(self, slots: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns and clears the values and their seen flags, each [slots, keys]."""
+        """Return and clears the values and their seen flags, each [slots, keys]."""
         taken = self.values[slots], self.seen[slots]
         self.values[slots] = 0
         self.seen[slots] = False

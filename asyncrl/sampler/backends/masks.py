@@ -55,7 +55,7 @@ class ActionMask:
         self.discrete = Space(tuple(leaf for leaf in layout.actions.leaves if leaf.kind != "Box"), ())
 
     def read(self, obs: Any, info: Any, method: Callable[[str], Any], needed: np.ndarray) -> np.ndarray:
-        """Returns int8 [len(needed), size]. A row that is not `needed` becomes all true if missing or all false."""
+        """Return int8 [len(needed), size]. A row that is not `needed` becomes all true if missing or all false."""
         try:
             found, given = self._find(obs, info, method)
             if found is None and self.name in NAMES:

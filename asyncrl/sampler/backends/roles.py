@@ -22,7 +22,7 @@ class Role(NamedTuple):
 
 
 def side_by_side(roles: Sequence[Role], state_space: gym.Space | None) -> tuple[Role, list[Role]]:
-    """Returns the spaces that hold all the `roles` and then any state, and the roles with their places in those."""
+    """Return the spaces that hold all the `roles` and then any state, and the roles with their places in those."""
     parts: list[gym.Space] = []
     placed = []
     obs = actions = slice(0, 0)

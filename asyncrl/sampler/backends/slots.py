@@ -96,7 +96,7 @@ class Backend(ABC):
         self.log.is_used |= bool(options.max_episode_steps)
 
     def prepare(self, layout: Layout) -> None:
-        """Takes the pool's layout. It is called once, before the first reset."""
+        """Take the pool's layout. It is called once, before the first reset."""
         self.layout = layout
         self.mask = ActionMask(self.traits.mask, layout, self.traits.action_space) if self.traits.mask else None
         self.watches_infos = self.options.probing or (self.options.inspects and not (self.options.mask or self.mask))
@@ -136,7 +136,7 @@ class Backend(ABC):
 
     @abstractmethod
     def find(self, info: Any, key: str) -> Iterator[Found]:
-        """Yields the values of a key in a step's info, for the slots whose transition the step completed."""
+        """Yield the values of a key in a step's info, for the slots whose transition the step completed."""
 
     def report(self, info: Any, finished: Sequence[int] | np.ndarray) -> InfoValues | None:
         logs_success = len(finished) and self.options.strict and SUCCESS not in self.log.keys
@@ -146,15 +146,15 @@ class Backend(ABC):
         return (logged, picked) if logged or picked else None
 
     def seed_from(self, seeds: list[int | None]) -> Seed:
-        """Turns a seed for each slot into the `seed` argument of the env's `reset`."""
+        """Turn a seed for each slot into the `seed` argument of the env's `reset`."""
         return seeds[0]
 
     def who(self, number: int, slot: int | None) -> str:
-        """Names the env, or one of its slots, for an error message. `number` is the index of the env's factory."""
+        """Name the env, or one of its slots, for an error message. `number` is the index of the env's factory."""
         return f"env {number}"
 
     def _owners(self, name: str) -> Iterator[Any]:
-        """Yields the layers that have an attribute, outermost first, and last the unwrapped env in any case."""
+        """Yield the layers that have an attribute, outermost first, and last the unwrapped env in any case."""
         yield from (env for env in layers(self.env) if name in dir(env))
         yield self.env.unwrapped
 
@@ -193,11 +193,11 @@ class MultiSlotBackend(Backend):
 
     @abstractmethod
     def reset(self, chosen: np.ndarray, seed: Seed = None, options: dict[str, Any] | None = None) -> Info:
-        """Resets the `chosen` slots, and returns a batched info."""
+        """Reset the `chosen` slots, and return a batched info."""
 
     @abstractmethod
     def step(self, actions: list[np.ndarray], rollout: bool) -> Step:
-        """Steps with the actions' leaves. In a rollout, the backend itself resets the slots that need it."""
+        """Step with the actions' leaves. In a rollout, the backend itself resets the slots that need it."""
 
     def wanted_finals(self, terminated: np.ndarray, truncated: np.ndarray) -> np.ndarray:
         return np.flatnonzero(terminated | truncated if self.terminal_obs else truncated & ~terminated)

@@ -41,7 +41,7 @@ class Lineup:
         return layout.obs, layout.actions
 
     def with_past(self, share: float, games: int, tasks: int) -> "Lineup":
-        """Gives a share of the games to the pool, whose side alternates from one to the next in each task."""
+        """Give a share of the games to the pool, whose side alternates from one to the next in each task."""
         if not self.pool:
             return self
         if not self.sides():
@@ -53,7 +53,7 @@ class Lineup:
         return replace(self, past={game: index % 2 for index, game in enumerate(by_task)})
 
     def past_seats(self, games: int) -> np.ndarray:
-        """Returns [games, agents] flags, which are true where a snapshot plays."""
+        """Return [games, agents] flags, which are true where a snapshot plays."""
         sides = list(self.sides().values())
         flags = np.zeros((games, len(self.names)), bool)
         for game, side in self.past.items():
@@ -61,7 +61,7 @@ class Lineup:
         return flags
 
     def seats_of(self, team: str, games: int, past: bool = False) -> np.ndarray:
-        """Returns such flags for a team's agents: where it plays them itself, or where its `past` does."""
+        """Return such flags for a team's agents: where it plays them itself, or where its `past` does."""
         return np.isin(np.arange(len(self.names)), self.teams[team]) & (self.past_seats(games) == past)
 
     def fewest_games(self, games: int) -> int:
@@ -162,6 +162,6 @@ def lineup_for(
 
 
 def side_return(returns: Sequence[float], agents: Sequence[int]) -> float:
-    """Returns the mean over those of the agents that joined the game, or 0 if none did."""
+    """Return the mean over those of the agents that joined the game, or 0 if none did."""
     own = [returns[agent] for agent in agents if not np.isnan(returns[agent])]
     return sum(own) / max(len(own), 1)

@@ -50,7 +50,7 @@ class Notary(Router):
 
 
 def wilson_interval(share: float, games: int) -> list[float]:
-    """Returns a 95% interval. It is a little too wide if there are draws, which vary less than wins and losses."""
+    """Return a 95% interval. It is a little too wide if there are draws, which vary less than wins and losses."""
     weight = Z_95**2 / games
     reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return [

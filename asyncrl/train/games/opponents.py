@@ -70,7 +70,7 @@ class Snapshots:
         return sum(self.points) / len(self.points) if self.points else np.nan
 
     def count(self, results: Iterable[tuple[float, float]]) -> None:
-        """Takes one rollout's games, each as the opponent's rating and the margin of return over that opponent.
+        """Take one rollout's games, each as the opponent's rating and the margin of return over that opponent.
 
         The rating goes by the size of the margin, since in a game such as poker it is no use to win often but little.
         """
@@ -93,7 +93,7 @@ class Snapshots:
         self._thin()
 
     def _thin(self) -> None:
-        """Drops the snapshot whose neighbours are nearest to each other, so the pool stays spread over the run."""
+        """Drop the snapshot whose neighbours are nearest to each other, so the pool stays spread over the run."""
         members = self.members
         while len(members) > self.size:
             inner = range(1, len(members) - 1)

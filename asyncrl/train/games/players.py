@@ -28,7 +28,7 @@ PlayerLike: TypeAlias = PathLike | Policy | Callable[..., Any]
 
 class Player(Protocol):
     def move(self, obs: Leaves, slots: np.ndarray, first: np.ndarray) -> Leaves:
-        """Returns the actions' leaves for the `slots` that are to move. `first` marks an episode's first move."""
+        """Return the actions' leaves for the `slots` that are to move. `first` marks an episode's first move."""
 
 
 class PolicyPlayer:
@@ -54,7 +54,7 @@ class PolicyPlayer:
 
 
 def frozen(policy: Policy, device: Device, native: bool) -> Policy:
-    """Returns a copy that shares nothing with the policy."""
+    """Return a copy that shares nothing with the policy."""
     with device.working():
         copy = copy_of(policy).requires_grad_(False).eval().to(device.place)
     use_kernel(copy, native and device.is_host)
@@ -125,7 +125,7 @@ def _is_function(name: str) -> bool:
 
 
 def name_of_player(player: PlayerLike) -> str:
-    """Returns a name that finds the player again from any folder, or "" if it has none."""
+    """Return a name that finds the player again from any folder, or "" if it has none."""
     if not isinstance(player, str | os.PathLike):
         return user_code.name_of(player)
     name = os.fspath(player)
@@ -133,7 +133,7 @@ def name_of_player(player: PlayerLike) -> str:
 
 
 def remembered_players(stored: dict[str, str], given: dict[str, PlayerLike]) -> dict[str, PlayerLike]:
-    """Lays the `given` players over a checkpoint's."""
+    """Lay the `given` players over a checkpoint's."""
     for team, name in stored.items():
         if team not in given and not name:
             raise ValueError(f"this run's player for {team} was made in Python: pass it again in players=")
