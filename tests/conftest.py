@@ -80,3 +80,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and torch sees none"))
+
+
+@pytest.fixture
+def told(caplog):
+    """What a run logs of itself, as `--verbose` would show it."""
+    caplog.set_level("DEBUG", "asyncrl")
+    return caplog

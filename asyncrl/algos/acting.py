@@ -65,17 +65,19 @@ class NativeAct:
         if self.kind is EpsilonGreedy:
             self._epsilon = np.asarray(agent.epsilon)
 
-    def __call__(self, obs: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, Any, np.ndarray]:
+    def __call__(
+        self, obs: np.ndarray, mask: np.ndarray | None = None, *, noise: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Any, np.ndarray]:
         """Return the [N, K] raw actions, their log-probabilities or None, and the [N, K] actions for the envs."""
         outputs = self.inference.outputs(self.inference.features(_cnet.standardise(obs, *self._standard)))
         if mask is not None:
             outputs[mask.reshape(outputs.shape) == 0] = ILLEGAL
-        actions, log_probs = self._sample(outputs)
+        actions, log_probs = self._sample(outputs, noise)
         if type(self.decoder) is BoxActions:
             return actions, log_probs, _csample.to_box(actions, *self._box)
         return actions, log_probs, actions + self.decoder.starts.numpy() if self.decoder.shifted else actions
 
-    def _sample(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def _sample(self, outputs: np.ndarray, noise: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None]:
         rows, size = outputs.shape
         if self.kind is Categorical:
             uniform = torch.rand((rows, *self.distribution.shape), dtype=torch.float32).numpy()
@@ -83,7 +85,8 @@ class NativeAct:
         if self.kind is Gaussian:
             return _csample.gaussian(outputs, torch.randn((rows, size), dtype=torch.float32).numpy(), self._log_std)
         if self.kind is SquashedGaussian:
-            noise = torch.randn((rows, size // 2), dtype=torch.float32).numpy()
+            if noise is None:
+                noise = torch.randn((rows, size // 2), dtype=torch.float32).numpy()
             return _csample.squashed(outputs, noise, *LOG_STD_RANGE)
         uniform = torch.rand((rows, size + 1), dtype=torch.float32).numpy()
         return _csample.epsilon_greedy(outputs, uniform, float(self._epsilon), ILLEGAL / 2), None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from asyncrl.devices.device import Placement
 from asyncrl.learning.networks import Networks
+from asyncrl.learning.noise import HeldNoise
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.rewards import Rewards
@@ -57,6 +58,7 @@ class Context:
         self.exactly_on_policy = False  # The policy, with its normalisers, is still the one that chose the actions.
         self.undisturbed = False  # No code of the user's can have run since the last update, so its checks still hold.
         self.total_steps = total_steps
+        self.held_noise: HeldNoise | None = None  # If it is set, a squashed policy explores with it.
         self.optimizers: list[Optimizer] = []
         self.replays: list[Replay] = []
         self._optimizer_config = optimizer
@@ -119,6 +121,11 @@ class Context:
         """Make a replay memory, which the run fills with every rollout. It is kept on the device if it fits there."""
         self.replays.append(Replay(self._replay_config, self.networks, self.rewards, self.placement))
         return self.replays[-1]
+
+    def hold_noise(self, longest: int) -> None:
+        """Let each env keep the noise of its actions for up to so many steps."""
+        slots = self.placement.slots + 1  # The last stands for the rows that only pad a batch.
+        self.held_noise = HeldNoise(slots, self.action_size, longest, self.placement.seed)
 
     def every(self, steps: int) -> bool:
         """Tell whether the newest rollout took the run's count of env steps past a multiple of a period.

@@ -190,6 +190,7 @@ class SquashedGaussian(Distribution):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.size = 2 * width
+        self.noise: Tensor | None = None  # While a run acts, it may put here the noise that it holds for each env.
 
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.size // 2].tanh()
@@ -197,7 +198,9 @@ class SquashedGaussian(Distribution):
     def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, 1)
         log_std = log_std.clamp(*LOG_STD_RANGE)
-        noise = torch.randn_like(log_std)
+        noise = self.noise
+        if noise is None or noise.shape != log_std.shape:
+            noise = torch.randn_like(log_std)
         x = torch.addcmul(mean, noise, log_std.exp())
         # log(1 - tanh²x) is 2·(log 2 - x - softplus(-2x)), which stays finite where tanh rounds to 1.
         terms = torch.addcmul(2 * (x + functional.softplus(-2 * x)) - log_std, noise, noise, value=-0.5)

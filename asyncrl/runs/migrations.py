@@ -41,7 +41,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"eval_env": "", "eval_env_kwargs": {}, "default_target": False}),
     ("value_weight", {"entropy_weight_schedule": ()}),
     ("clip", {"clip_schedule": (), "critic_first": 0}),
-    ("target_entropy", {"anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
+    ("target_entropy", {"noise_hold": 1, "anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
     ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "pessimism_gap": 0.0, "actor_lr_share": 1.0, "policy_delay": 1}),

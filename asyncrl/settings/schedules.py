@@ -7,12 +7,10 @@ from the run's start to its end, and KEY itself then holds the largest of them.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from asyncrl.settings.fields import Field, Settings, checked, constant, literal
 
 SUFFIX = "_schedule"
-MOMENTS = np.linspace(0, 1, 101).tolist()  # A function is read at these, since a checkpoint cannot hold it.
+MOMENTS = [percent / 100 for percent in range(101)]  # A function is read at these, since a checkpoint cannot hold it.
 
 
 def schedule_of(key: str) -> Any:
@@ -36,7 +34,9 @@ def with_schedules(values: Mapping[str, Any], fields: Mapping[str, Field]) -> Se
 
 
 def value_at(schedule: Sequence[float], progress: float) -> float:
-    return float(np.interp(progress, np.linspace(0, 1, len(schedule)), schedule))
+    whole, part = divmod(min(progress, 1) * (len(schedule) - 1), 1)
+    before, after = (schedule[min(int(whole) + step, len(schedule) - 1)] for step in (0, 1))
+    return before + part * (after - before)
 
 
 def scheduled(settings: Mapping[str, Any]) -> dict[str, Sequence[float]]:

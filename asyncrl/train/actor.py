@@ -41,6 +41,7 @@ class Actor:
         self.states: State = None
         self._next_states: State = None
         self._agent = agent
+        self._noise = agent.context.held_noise
         self._act = watched_act(agent)
         self._decoder = agent.policy.decoder
         self._state_size = agent.policy.state_size
@@ -68,7 +69,7 @@ class Actor:
     def move(self, turn: Turn) -> Leaves:
         if twin := self._twin:
             obs = [host_copy(x) for x in turn.obs]
-            raw, log_probs, actions = twin(*obs)
+            raw, log_probs, actions = twin(*obs, noise=self._noise and self._noise.draw(turn.slots))
             extras = {} if log_probs is None else {"/log_probs": log_probs}
             self._backlog.add({**extras, "actions": raw, **dict(enumerate(obs))}, turn, self.version)
             return [actions.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for leaf in self._leaves]
@@ -78,18 +79,19 @@ class Actor:
         device, count = self.device, len(turn.slots)
         if turn.times is not None and not device.is_host:
             turn = self._padded(turn)
+        inputs = [*turn.obs, self._noise.draw(turn.slots)] if self._noise else turn.obs
         if self._state_size or self._has_turns:
             more = [turn.slots, turn.first]
             if turn.acting is not None:
                 more.append(turn.acting | self._is_new[turn.slots])
                 self._is_new[turn.slots] = False
-            tensors = device.upload([*turn.obs, *more])
-            obs = tensors[: len(turn.obs)]
+            tensors = device.upload([*inputs, *more])
+            obs = tensors[: len(inputs)]
             move, actions = device.call(self._move_or_wait, obs, *tensors[len(obs) :])
         else:
-            obs = device.upload(turn.obs)
+            obs = device.upload(inputs)
             move, actions = device.call(self._move, obs, None)
-        self._backlog.add(move | dict(enumerate(obs)), turn, self.version)
+        self._backlog.add(move | dict(enumerate(obs[: len(turn.obs)])), turn, self.version)
         # The download waits behind the upload, so the ring's rows are free before the envs get their actions.
         pairs = zip(device.download(actions), self._leaves, strict=True)
         return [x.numpy()[:count].astype(leaf.dtype, copy=False).reshape(count, *leaf.shape) for x, leaf in pairs]
@@ -106,8 +108,17 @@ class Actor:
     def _choose(self, obs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
         return self._act(obs, state)
 
+    def _choose_with_noise(self, inputs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
+        """The held noise travels behind the observation's leaves."""
+        attributes = vars(self._agent.policy.distribution)
+        attributes["noise"] = inputs[-1]
+        try:
+            return self._choose(inputs[:-1], state)
+        finally:
+            attributes["noise"] = None
+
     def _move(self, obs: Obs, state: State) -> tuple[Move, list[Tensor]]:
-        result = self._choose(obs, state)
+        result = (self._choose_with_noise if self._noise else self._choose)(obs, state)
         if not self._is_checked:
             self._check(result, len(obs[0]))
             self._is_checked = True

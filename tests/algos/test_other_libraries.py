@@ -232,9 +232,11 @@ def test_the_cleanrl_preset_takes_the_script_for_the_kind_of_env():
         resolve(SAC, {"preset": "sb3"}, Facts())
 
 
-def test_the_start_up_lines_name_the_departures_that_are_on(capsys):
+def test_a_verbose_run_names_the_departures_that_are_on(capsys):
     def start_up(settings):
-        result = asyncrl.run("Pendulum-v1", steps=1, workers=0, settings={"rollout": 4, "epochs": 1} | settings)
+        result = asyncrl.run(
+            "Pendulum-v1", steps=1, workers=0, settings={"rollout": 4, "epochs": 1} | settings, verbose=True
+        )
         assert (result.policy.decoder[0].reach == 1) == ("preset" in settings)
         return capsys.readouterr().err
 

@@ -101,7 +101,7 @@ def test_the_summary_says_what_is_wrong_and_where_the_time_went(cli):
         return cli("run", env, "--seed=1", *flags)[1]
 
     assert "No reward was ever seen" in summary(f"{TOYS}:Barren", "--steps=1")
-    wild = summary("CartPole-v1", "--steps=12000", "--set=lr=0.3", "--set=action_floor=0", "--workers=0")
+    wild = summary("CartPole-v1", "--steps=12000", "--set=lr=3", "--set=action_floor=0", "--workers=0")
     assert "entropy is gone" in wild and ("not risen" in wild or "fell from" in wild)
     assert "the pace:" in summary("CartPole-v1", "--steps=12000", "--workers=0").splitlines()[-1]  # No advice follows.
     slow = summary(f"{TOYS}:Slow", "--steps=1", "--env-arg=seconds=0.01", "--set=num_envs=1", "--workers=1")
@@ -162,7 +162,7 @@ def test_a_crash_saves_first_and_the_next_run_has_another_folder(cli):
     for _ in range(2):
         flags = "--workers=0", "--set=rollout=8", "--set=num_envs=2"
         status, _, err = cli("run", f"{TOYS}:Faulty", *flags)
-        assert status == 1 and "the run folder is runs/toys-Faulty-" in err
+        assert status == 1 and ", in runs/toys-Faulty-" in err
     assert [torch.load(path)["monitor"]["steps"] for path in Path("runs").glob("*/latest.pt")] == [32, 32]
 
 

@@ -230,10 +230,10 @@ def test_a_finished_run_frees_its_device_with_no_garbage_collection(gpu, monkeyp
 
 def test_auto_takes_a_gpu_for_atari_which_then_has_the_fields_size(capsys, gpu):
     tiny = {"num_envs": 1, "rollout": 2}
-    settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny).settings
+    settings = asyncrl.run("ALE/Pong-v5", algo="impala", steps=1, workers=0, settings=tiny, verbose=True).settings
     assert (settings["frame_size"], settings["image_features"], settings["gamma"]) == (84, 512, 0.99)
     said = capsys.readouterr().err
-    assert "atari-large preset (an Atari game, and a GPU)" in said and "one trainer on cuda" in said
+    assert "atari-large (an Atari game, and a GPU)" in said and "one trainer on cuda" in said
 
 
 def test_an_update_that_meets_other_ranks_is_captured_and_each_replay_meets_them_too():

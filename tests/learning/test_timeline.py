@@ -220,6 +220,7 @@ def demonstration(**changes):
     obs, next_obs = [[0], [1], [2], [7]], [[1], [2], [3], [8]]
     steps = {"obs": [obs], "actions": [[0], [1], [0], [1]], "rewards": [1, 2, 4, 8], "next_obs": [next_obs]}
     replay = algorithm("dqn", spaces.Box(0, 9, (1,)), n_step=2, gamma=GAMMA, replay_size=9, replay_start=1).replay
+    replay.begin()
     replay.add(**steps | {"terminated": [False, False, True, False]} | changes)
     return replay
 
@@ -279,6 +280,7 @@ def test_a_demonstrations_actions_are_never_taken_in_the_wrong_units(space, acti
             add()
     else:
         add()
+        replay.begin()
         assert replay.state()["records/actions"][:2, 0].tolist() == expected
 
 

@@ -18,6 +18,7 @@ SETTINGS = {"replay_size": 50, "replay_start": 1, "n_step": 2, "gamma": 0.5, "ba
 def saved(start, count):
     """Step n goes from the observation n to n + 1 and pays n. The memory has come round if there are over 50."""
     replay = algorithm("dqn", **SETTINGS).replay
+    replay.begin()
     for first in range(start, start + count, 10):
         n = np.arange(first, first + 10, dtype=np.float32)
         replay.add([n[:, None].repeat(3, 1)], np.zeros((10, 1), int), n, [n[:, None].repeat(3, 1) + 1], n % 5 == 4)
@@ -47,6 +48,7 @@ def test_a_signal_never_leaves_a_memory_half_written(monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
     replay = algorithm("dqn", **SETTINGS).replay
+    replay.begin()
     monkeypatch.setattr(Table, "append", append)
     with pytest.raises(KeyboardInterrupt), Signals():
         replay.add([np.ones((1, 3))], [[1]], [1.0], [np.ones((1, 3))], [False])

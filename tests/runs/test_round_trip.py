@@ -110,7 +110,7 @@ def test_an_env_argument_that_cannot_be_kept_is_named_and_never_dropped(tmp_path
     assert Echo.given == {"hook": len, "n": 2}
 
 
-def test_an_edit_to_the_settings_is_taken_by_a_resume_or_refused(tmp_path, capsys):
+def test_an_edit_to_the_settings_is_taken_by_a_resume_or_refused(tmp_path, told):
     def edit(old, new):
         path.write_text(path.read_text().replace(old, new))
 
@@ -120,7 +120,7 @@ def test_an_edit_to_the_settings_is_taken_by_a_resume_or_refused(tmp_path, capsy
         edit(old, new)
     result = asyncrl.run(resume=tmp_path, settings={"clip": 0.3})
     assert (result.steps, result.metrics["mean_length"], result.settings["clip"]) == (800, 4, 0.3)
-    assert "has been edited; taking its steps, env_kwargs, clip" in capsys.readouterr().err
+    assert "has been edited; taking its steps, env_kwargs, clip" in told.text
     edit("hidden = [4]", "hidden = [5]")
     with pytest.raises(ValueError, match=r"hidden is \(4,\) in the checkpoint"):
         asyncrl.run(resume=tmp_path)

@@ -278,12 +278,12 @@ def test_a_video_and_tensorboard(tmp_path, name):
 
 
 def test_seeds_form_a_band_and_names_stay_text(tmp_path):
-    for name, seed, lr in (("_a$^$1", 1, 0.001), ("_a$^$2", 2, 0.001), ("other", 1, 0.01)):
-        asyncrl.run("CartPole-v1", steps=3000, workers=0, seed=seed, settings={"lr": lr}, out=tmp_path / name)
+    for name, seed, key in (("a", 1, "_a$^$"), ("b", 2, "_a$^$"), ("other", 1, "c")):
+        asyncrl.run("CartPole-v1", steps=3000, workers=0, seed=seed, settings={"info_last": key}, out=tmp_path / name)
     figure = draw([tmp_path], "seconds", None)
     figure.savefig(tmp_path / "plot.png")
     labels = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
-    assert labels == [f"{tmp_path}/_a$^$* (2 seeds)", f"{tmp_path}/other"]
+    assert labels == ["info_last=_a$^$ (2 seeds)", "info_last=c"]
     with pytest.raises(ValueError, match="Did you mean 'mean_return'"):
         draw([tmp_path], "steps", ["mean_retrun"])
     assert draw([tmp_path], "steps", ["entropy"]).axes[0].lines[0].get_ydata()[0] == pytest.approx(0.69, abs=0.01)

@@ -77,13 +77,13 @@ def test_a_run_on_learners_keeps_on_policy_when_one_trainer_resumes_it(tmp_path)
     assert asyncrl.run(resume=tmp_path, steps=16, workers=0).settings["on_policy"]
 
 
-def test_an_edit_to_an_old_settings_file_counts_and_a_deleted_line_does_not(tmp_path, capsys):
+def test_an_edit_to_an_old_settings_file_counts_and_a_deleted_line_does_not(tmp_path, told):
     folder = copied("sac-soap-replay", tmp_path)
     edit(folder, "lr_halving_steps = 200000", "lr_halving_steps = 50")
     edit(folder, "lr = 0.002\n", "")
     settings = asyncrl.run(resume=folder).settings
     assert (settings["lr_decay"], settings["lr"]) == ((True, 50), 0.002)
-    assert "taking its lr_decay\n" in capsys.readouterr().err
+    assert "taking its lr_decay\n" in told.text
 
 
 def test_an_old_settings_file_starts_a_run_with_its_old_values():

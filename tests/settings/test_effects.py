@@ -151,14 +151,14 @@ def test_a_checkpoints_settings_are_checked_wherever_it_is_read(tmp_path, stored
             read(tmp_path)
 
 
-def test_a_line_that_is_deleted_from_the_settings_is_said_to_come_back(tmp_path, capsys):
+def test_a_line_that_is_deleted_from_the_settings_is_said_to_come_back(tmp_path, told):
     train("CartPole-v1", settings={"clip": 0.1}, out=tmp_path)
     asyncrl.run(resume=tmp_path)
-    assert "settings.toml" not in capsys.readouterr().err
+    assert "settings.toml" not in told.text
     path = tmp_path / "settings.toml"
     path.write_text(path.read_text().replace("clip = 0.1\n", ""))
     assert asyncrl.run(resume=tmp_path).settings["clip"] == 0.1
-    assert "settings.toml has no line for clip; keeping" in capsys.readouterr().err
+    assert "settings.toml has no line for clip; keeping" in told.text
 
 
 def test_the_seed_that_several_ranks_report_repeats_their_run():
@@ -173,9 +173,9 @@ class Noisy(PPO):
 
 @pytest.mark.parametrize(
     ("size", "algo", "settings", "std"),
-    [(1, "ppo", {}, 0.6), (16, "ppo", {}, 0.25), (16, "ppo", {"action_std": 0.7}, 0.7), (16, Noisy, {}, 0.9)],
+    [(1, "ppo", {}, 0.75), (16, "ppo", {}, 0.5), (16, "ppo", {"action_std": 0.7}, 0.7), (16, Noisy, {}, 0.9)],
 )
-def test_the_first_noise_is_limited_unless_it_is_given(size, algo, settings, std):
+def test_the_first_noise_goes_by_the_actions_unless_it_is_given(size, algo, settings, std):
     class Joints(Counter):
         def __init__(self):
             super().__init__()

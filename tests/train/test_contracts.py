@@ -47,10 +47,10 @@ def test_a_callback_reaches_every_env_and_stops_the_run(layout):
     assert (seen[:2], result.stop_reason) == ([lengths] * 2, "callback")
 
 
-def test_teams_and_a_pool_learn_and_resume(layout, tmp_path, capsys):
+def test_teams_and_a_pool_learn_and_resume(layout, tmp_path, told):
     settings = layout | {"pool": 2, "pool_share": 0.5, "lstm": 4}
     first = asyncrl.run(partial(Signal, wage=2), steps=400, settings=settings, out=tmp_path)
-    assert ("2 learners" in capsys.readouterr().err) == ("learners" in layout)
+    assert ("2 learners" in told.text) == ("learners" in layout)
     assert first.metrics["caller/mean_return"] == 6 and 0 < first.metrics["win_rate"] <= 1
     later = asyncrl.run(partial(Signal, wage=2), resume=tmp_path, steps=800)
     assert all(not torch.equal(weights(later.policies[team]), weights(x)) for team, x in first.policies.items())

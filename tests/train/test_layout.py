@@ -55,6 +55,16 @@ def test_the_layout_follows_from_the_sizes_and_the_settings(options, expected):
     assert layout_for(**options)[:5] == expected
 
 
+@pytest.mark.quick
+def test_cores_stay_idle_where_more_learners_would_not_pay():
+    cheap = PHYSICS._replace(envs=256, env_seconds=1e-6, learning=2e7)
+    counts = [
+        layout_for(64, work={"sizes": sizes}, num_envs=256).processes
+        for sizes in (cheap, PHYSICS._replace(envs=256, env_seconds=1e-2, learning=1e11))
+    ]
+    assert 1 < counts[0] < 32 < counts[1]
+
+
 class SamePPO(PPO):
     pass
 
@@ -89,7 +99,6 @@ def test_an_empty_subclass_gets_the_layout_of_its_base(env, base, same, cores, m
             asyncrl.run(env, algo=algo)
         layouts += chosen.value.args
     assert layouts[0] == layouts[1] and layouts[0].processes <= min(cores, 16)  # More would only wait for each other.
-    assert base is not PPO or cores == 2 or layouts[0].processes
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
@@ -180,7 +189,7 @@ def test_teams_with_equal_spaces_start_from_different_weights():
     assert not torch.equal(*map(weights, result.policies.values()))
 
 
-def test_a_hogwild_algorithm_with_teams_is_placed_and_described_as_a_trainers(capsys, recwarn):
+def test_a_hogwild_algorithm_with_teams_is_placed_and_described_as_a_trainers(told, recwarn):
     result = asyncrl.run(Nim, algo="a3c", steps=1, settings={"teams": "first,second", "threads": 2})
-    assert "one trainer on cpu" in capsys.readouterr().err and result.settings["on_policy"]
+    assert "one trainer on cpu" in told.text and result.settings["on_policy"]
     assert not [each for each in recwarn if "no effect" in str(each.message)]

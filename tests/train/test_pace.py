@@ -47,10 +47,13 @@ def test_an_envs_calls_show_whether_it_waits_and_would_hold_others_up(reset, ste
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "a3c"])
-def test_an_env_that_waits_unevenly_gets_a_worker_and_its_own_pace_and_a_resume_keeps_them(algo, tmp_path, capsys):
+def test_an_env_that_waits_unevenly_gets_a_worker_and_its_own_pace_and_a_resume_keeps_them(algo, tmp_path, told):
     env = [Counter, partial(Waiting, 0.06)]
     first = asyncrl.run(env, algo=algo, steps=32, settings=SMALL, out=tmp_path)
-    assert "4 env workers (the envs wait" in (said := capsys.readouterr().err) and "own pace (a reset takes" in said
+    assert (
+        "4 env workers, each env at its own pace (the envs wait" in (said := told.text)
+        and "own pace (a reset takes" in said
+    )
     again = asyncrl.run([Counter, Counter], resume=tmp_path, steps=64)
     assert [(x.settings["pace"], x.settings["workers"]) for x in (first, again)] == [("own", 4)] * 2
 
@@ -106,10 +109,10 @@ def test_envs_that_wait_evenly_step_together_so_a_seed_repeats_them():
     assert torch.equal(*(weights(run.policy) for run in runs))
 
 
-def test_envs_that_looked_even_are_freed_once_one_has_held_the_others_up(tmp_path, capsys):
+def test_envs_that_looked_even_are_freed_once_one_has_held_the_others_up(tmp_path, told):
     envs = [partial(Waiting, 0, 0.03), partial(Waiting, 0, 0.03, stall_at=3)]
     result = asyncrl.run(envs, steps=32, settings=SMALL | {"num_envs": 2}, out=tmp_path)
-    assert "own pace from step 8" in capsys.readouterr().err
+    assert "own pace from step 8" in told.text
     assert result.settings["pace"] == tomllib.loads((tmp_path / "settings.toml").read_text())["pace"] == "own"
 
 

@@ -45,6 +45,7 @@ FOR_THE_CLOCK = {
     "tau": 0.06,
     "pessimism_gap": 0.02,
     "auto_entropy": -0.5,
+    "noise_hold": 16,
     "policy_delay": 2,
     "value_bins": 32,
     "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
@@ -91,6 +92,7 @@ class SAC(Algorithm):
             0,
             1000,
         )
+        noise_hold: int = constant(1, "The most steps for which an env keeps the noise of its actions.", 1, 1000)
         shared_encoder: bool = constant(False, "Whether the actor reads the critics' encoder, which only they train.")
         shift: float = constant(0.0, "Largest random shift of a replayed image, as a share of its side.", 0, 0.5)
         anchor_steps: int = constant(
@@ -133,6 +135,8 @@ class SAC(Algorithm):
         is_auto = config.target_entropy == "auto"
         self.target_entropy = config.auto_entropy * context.action_size if is_auto else float(config.target_entropy)
         self._critic_updates = 0
+        if config.noise_hold > 1:
+            context.hold_noise(config.noise_hold)
         if config.anchor_steps:
             self.start = context.target(policy)  # With `init`, every target begins as a copy of what is loaded.
             self.register_buffer("anchor", torch.ones(()), persistent=False)

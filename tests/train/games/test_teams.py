@@ -104,10 +104,10 @@ def test_team_settings_are_named_where_they_do_nothing():
 
 @pytest.mark.parametrize("algo", ["ppo", f"{ROOT}/examples/mappo.py:MAPPO"])
 @pytest.mark.learns
-def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, capsys, algo):
+def test_two_teams_with_unequal_spaces_learn_to_talk(tmp_path, told, algo):
     settings = {"num_envs": 16, "hidden": 32, "lr": 0.003, "gamma": 0.9}
     result = train(f"{GAMES}:Signal", 12_000, settings, algo=algo, env_kwargs={"masked": True}, out=tmp_path)
-    assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in capsys.readouterr().err
+    assert "caller (caller_0) learns; runner (runner_0, runner_1) learns" in told.text
     assert {"caller/entropy", "runner/entropy", "caller/mean_return"} < set(result.metrics)
     scores = asyncrl.evaluate(tmp_path, episodes=400, deterministic=True)
     # Guessing earns 1. With two words for the three colours, where some seeds stay, it is 5 / 3, and at best 7 / 3.
