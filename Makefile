@@ -33,7 +33,7 @@ docs: $(VENV)/built
 	$(BIN)/python docs/generate.py
 
 bench-scores: $(VENV)/built $(VENV)/peers
-	$(BIN)/python -m bench.scores $(ONLY)
+	MUJOCO_GL=off $(BIN)/python -m bench.scores $(foreach name,$(ONLY),'$(name)')
 
 bench-games: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m bench.games $(ONLY)

@@ -1,6 +1,7 @@
 """`make bench-scores`: returns with no flags but the steps, in pieces that carry on where they stopped.
 
-Each piece is a serial run in `runs/scores/NAME/SEED`, so its result does not depend on the machine's load.
+Each piece is a serial run in `runs/scores/NAME/SEED`, so its result does not depend on the machine's load. The tables
+show every piece that is finished there.
 """
 
 import statistics
@@ -8,63 +9,99 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asyncrl
 from asyncrl.core.host import cpu_count
+from asyncrl.runs.intervals import interquartile_mean
 from asyncrl.runs.metrics import read_metrics
 from bench.harness import figure
+from bench.report import publish
 
 ENVS = Path(__file__).with_name("envs.py")
-HER = Path(__file__).parents[1] / "examples" / "her.py"
-MEMORIES = HER.with_name("memories.py")
-GRU, TRANSFORMER = {"model": f"{MEMORIES}:GRU"}, {"model": f"{MEMORIES}:Transformer"}
+EXAMPLES = Path(__file__).parents[1] / "examples"
+HER, SHOWN = EXAMPLES / "her.py", EXAMPLES / "demonstrations.py"
+GRU, TRANSFORMER = ({"model": f"{EXAMPLES}/memories.py:{name}"} for name in ("GRU", "Transformer"))
 DOOR = "MiniGrid-GoToDoor-5x5-v0"
-ONE, THREE, FIVE = (21,), (21, 22, 23), (21, 22, 23, 24, 25)
-MUJOCO = (31, 32, 33)  # the continuous preset was chosen with the others in view
-TEXTBOOK_SAC = {"preset": "vector", "normalize_returns": False, "temperature": 0.2}
+SEEDS = 31, 32, 33  # No preset was tuned on these.
+# The tasks of the DeepMind Control suite that `sac` was tuned on, with D4PG's published scores at 250k steps.
+TUNED = {
+    "acrobot-swingup": 129,
+    "cartpole-swingup_sparse": 753,
+    "cheetah-run": 614,
+    "finger-turn_hard": 449,
+    "hopper-stand": 770,
+    "walker-run": 611,
+}
+HELD_OUT = (
+    "ball_in_cup-catch cartpole-balance cartpole-balance_sparse cartpole-swingup finger-spin finger-turn_easy "
+    "hopper-hop pendulum-swingup reacher-easy reacher-hard walker-stand walker-walk"
+)
+SUITE = [*TUNED, *HELD_OUT.split()]
 
 
 class Task(NamedTuple):
+    title: str
     env: str
     algo: str
     steps: int
-    seeds: tuple[int, ...]
-    target: float | None = None  # stops there, and gives the steps to it
-    evaluate: bool = False  # scores the last weights greedily, instead of the last 100 training episodes
+    target: float | None = None  # The run stops there, and gives the steps to it.
+    published: str = ""
     settings: Mapping[str, object] = {}
+    seeds: tuple[int, ...] = SEEDS
+
+
+def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000) -> Task:
+    return Task(name, name, algo, steps, published=published)
 
 
 TASKS = {
-    "hopper": Task("Hopper-v5", "ppo", 1_000_000, MUJOCO),
-    "walker": Task("Walker2d-v5", "ppo", 1_000_000, MUJOCO),
-    "cheetah": Task("HalfCheetah-v5", "ppo", 1_000_000, (*MUJOCO, 34, 35), 4000),
-    "ant": Task("Ant-v5", "ppo", 1_000_000, MUJOCO[:1]),
-    "doorkey": Task(f"{ENVS}:doorkey", "ppo", 200_000, THREE),
-    "lava": Task(f"{ENVS}:lava", "ppo", 300_000, THREE),
-    "taxi": Task("Taxi-v4", "ppo", 500_000, THREE),
-    "minatar": Task(f"{ENVS}:minatar", "ppo", 5_000_000, ONE),
-    "pendulum": Task("Pendulum-v1", "ppo", 1_000_000, THREE, -250),
-    "lander": Task("LunarLander-v3", "ppo", 2_000_000, THREE, 200),
-    "spread": Task("mpe2.simple_spread_v4:parallel_env", "ppo", 3_000_000, ONE),
-    "a3c-lander": Task("LunarLander-v3", "a3c", 4_000_000, THREE, 200),
-    "a3c-pong": Task("PongNoFrameskip-v4", "a3c", 1_500_000, ONE, 18),
-    "a3c-sticky-pong": Task("ALE/Pong-v5", "a3c", 3_000_000, ONE, 18),
-    "textbook-pendulum": Task("Pendulum-v1", "sac", 15_000, THREE, evaluate=True, settings=TEXTBOOK_SAC),
-    "textbook-cheetah": Task("HalfCheetah-v5", "sac", 150_000, ONE, evaluate=True, settings=TEXTBOOK_SAC),
-    "her": Task(f"{HER}:BitFlip", f"{HER}:HER", 150_000, (51,), 0.95),
-    "gru-previous": Task(f"{ENVS}:repeat_previous", "ppo", 500_000, THREE, 0.9, settings=GRU),
-    "gru-first": Task(f"{ENVS}:repeat_first", "ppo", 500_000, THREE, 0.9, settings=GRU),
-    "transformer": Task(f"{ENVS}:repeat_previous", "ppo", 500_000, THREE, 0.9, settings=TRANSFORMER),
-    "entities-8": Task(f"{ENVS}:Richest", "ppo", 300_000, THREE, 0.9, settings={"env_kwargs": {"most": 8}}),
-    "entities-50": Task(f"{ENVS}:Richest", "ppo", 300_000, THREE, 0.9, settings={"env_kwargs": {"most": 50}}),
-    "mission": Task(DOOR, "ppo", 200_000, ONE),
-    "no-mission": Task(DOOR, "ppo", 200_000, ONE, settings={"ignore_keys": "mission"}),
-    "pqn-cartpole": Task("CartPole-v1", "pqn", 1_000_000, FIVE, 475),
-    "pqn-minatar": Task(f"{ENVS}:minatar", "pqn", 5_000_000, (11,)),
-    "pqn-pong": Task("PongNoFrameskip-v4", "pqn", 3_000_000, ONE, 18),
+    "hopper": mujoco("Hopper-v5", "ppo", "2,383 (CleanRL); 2,410 (the zoo)"),
+    "walker": mujoco("Walker2d-v5", "ppo", "2,288; 3,479"),
+    "cheetah": mujoco("HalfCheetah-v5", "ppo", "1,443; 5,819"),
+    "ant": mujoco("Ant-v5", "ppo", "1,327 (the zoo)"),
+    "humanoid": mujoco("Humanoid-v5", "ppo", "716 (CleanRL)"),
+    "swimmer": mujoco("Swimmer-v5", "ppo", ""),
+    "car": mujoco("MountainCarContinuous-v0", "ppo", "", 200_000),
+    "doorkey": Task("MiniGrid DoorKey-5x5", f"{ENVS}:doorkey", "ppo", 200_000, published="0.97 (the zoo, at 100k)"),
+    "lava": Task("MiniGrid LavaGapS7", f"{ENVS}:lava", "ppo", 300_000),
+    "taxi": Task("Taxi-v4", "Taxi-v4", "ppo", 500_000),
+    "minatar": Task("MinAtar Breakout", f"{ENVS}:minatar", "ppo", 5_000_000, published="28 (gymnax's PPO)"),
+    "pqn-minatar": Task("MinAtar Breakout", f"{ENVS}:minatar", "pqn", 5_000_000, published="28 (gymnax's PPO)"),
+    "spread": Task("simple_spread_v4", "mpe2.simple_spread_v4:parallel_env", "ppo", 3_000_000),
+    "mission": Task(DOOR, DOOR, "ppo", 200_000),
+    "no-mission": Task(f"{DOOR} without its mission", DOOR, "ppo", 200_000, settings={"ignore_keys": "mission"}),
+    "sac-walker": mujoco("Walker2d-v5", "sac", "3,603 (SAC)", 500_000),
+    "sac-cheetah": mujoco("HalfCheetah-v5", "sac", "9,838 (SAC)", 500_000),
+    "sac-ant": mujoco("Ant-v5", "sac", "4,970 (SAC)", 500_000),
+    "pendulum": Task("Pendulum-v1", "Pendulum-v1", "ppo", 1_000_000, -250),
+    "lander": Task("LunarLander-v3", "LunarLander-v3", "ppo", 2_000_000, 200),
+    "gru": Task("POPGym RepeatPreviousEasy, with a GRU", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=GRU),
+    "transformer": Task(
+        "the same, with a transformer", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=TRANSFORMER
+    ),
+    "gru-first": Task("POPGym RepeatFirstEasy, with a GRU", f"{ENVS}:repeat_first", "ppo", 500_000, 0.9, settings=GRU),
+    "entities": Task(
+        "the richest of up to 50 items", f"{ENVS}:Richest", "ppo", 300_000, 0.9, settings={"env_kwargs": {"most": 50}}
+    ),
+    "pixels": Task(
+        "Pendulum from 3 pictures of 32×32", f"{ENVS}:Drawn", "sac", 200_000, -250, settings={"frame_stack": 3}
+    ),
+    "maze": Task("a sparse maze", f"{SHOWN}:Maze", "sac", 150_000, 0.9),
+    "demonstrations": Task("the same, with 20 demonstrations", f"{SHOWN}:Maze", f"{SHOWN}:Shown", 150_000, 0.9),
+    "her": Task("bit flipping", f"{HER}:BitFlip", f"{HER}:HER", 150_000, 0.95),
+    "pqn-cartpole": Task("CartPole-v1", "CartPole-v1", "pqn", 1_000_000, 475),
+    "a3c-lander": Task("LunarLander-v3", "LunarLander-v3", "a3c", 4_000_000, 200),
+    "a3c-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "a3c", 1_500_000, 18, seeds=(*SEEDS, 34, 35)),
+    "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
+    "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
+    **{
+        f"dmc-{algo}-{task}": Task(task, f"{ENVS}:Control", algo, 250_000, settings={"env_kwargs": {"task": task}})
+        for algo in ("sac", "ppo")
+        for task in SUITE
+    },
 }
 
 
@@ -73,38 +110,91 @@ def folder(name: str, seed: int) -> Path:
 
 
 def piece(name: str, seed: int) -> None:
+    """A task of the suite is scored by 10 episodes of the last policy, as its published scores are by evaluations."""
     task = TASKS[name]
     options = {"steps": task.steps, "target_return": task.target, "seed": seed, "workers": 0, "device": "cpu"}
-    asyncrl.run(task.env, algo=task.algo, out=folder(name, seed), resume=True, settings=task.settings, **options)
+    result = asyncrl.run(
+        task.env, algo=task.algo, out=folder(name, seed), resume=True, settings=task.settings, **options
+    )
+    score = (
+        asyncrl.evaluate(folder(name, seed), episodes=10)["mean_return"]
+        if name.startswith("dmc")
+        else result.mean_return
+    )
+    (folder(name, seed) / "score").write_text(str(score))
 
 
-def outcome(name: str, seed: int) -> tuple[float, str]:
-    task, rows = TASKS[name], list(read_metrics(folder(name, seed) / "metrics.jsonl"))
-    last = rows[-1]
-    if task.target is not None:
-        late = f"{figure(last['mean_return'])} after {last['steps']:,} steps"
-        return (last["steps"], f"{last['steps']:,}") if last["reached_target"] else (float("inf"), late)
-    value = last["mean_return"]
-    if task.evaluate:
-        value = asyncrl.evaluate(folder(name, seed), checkpoint="latest", episodes=16)["mean_return"]
-    returns = [row["mean_return"] for row in rows if row["episodes"] >= 100] or [value]
-    fall = max(peak - now for peak, now in zip(accumulate(returns, max), returns, strict=True))
-    return value, f"{figure(value)} (worst fall {figure(fall)})"
+def finished(name: str) -> list[dict[str, Any]]:
+    """Return the last row of each of a task's finished seeds, with its "score"."""
+    runs = [folder(name, seed) for seed in TASKS[name].seeds if (folder(name, seed) / "score").exists()]
+    return [[*read_metrics(run / "metrics.jsonl")][-1] | {"score": float((run / "score").read_text())} for run in runs]
 
 
-def main(names: list[str]) -> None:
-    if strays := set(names) - set(TASKS):
+def thousands(steps: int) -> str:
+    return figure(steps) if steps >= 100_000 else f"{steps / 1000:.0f}k"
+
+
+def outcome(row: Mapping[str, Any]) -> str:
+    late = f"not reached: {figure(row['score'])} at {thousands(row['steps'])}"
+    return thousands(row["steps"]) if row["reached_target"] else late
+
+
+def suite_rows() -> list[list[str]]:
+    scores = {
+        algo: {task: [row["score"] for row in finished(f"dmc-{algo}-{task}")] for task in SUITE}
+        for algo in ("sac", "ppo")
+    }
+    rows = []
+    for task in (task for task in SUITE if any(each[task] for each in scores.values())):
+        cells = [", ".join(map(figure, each[task])) for each in scores.values()]
+        rows.append([task + " (tuned on)" * (task in TUNED), *cells, str(TUNED.get(task, ""))])
+    columns = [[seeds for seeds in each.values() if seeds] for each in scores.values()]
+
+    def estimate(tasks: list[list[float]]) -> str:
+        value, low, high = interquartile_mean(*tasks)
+        return figure(value) + ("" if low is None or high is None else f" [{figure(low)}, {figure(high)}]")
+
+    summaries = {
+        "mean over the tasks": lambda tasks: figure(statistics.fmean(map(statistics.fmean, tasks))),
+        "the same, of each task's worst seed": lambda tasks: figure(statistics.fmean(map(min, tasks))),
+        "interquartile mean": estimate,
+    }
+    return (
+        rows
+        + [[f"**{name}**", *(of(tasks) if tasks else "" for tasks in columns), ""] for name, of in summaries.items()]
+        if rows
+        else []
+    )
+
+
+def write_tables() -> None:
+    returns, races = [], []
+    for name, task in TASKS.items():
+        if not name.startswith("dmc") and (rows := finished(name)):
+            algo = f"`{task.algo.rpartition('/')[2]}`"
+            if task.target is None:
+                scores = "; ".join(figure(row["score"]) for row in rows)
+                returns.append([algo, task.title, thousands(task.steps), scores, task.published])
+            else:
+                races.append([algo, task.title, f"{task.target:g}", "; ".join(map(outcome, rows))])
+    for name, header, rows in (
+        ("returns", ["algorithm", "task", "steps", "each seed's return", "published"], returns),
+        ("races", ["algorithm", "task", "score", "each seed's steps to it"], races),
+        ("suite", ["task", "`sac`", "`ppo`", "D4PG, published"], suite_rows()),
+    ):
+        print("", *(" | ".join(row) for row in rows), sep="\n")
+        publish(name, header, rows)
+
+
+def main(patterns: list[str]) -> None:
+    if strays := [pattern for pattern in patterns if not any(fnmatch(name, pattern) for name in TASKS)]:
         sys.exit(f"there is no {', '.join(strays)}; choose from {', '.join(TASKS)}")
-    names = names or list(TASKS)
+    names = [name for name in TASKS if any(fnmatch(name, pattern) for pattern in patterns or ["*"])]
     code = "import sys, bench.scores as scores; scores.piece(sys.argv[1], int(sys.argv[2]))"
     commands = [[sys.executable, "-c", code, name, str(seed)] for name in names for seed in TASKS[name].seeds]
     with ThreadPoolExecutor(cpu_count()) as pool:
         list(pool.map(lambda command: subprocess.run(command, check=True), commands))
-    for name in names:
-        task = TASKS[name]
-        values, texts = zip(*(outcome(name, seed) for seed in task.seeds), strict=True)
-        what = f"return at {task.steps:,} steps" if task.target is None else f"steps to {task.target:g}"
-        print(f"{name:16} {what:28} {figure(statistics.median(values)):10} {'; '.join(texts)}", flush=True)
+    write_tables()
 
 
 if __name__ == "__main__":

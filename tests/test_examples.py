@@ -55,10 +55,11 @@ def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
         else:
             (tmp_path / "block.py").write_text(block)
             succeed(tmp_path / "block.py", module=None, cwd=tmp_path)
-    quoted = re.findall(r"^\| `(.*?)` \|", text.partition("## Change a setting")[0], re.MULTILINE)
-    assert len(quoted) == 4 and all(re.search(line.replace("...", ".*"), printed[0]) for line in quoted), printed[0]
-    first, slow = (float(re.search(r"mean return ([\d.]+)", output)[1]) for output in printed[:2])
-    assert first > slow and (tmp_path / "plot.png").exists()
+    quoted = re.findall(r"^\| `(.*?)` \|", text.partition("## Compare two")[0], re.MULTILINE)
+    assert len(quoted) == 3 and all(re.search(line.replace("...", ".*"), printed[0]) for line in quoted), printed[0]
+    rows = re.findall(r"^(lr=\S+) +([\d.]+) \[.*\] +[\d.]+ \[.*\] +3 +10,240 ", printed[4], re.MULTILINE)
+    assert [label for label, _ in rows] == ["lr=0.001", "lr=0.0001"] and float(rows[0][1]) > float(rows[1][1])
+    assert (tmp_path / "plot.png").exists()
 
 
 def test_every_link_leads_somewhere():

@@ -237,5 +237,6 @@ REMOVED = {
     "zero_values": "Leave it out: the critic starts at 0 whenever there is a floor under rare actions.",
     "horizon": "Leave it out: the discount is always gamma.",
     "noise_limit": "Leave it out, and give action_std a number.",
+    "pessimism_gap": "Leave it out: the lower of the critics counts once an episode has terminated.",
     "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
 }

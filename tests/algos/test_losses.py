@@ -192,10 +192,18 @@ def test_the_target_network_is_renewed_at_each_multiple_of_target_steps(name, mo
     assert renewed == [60, 100, 160]
 
 
-@pytest.mark.parametrize(("gap", "expected"), [(0, [0.2, 1.4, 2.6]), (2, [0.2, 1.4, 2.6]), (16, [0.8, 2.6, 4.4])])
-def test_sacs_pessimism_falls_once_the_critics_median_gap_is_small(gap, expected):
+def test_sacs_value_lies_between_the_critics_mean_and_the_lower_one():
     q = torch.tensor([[0.0, 5.0, 2.0], [2.0, 1.0, 8.0]])  # The means are 1, 3 and 5, and the gaps 2, 4 and 6.
-    assert soft_values(q, torch.zeros(3), torch.ones(()), 0.8, gap).tolist() == pytest.approx(expected)
+    assert soft_values(q, torch.zeros(3), torch.ones(()), 0.8).tolist() == pytest.approx([0.2, 1.4, 2.6])
+
+
+def test_sac_is_pessimistic_from_the_first_termination_on():
+    made, batch = algorithm("sac", BOX, BOX, trust_until_termination=True), rollout(continuous=True)[0]
+    found = []
+    for discounts in (0.9, 0, 0.9):
+        learn(made, batch._replace(discounts=torch.full_like(batch.discounts, discounts)))
+        found.append(made.pessimism.item())
+    assert found == [0, 1, 1]
 
 
 def test_sacs_actor_takes_its_share_of_the_rate():

@@ -64,7 +64,6 @@ def test_a_replayed_sequence_has_its_masks_and_the_state_that_acted():
     [
         {},
         {"layer_norm": True, "pessimism": 0.4, "action_scale": 3},
-        {"pessimism_gap": 1.0},
         {"value_bins": 20, "normalize_returns": True},
     ],
 )

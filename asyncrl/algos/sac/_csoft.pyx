@@ -24,15 +24,11 @@ cdef class Values:
         if bins is not None:
             softmax_means(&self.probs[0, 0, 0], &self.bins[0], &self.values[0, 0], self.q.size, len(bins))
 
-    def soft(self, const float[:] log_probs, float temperature, float pessimism, float gap):
+    def soft(self, const float[:] log_probs, float temperature, float pessimism):
         """Do `soft_values`."""
         cdef Py_ssize_t i, n = len(log_probs)
         cdef float[::1] soft = np.empty(n, np.float32)
         cdef float first, second
-        if gap:
-            distances = abs(self.q[0] - self.q[1])
-            distances.partition(n // 2)
-            pessimism *= min(distances[n // 2] / gap, 1)
         self.shares = np.empty_like(self.q)
         for i in range(n):
             first, second = self.values[0, i], self.values[1, i]

@@ -26,7 +26,7 @@ from asyncrl.nets.native.stack import is_untouched, plan_ensemble
 from asyncrl.nets.normalizers import ObsNormalizer, can_standardise
 from asyncrl.nets.policy import Policy
 
-Softness: TypeAlias = tuple[float, float, float]  # The temperature, the pessimism and its gap.
+Softness: TypeAlias = tuple[float, float]  # The temperature and the pessimism.
 
 
 class Sample:
@@ -115,7 +115,7 @@ class SoftUpdate:
     @np.errstate(all="ignore")  # The optimizer reports what is not finite.
     def update(self, sac: Any, batch: Transitions, actors_turn: bool) -> tuple[Stats, Tensor]:
         features, config = self._features(batch.obs), sac.config
-        softness = math.exp(sac.log_temperature[0].item()), config.pessimism, config.pessimism_gap
+        softness = math.exp(sac.log_temperature[0].item()), sac.pessimism.item()
         stats, errors = self._update_critics(sac, batch, features, softness)
         torch._foreach_lerp_(*self._followers, config.tau)
         return stats | self._update_actor(sac, features, softness) if actors_turn else stats, errors

@@ -43,7 +43,7 @@ FOR_THE_CLOCK = {
     "batch_size": 128,
     "n_step": 3,
     "tau": 0.06,
-    "pessimism_gap": 0.02,
+    "trust_until_termination": True,  # Where nothing can be lost for good, pessimism only slows learning.
     "auto_entropy": -0.5,
     "noise_hold": 16,
     "policy_delay": 2,
@@ -52,17 +52,12 @@ FOR_THE_CLOCK = {
 }
 
 
-def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: float, gap: float) -> Tensor:
+def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Tensor | float) -> Tensor:
     """Return the two critics' [2, N] values of sampled actions as one, plus the entropy bonus.
 
-    The value lies `pessimism` of the way from the critics' mean to the lower one, or less in proportion once the median
-    distance between them is below `gap`.
+    The value lies `pessimism` of the way from the critics' mean to the lower one.
     """
-    share: Tensor | float = pessimism
-    if gap:
-        distances = (q[0] - q[1]).detach().abs().sort().values
-        share = pessimism * (distances[len(distances) // 2] / gap).clamp(max=1)
-    return q.mean(0).lerp(torch.minimum(q[0], q[1]), share) - temperature * log_probs
+    return q.mean(0).lerp(torch.minimum(q[0], q[1]), pessimism) - temperature * log_probs
 
 
 class SAC(Algorithm):
@@ -79,8 +74,9 @@ class SAC(Algorithm):
         )
         auto_entropy: float = constant(-1.0, "Target entropy of each action dimension, with `target_entropy=auto`.")
         pessimism: float = constant(1.0, "At 1 the lower of the two critics counts, and at 0 their mean.", 0, 1)
-        pessimism_gap: float = constant(
-            0.0, "If the median gap between the two critics is below this, `pessimism` is lowered in proportion.", 0
+        trust_until_termination: bool = constant(
+            False,
+            "Whether the critics' mean counts, whatever `pessimism` is, for as long as no episode has terminated.",
         )
         actor_lr_share: float = constant(1.0, "Share of `lr` at which the actor and the temperature learn.", 0, 1000)
         policy_delay: int = setting(1, "Updates of the critics for each update of the actor.", 1)
@@ -105,6 +101,8 @@ class SAC(Algorithm):
 
     config: Config
     anchor: Tensor
+    pessimism: Tensor
+    has_terminated: Tensor
     fixed_by_weights = ("action_scale", "value_bins", "shared_encoder")
     fine_tuning: ClassVar[Mapping[str, object]] = {"anchor_steps": 50_000}
 
@@ -135,6 +133,9 @@ class SAC(Algorithm):
         is_auto = config.target_entropy == "auto"
         self.target_entropy = config.auto_entropy * context.action_size if is_auto else float(config.target_entropy)
         self._critic_updates = 0
+        self.register_buffer("pessimism", torch.tensor(config.pessimism), persistent=False)
+        if config.trust_until_termination:
+            self.register_buffer("has_terminated", torch.zeros(()))
         if config.noise_hold > 1:
             context.hold_noise(config.noise_hold)
         if config.anchor_steps:
@@ -146,6 +147,10 @@ class SAC(Algorithm):
 
     def learn(self, rollout: Batch) -> Iterator[Stats]:
         yield dict.fromkeys(("q_loss", "q_mean", "policy_loss", "entropy"), math.nan)  # Null until an update is made.
+        if self.config.trust_until_termination:
+            ends = rollout.discounts == 0 if rollout.present is None else (rollout.discounts == 0) & rollout.present
+            self.has_terminated.add_(self.context.average(ends.any().float())).sign_()
+            self.pessimism.copy_(self.config.pessimism * self.has_terminated)
         if self.is_anchored():
             self.anchor.fill_(LAST_ANCHOR ** (self.context.steps / self.config.anchor_steps))
         for batch in self.replay.sequences(self.config.sequence) if self.policy.state_size else self.replay.batches():
@@ -180,7 +185,7 @@ class SAC(Algorithm):
             log_probs: Their [N] log-probabilities.
         """
         q, temperature = self.targets(features, actions), self.log_temperature[0].exp()
-        return soft_values(q, log_probs, temperature, self.config.pessimism, self.config.pessimism_gap)
+        return soft_values(q, log_probs, temperature, self.pessimism)
 
     def critic_loss(self, features: Tensor, actions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return both critics' [2, N] losses, and their [2, N] values. A subclass may replace it.
@@ -204,7 +209,7 @@ class SAC(Algorithm):
             log_probs: The actions' [N] log-probabilities.
             temperature: The present weight of the entropy bonus.
         """
-        return -soft_values(q, log_probs, temperature, self.config.pessimism, self.config.pessimism_gap)
+        return -soft_values(q, log_probs, temperature, self.pessimism)
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         """Return the loss that steers the entropy towards `target_entropy`. A subclass may replace it.
