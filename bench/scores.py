@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import asyncrl
+from asyncrl.algos import PPO, SAC
 from asyncrl.core.host import cpu_count
 from asyncrl.runs.intervals import interquartile_mean
 from asyncrl.runs.metrics import read_metrics
 from bench.harness import figure
-from bench.report import publish
+from bench.report import PAGE, publish
 
 ENVS = Path(__file__).with_name("envs.py")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HER, SHOWN = EXAMPLES / "her.py", EXAMPLES / "demonstrations.py"
 GRU, TRANSFORMER = ({"model": f"{EXAMPLES}/memories.py:{name}"} for name in ("GRU", "Transformer"))
+CONTROL = f"{ENVS}:Control"
 DOOR = "MiniGrid-GoToDoor-5x5-v0"
 SEEDS = 31, 32, 33  # No preset was tuned on these.
 # The tasks of the DeepMind Control suite that `sac` was tuned on, with D4PG's published scores at 250k steps.
@@ -51,6 +53,7 @@ class Task(NamedTuple):
     published: str = ""
     settings: Mapping[str, object] = {}
     seeds: tuple[int, ...] = SEEDS
+    off: Mapping[str, object] = {}  # These values replace the preset's, its constants included.
 
 
 def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000) -> Task:
@@ -98,11 +101,28 @@ TASKS = {
     "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
     "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
     **{
-        f"dmc-{algo}-{task}": Task(task, f"{ENVS}:Control", algo, 250_000, settings={"env_kwargs": {"task": task}})
+        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}})
         for algo in ("sac", "ppo")
         for task in SUITE
     },
 }
+
+# Each departure from a published algorithm, the task that it is switched off on, and the values that do so.
+DEPARTURES: dict[str, tuple[str, dict[str, object]]] = {
+    "ppo-soap": ("cheetah", {"optimizer": "adam", "lr": 5e-4}),
+    "ppo-steer": ("cheetah", {"steer_kl": 0.0}),
+    "ppo-decay": ("cheetah", {"weight_decay": 0.0}),
+    "ppo-std": ("cheetah", {"action_std": 1.0}),
+    "ppo-floor": ("taxi", {"action_floor": 0.0}),
+    "sac-noise": ("dmc-sac-cartpole-swingup_sparse", {"noise_hold": 1}),
+    "sac-eps": ("dmc-sac-hopper-stand", {"eps": 3e-5}),
+    "sac-trust": ("dmc-sac-hopper-stand", {"trust_until_termination": False}),
+    "sac-soap": ("dmc-sac-cheetah-run", {"optimizer": "adam"}),
+    "sac-bins": ("sac-walker", {"value_bins": 0}),
+    "sac-scale": ("sac-ant", {"action_scale": 1.0}),
+    "sac-limit": ("sac-ant", {"obs_limit": 10.0}),
+}
+TASKS |= {f"off-{name}": TASKS[task]._replace(off=off) for name, (task, off) in DEPARTURES.items()}
 
 
 def folder(name: str, seed: int) -> Path:
@@ -113,14 +133,16 @@ def piece(name: str, seed: int) -> None:
     """A task of the suite is scored by 10 episodes of the last policy, as its published scores are by evaluations."""
     task = TASKS[name]
     options = {"steps": task.steps, "target_return": task.target, "seed": seed, "workers": 0, "device": "cpu"}
-    result = asyncrl.run(
-        task.env, algo=task.algo, out=folder(name, seed), resume=True, settings=task.settings, **options
+    algo = (
+        type("Off", ({"ppo": PPO, "sac": SAC}[task.algo],), {"presets": {"all": task.off}}) if task.off else task.algo
     )
-    score = (
-        asyncrl.evaluate(folder(name, seed), episodes=10)["mean_return"]
-        if name.startswith("dmc")
-        else result.mean_return
-    )
+    result = asyncrl.run(task.env, algo=algo, out=folder(name, seed), resume=True, settings=task.settings, **options)
+    score = result.mean_return
+    if task.env == CONTROL:
+        arguments = task.settings["env_kwargs"]
+        score = asyncrl.evaluate(result.policy, env=CONTROL, env_kwargs=arguments, episodes=10, workers=0)[
+            "mean_return"
+        ]
     (folder(name, seed) / "score").write_text(str(score))
 
 
@@ -167,10 +189,20 @@ def suite_rows() -> list[list[str]]:
     )
 
 
+def departure_rows() -> list[list[str]]:
+    rows = []
+    for name, (task, off) in DEPARTURES.items():
+        scores = ["; ".join(figure(row["score"]) for row in finished(each)) for each in (task, f"off-{name}")]
+        if all(scores):
+            values = ", ".join(f"`{key}={str(value).lower()}`" for key, value in off.items())
+            rows.append([f"`{TASKS[task].algo}`", values, TASKS[task].title, *scores])
+    return rows
+
+
 def write_tables() -> None:
     returns, races = [], []
     for name, task in TASKS.items():
-        if not name.startswith("dmc") and (rows := finished(name)):
+        if not name.startswith(("dmc", "off")) and (rows := finished(name)):
             algo = f"`{task.algo.rpartition('/')[2]}`"
             if task.target is None:
                 scores = "; ".join(figure(row["score"]) for row in rows)
@@ -184,6 +216,8 @@ def write_tables() -> None:
     ):
         print("", *(" | ".join(row) for row in rows), sep="\n")
         publish(name, header, rows)
+    header = ["algorithm", "switched off by", "task", "each seed's score", "the same, without it"]
+    publish("ablations", header, departure_rows(), PAGE.with_name("algorithms.md"))
 
 
 def main(patterns: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Exploration noise that is held for several steps, as in εz-greedy (Dabney et al. 2021).
 
 Noise that is new at every step cancels out before it has moved a body far. Each single step's noise is still a standard
-normal here, so the actions keep the policy's distribution.
+normal here, so the actions keep the policy's distribution. Where the reward tells one action from another, new
+noise teaches more, so only an env whose rewards have been all alike holds it.
 """
 
 import numpy as np
@@ -14,13 +15,18 @@ class HeldNoise:
         self._rng = np.random.default_rng([seed, longest])
         self._noise = np.zeros((slots, width), np.float32)
         self._ages = np.zeros(slots, np.int64)
+        self._is_guided = np.zeros(slots, bool)
         weights = np.arange(1, longest + 1) ** -2.0
         # By its age, the chance that a noise ends now. At an age of 0 there is none yet.
         self._hazards = np.concatenate([[1], weights / weights[::-1].cumsum()[::-1]])
 
+    def note(self, slots: np.ndarray, rewards: np.ndarray) -> None:
+        """Take the [T, N] rewards of these slots' last steps into account."""
+        self._is_guided[slots] = (rewards != rewards[0]).any(0)
+
     def draw(self, slots: np.ndarray) -> np.ndarray:
         """Return the [N, width] noise for the next step of these slots."""
-        renewed = slots[self._rng.random(len(slots)) < self._hazards[self._ages[slots]]]
+        renewed = slots[self._is_guided[slots] | (self._rng.random(len(slots)) < self._hazards[self._ages[slots]])]
         self._noise[renewed] = self._rng.standard_normal((len(renewed), self._noise.shape[1]), np.float32)
         self._ages[renewed] = 0
         self._ages[slots] += 1

@@ -166,6 +166,8 @@ class Actor:
     def part_of(self, rollout: Rollout) -> Rollout:
         """Add to the envs' results the observations, actions and extras, which are on the device already."""
         shape = rollout.rewards.shape
+        if self._noise:
+            self._noise.note(rollout.slots, rollout.rewards)
         with self.device.working():
             flat, versions = self._backlog.take(rollout)
         moves = {name: x.unflatten(0, shape) for name, x in flat.items()}

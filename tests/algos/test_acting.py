@@ -109,8 +109,12 @@ def test_held_noise_is_a_standard_normal_whose_spells_follow_a_power_law():
     np.testing.assert_allclose(np.bincount(spells)[1:] / len(spells), law / law.sum(), atol=0.01)
 
 
-@pytest.mark.parametrize("settings", [{}, {"native": False}, {"lstm": 4}, {"pace": "own", "workers": 2}], ids=str)
-def test_each_env_of_sac_keeps_its_own_noise_on_every_path(settings):
+@pytest.mark.parametrize(
+    ("settings", "hint"),
+    [({}, 0), ({}, 1), ({"native": False}, 0), ({"lstm": 4}, 0), ({"pace": "own", "workers": 2}, 0)],
+    ids=str,
+)
+def test_an_env_of_sac_keeps_its_own_noise_on_every_path_unless_its_rewards_guide_it(settings, hint):
     class Still(gym.Env):
         observation_space = action_space = BOX
 
@@ -121,11 +125,12 @@ def test_each_env_of_sac_keeps_its_own_noise_on_every_path(settings):
         def step(self, action):
             self.repeats.append(abs(action - self.last).max() < 0.02)
             self.last = action
-            return np.zeros(3, np.float32), float(self.repeats[-1]), len(self.repeats) == 100, False, {}
+            info = {"repeats": sum(self.repeats)}
+            return np.zeros(3, np.float32), hint * float(action[0]), len(self.repeats) == 100, False, info
 
-    settings = {"workers": 0, "num_envs": 4, "replay_start": 10**4, "hidden": 8} | settings
+    settings = {"workers": 0, "num_envs": 4, "replay_start": 10**4, "hidden": 8, "info_last": "repeats"} | settings
     law = 1 / np.arange(1, 17) ** 2
-    repeats = 100 * (1 - law.sum() / (law * np.arange(1, 17)).sum())
-    assert asyncrl.run(Still, algo="sac", steps=3200, seed=1, settings=settings).mean_return == pytest.approx(
-        repeats, abs=5
-    )
+    repeats = 0 if hint else 100 * (1 - law.sum() / (law * np.arange(1, 17)).sum())
+    rows = []
+    asyncrl.run(Still, algo="sac", steps=3200, seed=1, settings=settings, callback=rows.append)
+    assert rows[-1]["info/repeats"] == pytest.approx(repeats, abs=5)
