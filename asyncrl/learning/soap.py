@@ -191,10 +191,14 @@ class Eigenbases:
             self.gather()
             for covariance in self.covariances:  # A dead unit's would decay into denormals, which can be slow.
                 covariance.copy_(covariance.hardshrink(1e-30))
-            thread = ThreadPoolExecutor(1)
-            own = [x.to("cpu", torch.float64) for x in self._dealt(self.covariances)]
-            self._coming = thread.submit(eigenvectors, own, torch.get_num_threads())
-            thread.shutdown(wait=False)
+            own = [x.double() for x in self._dealt(self.covariances)]
+            if self.grads.is_cpu:
+                thread = ThreadPoolExecutor(1)
+                self._coming = thread.submit(eigenvectors, own, torch.get_num_threads())
+                thread.shutdown(wait=False)
+            else:  # A thread's work on the device would break the capture of a graph.
+                self._coming = Future()
+                self._coming.set_result(eigenvectors(own, torch.get_num_threads()))
             changed |= is_early and self._adopt()
         return changed
 

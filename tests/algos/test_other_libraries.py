@@ -212,7 +212,7 @@ def test_the_sb3_preset_has_stable_baselines3s_network_and_inputs(kind, space, m
     assert ours.probabilities(obs) == pytest.approx(expected.numpy(), abs=1e-6)
 
 
-@pytest.mark.parametrize(("given", "total"), [({"target_entropy": -3}, -3), ({}, -0.3), ({"preset": "vector"}, -3)])
+@pytest.mark.parametrize(("given", "total"), [({"target_entropy": -3}, -3), ({}, -1.5), ({"preset": "vector"}, -3)])
 def test_sacs_target_entropy_is_a_total_as_in_stable_baselines3(given, total):
     settings = resolve(SAC, given, Facts((describe(BOX), describe(BOX)))).values
     made = algorithm("sac", BOX, BOX, **settings)

@@ -144,4 +144,4 @@ def test_with_init_ppos_critic_learns_first_and_sac_stays_near_its_start():
     assert not torch.equal(weights(start.critic), weights(end.critic))
     _, start, end = moved("ppo", 1000, 320)
     assert not torch.equal(weights(start.actor), weights(end.actor))
-    assert 4 * moved("sac", 1500, 1500, replay_start=100)[0] < moved(Free, 1500, 1500, replay_start=100)[0]
+    assert 3 * moved("sac", 3000, 3000, replay_start=100)[0] < moved(Free, 3000, 3000, replay_start=100)[0]

@@ -69,7 +69,7 @@ def test_the_state_reaches_the_critic_and_never_the_actor(tmp_path, algo, lstm, 
 @pytest.mark.learns
 def test_the_critic_learns_the_state_and_an_export_takes_the_sensor_alone(tmp_path):
     settings = {"critic_keys": "a_state", "num_envs": 16, "rollout": 16}
-    policy = asyncrl.run(Windy, steps=4000, workers=0, seed=1, settings=settings).policy
+    policy = asyncrl.run(Windy, steps=8000, workers=0, seed=1, settings=settings).policy
     assert policy.value({"sensor": [[0], [0]], "a_state": [[-5], [5]]}) == pytest.approx([-5.2, 4.8], abs=0.7)
     with pytest.raises(ValueError, match=r"obs\['a_state'\] is missing"):
         policy.value({"sensor": [0]})
