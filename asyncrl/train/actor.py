@@ -167,7 +167,7 @@ class Actor:
         """Add to the envs' results the observations, actions and extras, which are on the device already."""
         shape = rollout.rewards.shape
         if self._noise:
-            self._noise.note(rollout.slots, rollout.rewards)
+            self._noise.note(rollout.rewards)
         with self.device.working():
             flat, versions = self._backlog.take(rollout)
         moves = {name: x.unflatten(0, shape) for name, x in flat.items()}

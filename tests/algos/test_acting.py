@@ -102,6 +102,7 @@ def test_a_run_acts_on_the_kernel_until_a_hook_comes_in_the_middle_of_a_rollout(
 
 def test_held_noise_is_a_standard_normal_whose_spells_follow_a_power_law():
     noise, slots = HeldNoise(300, 2, 4, seed=0), np.arange(300)
+    noise.note(np.array([[0, 1], [0, 2]]))
     draws = np.stack([noise.draw(slots[::-1])[::-1] for _ in range(400)])
     assert abs(draws.mean()) < 0.02 and draws.std() == pytest.approx(1, abs=0.02)
     spells = np.concatenate([np.diff(np.flatnonzero(np.diff(column))) for column in draws[..., 0].T])
