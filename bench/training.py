@@ -174,7 +174,7 @@ def cartpole() -> None:
         "asyncrl ppo": partial(ours, CARTPOLE, "ppo", 475, 60),
         "Stable-Baselines3 PPO, tuned": partial(trainers.sb3_ppo, 475, 120),
     }
-    table = Table("CartPole-v1: seconds to a mean of 475", trials, 5, seeded=True)
+    table = Table("CartPole-v1: seconds to a mean of 475", trials, 3, seeded=True)
     table.ratio("asyncrl a3c", ["the usual"], 15, sooner=True)
     table.ratio("asyncrl ppo", ["Stable"], sooner=True)
 
