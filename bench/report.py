@@ -13,5 +13,5 @@ def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[str]], pag
     table = "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
     place = re.compile(rf"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     if rows and place.search(text := page.read_text(encoding="utf-8")):
-        page.write_text(place.sub(lambda _: f"\n{table}\n\n", text), encoding="utf-8")
+        page.write_text(place.sub(lambda _: f"\n{table}\n\n", text, count=1), encoding="utf-8")
         print(f"\nThe table of {name} is in {page.name}.")

@@ -14,7 +14,7 @@ from asyncrl.algos.foreign import NAMES
 from asyncrl.core.shared.ring import Writer
 from asyncrl.sampler.vector import VectorEnv
 from asyncrl.settings.fields import Field, fields_in
-from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_values
+from asyncrl.settings.presets import LIBRARIES, MOST_SMALL, PRESETS, preset_values
 from asyncrl.settings.resolve import fields_for
 from asyncrl.settings.schema import GROUPS
 from asyncrl.train.user_code import BUILT_IN_FIELDS
@@ -39,6 +39,10 @@ preset has none. A list is written as `64,64` or `[a, b]`. In an `info` key, a d
 Keys are stable; a preset's values may change between releases. A run's `settings.toml` lists every value that applied.
 A key that does nothing for the chosen algorithm or env gets a warning.
 """
+KINDS_INTRO = (
+    "A name with a slash applies to that kind of env, or to a run with a pool. A small env has at most "
+    f"{MOST_SMALL} numbers in an observation and an action together."
+)
 PRESETS_INTRO = """# Presets
 
 With `preset=auto` the env's spaces choose, never its name, and the choice is printed at the start.
@@ -139,9 +143,7 @@ def presets_page() -> Iterator[str]:
             kinds = [kind for kind in kinds if kind not in unsuited]
         yield f"## {name}\n\n" + presets_table(algorithm, kinds)
         if others := [kind for kind in algorithm.presets if kind.startswith(LIBRARIES) or "/" in kind]:
-            yield "A name with a slash applies to that kind of env, or to a run with a pool.\n\n" + presets_table(
-                algorithm, others
-            )
+            yield f"{KINDS_INTRO}\n\n{presets_table(algorithm, others)}"
     constants = {
         key: field
         for key, field in BUILT_IN_FIELDS.items()

@@ -18,7 +18,7 @@ from typing import Any
 import asyncrl
 from asyncrl.cli.check import Findings, check
 from asyncrl.cli.flags import PAIR_FLAGS, SETTING_FLAGS, parse
-from asyncrl.cli.progress import Progress, score, summary
+from asyncrl.cli.progress import ProgressBar, score, summary
 from asyncrl.core.checks import WorkerError, whole
 from asyncrl.core.log import shown
 from asyncrl.runs.metrics import headlines
@@ -49,7 +49,7 @@ def train(
     env: str | None, level: int, options: dict[str, Any], show: bool = True
 ) -> tuple[Row, Settings, Sequence[str]]:
     folder = options["out"] or options["resume"]
-    with closing(Progress()) as progress, shown(level if show else logging.WARNING):
+    with closing(ProgressBar()) as progress, shown(level if show else logging.WARNING):
         result = asyncrl.run(env, **options, callback=progress.training if show else None)
     row = {**result.metrics, "seed": result.settings["seed"], "time_shares": result.time_shares}
     row |= {"stop_reason": result.stop_reason, "out": str(folder)}
@@ -148,7 +148,7 @@ def evaluate(flags: argparse.Namespace) -> str:
     options["deterministic"] = flags.deterministic or (False if flags.stochastic else None)
 
     def scores_of(path: Path) -> Row:
-        with closing(Progress(first_line=1.0)) as progress:
+        with closing(ProgressBar(first_line=1.0)) as progress:
             return asyncrl.evaluate(path, **options, callback=partial(progress.evaluating, flags.episodes))
 
     def line(scores: Row) -> str:

@@ -30,7 +30,7 @@ def score(value: float | None) -> str:
     return "none yet" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
-class Progress:
+class ProgressBar:
     """Shows a bar on a terminal, and otherwise prints a line now and then."""
 
     def __init__(self, first_line: float = 0.0) -> None:

@@ -22,7 +22,7 @@ HEADROOM = 1.125  # The frames get this much more room than they need, since an 
 HOST = torch.device("cpu")
 
 
-class Table:
+class Columns:
     """Named tensors with `length` rows. The row with id i is at i % length, so the newest overwrite the oldest."""
 
     def __init__(self, length: int) -> None:
@@ -87,9 +87,9 @@ class Timeline:
         self.place = device.place
         self.resident = True
         self.oldest = 0
-        self.books = Table(length)
-        self.records = Table(length)
-        self.frames = Table(math.ceil(HEADROOM * length))
+        self.books = Columns(length)
+        self.records = Columns(length)
+        self.frames = Columns(math.ceil(HEADROOM * length))
         self.previous = np.zeros(length, np.int64)  # The inverse of "following", which is not saved.
         self._oldest_frame = 0  # No frame before this one is in use.
         self._arrays: dict[str, np.ndarray] = {}  # The books' columns, as numpy sees them.
@@ -110,7 +110,7 @@ class Timeline:
     def rows(self, ids: np.ndarray) -> np.ndarray:
         return ids % self.books.length
 
-    def _provide(self, table: Table, examples: dict[str, Tensor]) -> None:
+    def _provide(self, table: Columns, examples: dict[str, Tensor]) -> None:
         """Make whichever of these columns the table lacks."""
         for name in [name for name in examples if name not in table.columns]:
             shape, dtype = (table.length, *examples[name].shape[1:]), examples[name].dtype
@@ -130,7 +130,7 @@ class Timeline:
             if table is self.books:
                 self._arrays[name] = table.columns[name].numpy()
 
-    def _refill(self, table: Table, columns: dict[str, Tensor], oldest: int) -> None:
+    def _refill(self, table: Columns, columns: dict[str, Tensor], oldest: int) -> None:
         table.columns = {}
         self._provide(table, columns)
         table.load(columns, oldest)
@@ -221,7 +221,7 @@ class Timeline:
             return tensors
         return self.device.upload([(x.float() if x.dtype is torch.bfloat16 else x).numpy() for x in tensors])
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, Columns]:
         return {"books": self.books, "records": self.records, "frames": self.frames}
 
     def state(self) -> dict[str, Tensor]:
@@ -246,7 +246,7 @@ class Timeline:
         self._fit_frames(frames, 0)
 
 
-def _unwritten_bytes(table: Table) -> int:
+def _unwritten_bytes(table: Columns) -> int:
     return sum(x[table.count :].nbytes for x in table.columns.values() if x.is_cpu)
 
 

@@ -8,6 +8,7 @@ from asyncrl.core.spaces import Space, image_of
 from asyncrl.settings.fields import Settings, fields_in
 
 Presets: TypeAlias = Mapping[str, Mapping[str, object]]
+MOST_SMALL = 8  # A small task has at most this many numbers in an observation and an action together.
 LIBRARIES = ("cleanrl", "sb3")  # Only an algorithm that names one of these presets has it.
 GRID_SIDE = 16  # An image with a shorter side is taken for a board or a map, where every cell counts.
 
@@ -48,6 +49,12 @@ def preset_for(spaces: tuple[Space, Space], channels: str) -> tuple[str, str]:
     if any(leaf.kind == "Box" for leaf in spaces[1].leaves):
         return "continuous", "no image, and Box actions"
     return "vector", "no image, and discrete actions"
+
+
+def is_small(spaces: tuple[Space, Space]) -> bool:
+    """Tell whether an observation and an action are only a few real numbers in all, as a pendulum's are."""
+    leaves = [leaf for space in spaces for leaf in space.leaves]
+    return all(leaf.kind == "Box" for leaf in leaves) and sum(leaf.size for leaf in leaves) <= MOST_SMALL
 
 
 def preset_values(algorithm: type, name: str, kind: str = "") -> Settings:

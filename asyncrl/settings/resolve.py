@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from asyncrl.core.checks import unknown
 from asyncrl.core.spaces import LEAST_SIDE, Space, guess_channels, image_of
 from asyncrl.settings.fields import Field, Settings, checked, fields_in
-from asyncrl.settings.presets import LIBRARIES, PRESETS, preset_for, preset_values
+from asyncrl.settings.presets import LIBRARIES, PRESETS, is_small, preset_for, preset_values
 from asyncrl.settings.schedules import with_schedules
 from asyncrl.settings.schema import FIXED_BY_WEIGHTS, REMOVED, SHARED, AtariConfig, OptimizerConfig, ReplayConfig
 
@@ -137,6 +137,8 @@ def resolve(
     kind = "atari" if facts.atari else _choose_preset(algorithm, given | {"preset": "auto"}, facts)[0]
     if preset not in LIBRARIES and (everywhere | given).get("batched"):
         kind, reason = "batched", f"{reason}, from a batched env"
+    if preset == "continuous" and facts.spaces and is_small(facts.spaces):
+        kind = "small"
     if preset not in LIBRARIES and facts.teams and (everywhere | given).get("pool"):
         kind, reason = "pool", f"{reason}, against a pool"
     from_preset = cleaned(preset_values(algorithm, preset, kind), {**other_fields, **fields})

@@ -26,7 +26,7 @@ from asyncrl.train.games.opponents import Snapshots
 from asyncrl.train.layout import Layout, Workload
 from asyncrl.train.resuming import same_task
 from asyncrl.train.setup import Setup, TeamSetup
-from asyncrl.train.state import restore, restore_weights, snapshot, stateful_objects, tensors_of
+from asyncrl.train.state import restore, restore_weights, state_of, stateful_objects, tensors_of
 
 ATARI_SECONDS = 500e-6  # The emulator is not timed, and takes about this long for a step.
 
@@ -126,7 +126,7 @@ class League:
         return Sizes(run.num_envs, run.rollout, step, acting, updates, learning / updates, weights)
 
     def states(self) -> dict[str, AgentState]:
-        return {team: snapshot(agent) for team, agent in self.agents.items()}
+        return {team: state_of(agent) for team, agent in self.agents.items()}
 
     def state(self) -> AgentState:
         return joined(self.states()) | self.opponents.state()

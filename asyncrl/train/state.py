@@ -108,7 +108,7 @@ def outline_of(policy: Policy) -> Tensor:
     return torch.tensor(list(hashlib.sha256(repr(parts).encode()).digest()), dtype=torch.uint8)
 
 
-def snapshot(agent: Algorithm) -> AgentState:
+def state_of(agent: Algorithm) -> AgentState:
     live, device = _live_tensors(agent), agent.context.device
     with device.working():
         copies = iter(device.download([x for part in live.values() for x in part.values()]))

@@ -8,7 +8,7 @@ import torch
 from parts import algorithm
 
 from asyncrl.core.processes.signals import Signals
-from asyncrl.learning.timeline import Table
+from asyncrl.learning.timeline import Columns
 from asyncrl.runs.replay_files import divided
 
 pytestmark = pytest.mark.quick
@@ -43,13 +43,13 @@ def test_the_parts_hold_every_step_once_with_its_own_observations_and_successor(
 
 
 def test_a_signal_never_leaves_a_memory_half_written(monkeypatch):
-    def append(table, values, original=Table.append):
+    def append(table, values, original=Columns.append):
         original(table, values)
         signal.raise_signal(signal.SIGINT)
 
     replay = algorithm("dqn", **SETTINGS).replay
     replay.begin()
-    monkeypatch.setattr(Table, "append", append)
+    monkeypatch.setattr(Columns, "append", append)
     with pytest.raises(KeyboardInterrupt), Signals():
         replay.add([np.ones((1, 3))], [[1]], [1.0], [np.ones((1, 3))], [False])
     state = replay.state()

@@ -111,6 +111,14 @@ def test_networks_that_are_older_than_a_setting_go_on_seeing_the_same_inputs():
     assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10, 32)
 
 
+@pytest.mark.parametrize(
+    ("obs", "width"), [(spaces.Box(-1, 1, (7,)), 64), (spaces.Box(-1, 1, (8,)), 128), (spaces.Discrete(500), 128)]
+)
+def test_sac_takes_a_narrow_network_for_a_few_real_numbers(obs, width):
+    known = Facts((describe(obs), describe(spaces.Box(-1, 1, (1,)))))
+    assert resolve(SAC, {}, known).values["hidden"] == (width, width)
+
+
 def test_sacs_preset_has_no_histogram_for_raw_returns_or_an_lstm():
     class Raw(SAC):
         presets: ClassVar = {"all": {"normalize_returns": False}}

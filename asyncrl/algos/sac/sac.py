@@ -287,6 +287,7 @@ class SAC(Algorithm):
             "n_step": 1,
         },
         "continuous": FOR_THE_CLOCK,
+        "continuous/small": {"hidden": (64, 64), "replay_start": 1_000},
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {
             **FOR_THE_CLOCK,

@@ -18,7 +18,7 @@ _open: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary
 
 def raise_failures(timeout: float = 0) -> None:
     """Raise the failure of any open Workers. Every wait on a shared object calls it, as its peer may have died."""
-    for reference in _open.valuerefs():  # a snapshot, since another thread may start Workers meanwhile
+    for reference in _open.valuerefs():  # A copy, since another thread may start Workers meanwhile
         if (workers := reference()) and workers._group.owner == os.getpid():
             workers._poll(timeout)
 
