@@ -178,7 +178,7 @@ def _check_presets(algorithm: type, fields: Mapping[str, Field]) -> None:
     for each in algorithm.__mro__:
         for name, values in vars(each).get("presets", {}).items():
             base, _, kind = name.partition("/")
-            kinds = PRESETS if base in LIBRARIES else ("batched", "pool")
+            kinds = PRESETS if base in LIBRARIES else ("batched", "pool", "small")
             if name != "all" and not ((base in PRESETS or base in LIBRARIES) and kind in ("", *kinds)):
                 raise ValueError(f"{each.__name__} has an {unknown('preset', name, ['all', *PRESETS])}")
             for key in cleaned(values, fields):
