@@ -69,7 +69,7 @@ class Actor:
     def move(self, turn: Turn) -> Leaves:
         if twin := self._twin:
             obs = [host_copy(x) for x in turn.obs]
-            raw, log_probs, actions = twin(*obs, noise=self._noise and self._noise.draw(turn.slots))
+            raw, log_probs, actions = twin(*obs, noise=self._noise.draw(turn.slots) if self._noise else None)
             extras = {} if log_probs is None else {"/log_probs": log_probs}
             self._backlog.add({**extras, "actions": raw, **dict(enumerate(obs))}, turn, self.version)
             return [actions.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for leaf in self._leaves]
