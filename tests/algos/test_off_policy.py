@@ -36,7 +36,7 @@ def test_sac_with_an_lstm_recalls_a_cue():
         return gym.wrappers.TransformAction(Recall(), lambda x: int(x[0] > 0), gym.spaces.Box(-1, 1, (1,)))
 
     settings = {"lstm": 8, "sequence": 8, "num_envs": 4, "optimizer": "adam", "temperature": 0.2}
-    policy = train(make, "sac", 1500, settings).policy
+    policy = train(make, "sac", 3000, settings).policy
     state = None
     for obs in [[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 3, [[0, 1]] * 2]:
         actions, state = policy.act(np.float32(obs), state)
