@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 STEPS = 16  # An env is timed for this many steps,
 MOST_STEPS = 512  # or for this many if it has slept in a few calls only,
 SECONDS = 0.5  # but for no longer than this once it has taken three.
+LEAST_TIMED = 100e-6  # A timed step follows a sleep, so a shorter time is mostly that of filling the caches,
+CHEAP_STEP = 15e-6  # and counts as this, which a cheap env in Python takes once it is warm.
 LEAST_WAIT = 100e-6  # A step that waits for less is not worth a process of its own.
 LONG_SECONDS = 0.05  # A call that takes this long holds up the other envs, however rare it is.
 LEAST_WORK = 2e-3  # Where steps compute for less, acting on them one at a time would cost more than their unevenness.
@@ -65,7 +67,8 @@ class Calls(NamedTuple):
         waits = self._waits_often() or any(call.wait > max(call.work, LONG_SECONDS) for call in (reset, *steps))
         seconds = list(map(sum, steps))
         mean = statistics.fmean(seconds)
-        step = 10.0 ** round(math.log10(max(statistics.median(call.work for call in steps), 1e-6)))
+        work = statistics.median(call.work for call in steps)
+        step = CHEAP_STEP if work < LEAST_TIMED else 10.0 ** round(math.log10(work))
         if not waits and mean < LEAST_WORK:
             return Timing(step=step)
         if sum(reset) > max(LEAST_WORK if waits else LONG_SECONDS, 10 * mean):

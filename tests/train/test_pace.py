@@ -46,6 +46,14 @@ def test_an_envs_calls_show_whether_it_waits_and_would_hold_others_up(reset, ste
     assert (timing.waits, bool(timing.unevenness)) == (waits, uneven)
 
 
+@pytest.mark.quick
+def test_cold_caches_do_not_change_what_a_step_counts_as():
+    def step(microseconds):
+        return Calls([Call(0, 0)], [Call(microseconds * 1e-6, 0)] * 8).judged().step
+
+    assert step(0) == step(30) == step(90) < step(150) == step(300) < step(900) == pytest.approx(1e-3)
+
+
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "a3c"])
 def test_an_env_that_waits_unevenly_gets_a_worker_and_its_own_pace_and_a_resume_keeps_them(algo, tmp_path, told):
     env = [Counter, partial(Waiting, 0.06)]
