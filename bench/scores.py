@@ -83,7 +83,7 @@ TASKS = {
     "lander": Task("LunarLander-v3", "LunarLander-v3", "ppo", 2_000_000, 200),
     "gru": Task("POPGym RepeatPreviousEasy, with a GRU", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=GRU),
     "transformer": Task(
-        "the same, with a transformer", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=TRANSFORMER
+        "RepeatPreviousEasy, with a transformer", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=TRANSFORMER
     ),
     "gru-first": Task("POPGym RepeatFirstEasy, with a GRU", f"{ENVS}:repeat_first", "ppo", 500_000, 0.9, settings=GRU),
     "entities": Task(
@@ -93,7 +93,7 @@ TASKS = {
         "Pendulum from 3 pictures of 32×32", f"{ENVS}:Drawn", "sac", 200_000, -250, settings={"frame_stack": 3}
     ),
     "maze": Task("a sparse maze", f"{SHOWN}:Maze", "sac", 150_000, 0.9),
-    "demonstrations": Task("the same, with 20 demonstrations", f"{SHOWN}:Maze", f"{SHOWN}:Shown", 150_000, 0.9),
+    "demonstrations": Task("a sparse maze, with 20 demonstrations", f"{SHOWN}:Maze", f"{SHOWN}:Shown", 150_000, 0.9),
     "her": Task("bit flipping", f"{HER}:BitFlip", f"{HER}:HER", 150_000, 0.95),
     "pqn-cartpole": Task("CartPole-v1", "CartPole-v1", "pqn", 1_000_000, 475),
     "a3c-lander": Task("LunarLander-v3", "LunarLander-v3", "a3c", 4_000_000, 200),
