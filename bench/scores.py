@@ -174,8 +174,6 @@ def suite_rows() -> list[list[str]]:
 
     def estimate(tasks: list[list[float]]) -> str:
         value, low, high = interquartile_mean(*tasks)
-        if min(map(len, tasks)) < 2:  # A task's lone seed would pass for one with no noise.
-            return figure(value)
         return figure(value) + ("" if low is None or high is None else f" [{figure(low)}, {figure(high)}]")
 
     summaries = {

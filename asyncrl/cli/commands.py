@@ -169,11 +169,12 @@ def evaluate(flags: argparse.Namespace) -> str:
         return {"run": str(path), **scores_of(path), "steps": monitor["steps"], "seconds": monitor["seconds"]}
 
     first = flags.runs[0]
-    is_one = len(flags.runs) == 1 and runs_in(first) in ([], [first])
+    inside = runs_in(first)
+    is_one = len(flags.runs) == 1 and inside in ([], [first])
     if is_one and not flags.csv:
         scores = scores_of(first)
         return json.dumps(scores) if flags.json else line(scores)
-    groups = {first.name: [first]} if is_one and not runs_in(first) else grouped(flags.runs)
+    groups = {first.name: [first]} if is_one and not inside else grouped(flags.runs)
     if flags.video and not is_one:
         raise ValueError(f"--video takes one run, such as {next(iter(groups.values()))[0]}")
     runs = {label: [{"group": label, **with_length(path)} for path in paths] for label, paths in groups.items()}

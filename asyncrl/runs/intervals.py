@@ -36,7 +36,8 @@ def mean(scores: ArrayLike) -> Estimate:
     centre = float(values.mean())
     if len(values) < 2:
         return Estimate(centre, None, None)
-    return Estimate(centre, centre - float(margin(values)), centre + float(margin(values)))
+    half = float(margin(values))
+    return Estimate(centre, centre - half, centre + half)
 
 
 def interquartile_mean(*tasks: ArrayLike) -> Estimate:
@@ -51,7 +52,7 @@ def interquartile_mean(*tasks: ArrayLike) -> Estimate:
 
     columns, rng = [np.asarray(task, float) for task in tasks], np.random.default_rng(0)
     value = float(trimmed(np.concatenate(columns)))
-    if max(map(len, columns)) < 2:
+    if min(map(len, columns)) < 2:  # A task's lone seed would pass for one with no noise.
         return Estimate(value, None, None)
     resampled = trimmed(np.hstack([rng.choice(column, (RESAMPLES, len(column))) for column in columns]))
     return Estimate(value, *np.quantile(resampled, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist())
