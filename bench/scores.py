@@ -4,6 +4,7 @@ Each piece is a serial run in `runs/scores/NAME/SEED`, so its result does not de
 show every piece that is finished there.
 """
 
+import json
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import asyncrl
-from asyncrl.algos import PPO, SAC
+from asyncrl.algos import BUILT_IN
 from asyncrl.core.host import cpu_count
 from asyncrl.runs.intervals import interquartile_mean
 from asyncrl.runs.metrics import read_metrics
@@ -53,11 +54,16 @@ class Task(NamedTuple):
     published: str = ""
     settings: Mapping[str, object] = {}
     seeds: tuple[int, ...] = SEEDS
+    checks: int = 0  # With so many checks at even intervals, the score is the last policy's over 10 episodes.
     off: Mapping[str, object] = {}  # These values replace the preset's, its constants included.
 
 
 def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000) -> Task:
     return Task(name, name, algo, steps, published=published)
+
+
+def checked(name: str, published: str) -> Task:
+    return Task(name, name, "sac", 500_000, published=published, checks=10)
 
 
 TASKS = {
@@ -76,9 +82,9 @@ TASKS = {
     "spread": Task("simple_spread_v4", "mpe2.simple_spread_v4:parallel_env", "ppo", 3_000_000),
     "mission": Task(DOOR, DOOR, "ppo", 200_000),
     "no-mission": Task(f"{DOOR} without its mission", DOOR, "ppo", 200_000, settings={"ignore_keys": "mission"}),
-    "sac-walker": mujoco("Walker2d-v5", "sac", "3,603 (SAC)", 500_000),
-    "sac-cheetah": mujoco("HalfCheetah-v5", "sac", "9,838 (SAC)", 500_000),
-    "sac-ant": mujoco("Ant-v5", "sac", "4,970 (SAC)", 500_000),
+    "sac-walker": checked("Walker2d-v5", "3,603 (SAC)"),
+    "sac-cheetah": checked("HalfCheetah-v5", "9,838 (SAC)"),
+    "sac-ant": checked("Ant-v5", "4,970 (SAC)"),
     "pendulum": Task("Pendulum-v1", "Pendulum-v1", "ppo", 1_000_000, -250),
     "lander": Task("LunarLander-v3", "LunarLander-v3", "ppo", 2_000_000, 200),
     "gru": Task("POPGym RepeatPreviousEasy, with a GRU", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=GRU),
@@ -101,7 +107,7 @@ TASKS = {
     "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
     "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
     **{
-        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}})
+        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}}, checks=1)
         for algo in ("sac", "ppo")
         for task in SUITE
     },
@@ -130,26 +136,25 @@ def folder(name: str, seed: int) -> Path:
 
 
 def piece(name: str, seed: int) -> None:
-    """A task of the suite is scored by 10 episodes of the last policy, as its published scores are by evaluations."""
-    task = TASKS[name]
+    task, out = TASKS[name], folder(name, seed)
     options = {"steps": task.steps, "target_return": task.target, "seed": seed, "workers": 0, "device": "cpu"}
-    algo = (
-        type("Off", ({"ppo": PPO, "sac": SAC}[task.algo],), {"presets": {"all": task.off}}) if task.off else task.algo
-    )
-    result = asyncrl.run(task.env, algo=algo, out=folder(name, seed), resume=True, settings=task.settings, **options)
-    score = result.mean_return
-    if task.env == CONTROL:
-        arguments = task.settings["env_kwargs"]
-        score = asyncrl.evaluate(result.policy, env=CONTROL, env_kwargs=arguments, episodes=10, workers=0)[
-            "mean_return"
-        ]
-    (folder(name, seed) / "score").write_text(str(score))
+    algo = type("Off", (BUILT_IN[task.algo],), {"presets": {"all": task.off}}) if task.off else task.algo
+    settings = {**task.settings, "checkpoint_steps": task.checks and task.steps // task.checks}
+    result = asyncrl.run(task.env, algo=algo, out=out, resume=True, settings=settings, **options)
+    kept = sorted(out.glob("step-*.pt"), key=lambda file: int(file.stem.removeprefix("step-")))
+    checks = [asyncrl.evaluate(file, algo=algo, episodes=10, workers=0)["mean_return"] for file in kept]
+    (out / "score").write_text(json.dumps(checks or [result.mean_return]))
 
 
 def finished(name: str) -> list[dict[str, Any]]:
-    """Return the last row of each of a task's finished seeds, with its "score"."""
-    runs = [folder(name, seed) for seed in TASKS[name].seeds if (folder(name, seed) / "score").exists()]
-    return [[*read_metrics(run / "metrics.jsonl")][-1] | {"score": float((run / "score").read_text())} for run in runs]
+    """Return the last row of each of a task's finished seeds, with its last "score" and its "best" one."""
+    rows = []
+    for file in (folder(name, seed) / "score" for seed in TASKS[name].seeds):
+        if file.exists():
+            *_, row = read_metrics(file.with_name("metrics.jsonl"))
+            checks = json.loads(file.read_text())
+            rows.append(row | {"score": checks[-1], "best": max(checks)})
+    return rows
 
 
 def thousands(steps: int) -> str:

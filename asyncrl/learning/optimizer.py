@@ -18,6 +18,7 @@ from asyncrl.settings.schema import OptimizerConfig
 ALPHA = 0.99  # RMSProp's mean square decays by this.
 BETA1 = 0.9
 BETA2 = 0.999
+AVERAGED_SHARE = 0.1  # The average of the weights reaches back over no more than this share of the run so far.
 ENGINE = torch.autograd.Variable._execution_engine
 
 
@@ -64,6 +65,8 @@ class Optimizer:
         self.state = {"updates": torch.tensor(0, device=place), "square": torch.zeros_like(self.weights)}
         if config.optimizer != "rmsprop":
             self.state["mean"] = torch.zeros_like(self.weights)
+        if config.average_steps:
+            self.state["average"] = torch.zeros_like(self.weights)
         self._soap = None
         self.multiplications = 0  # in the matrix products of one step
         if config.optimizer == "soap":
@@ -150,6 +153,18 @@ class Optimizer:
             lr /= 1 + steps / halving
         self.lr.fill_(lr)
         return lr
+
+    def update_average(self, steps: int, newest: int) -> None:
+        """Take the present weights into their moving average, as those of the `newest` of the run's `steps`."""
+        if horizon := min(self._config.average_steps, AVERAGED_SHARE * steps):
+            self.state["average"].lerp_(self.weights, min(newest / horizon, 1.0))
+
+    def averages(self) -> dict[Tensor, Tensor]:
+        """Return each parameter's moving average, if one is kept and has begun."""
+        if "average" not in self.state or not self.state["average"].any():
+            return {}
+        pairs = zip(self._params, self._views, self._spans, strict=True)
+        return {param: relocate(weight, self.state["average"][span]) for param, (weight, _), span in pairs}
 
     def step(self, loss: Tensor) -> Tensor:
         """Make one update of this optimizer's parameters, and return the gradient's norm before clipping.

@@ -119,13 +119,15 @@ class Learner:
             self.device.call(self.context.networks.update_normalizers, self.share.peers, batch.obs, batch.present)
 
     def _learn(self, batch: Batch, normalizers_wait: bool) -> Iterator[Stats]:
-        result = self.algorithm.learn(batch)
+        context, result = self.context, self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
         self._check_policy()
+        for optimizer in context.optimizers:
+            optimizer.update_average(context.steps, context.steps - context.previous_steps)
         if normalizers_wait:
             self._update_normalizers(batch)
-        if self.context.replays:
-            self.stats.add({"replay_ratio": self.context.replays[0].ratio()})
+        if context.replays:
+            self.stats.add({"replay_ratio": context.replays[0].ratio()})
 
     def _check_policy(self) -> None:
         if self._watch.changed():

@@ -24,7 +24,7 @@ SOAP_PERIOD = 200  # Replayed gradients change slowly, so their eigenbases last 
 LAST_ANCHOR = 1e-3  # The weight of the penalty for leaving the starting policy falls from 1 to this.
 FEWEST_BINS = 16  # With fewer, ordinary targets would be blurred past the ends of the histogram.
 
-# An env step costs far less than an update, so these take 8 steps for each update, and make the most of it.
+# An env step costs far less than an update, so these take 4 steps for each update, and make the most of it.
 FOR_THE_CLOCK = {
     "num_envs": 16,
     "hidden": (128, 128),
@@ -35,11 +35,12 @@ FOR_THE_CLOCK = {
     "eps": 1e-8,  # Where one action changes a value little, the actor's gradients are far below SOAP's usual eps.
     "lr_decay": 200_000,
     "weight_decay": 0.01,
+    "average_steps": 10_000,  # The newest actor swings from one update to the next, and its average does not.
     "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
     "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
-    "replay_size": 400_000,  # A step is replayed only 16 times, which should be while it is still recent.
+    "replay_size": 400_000,  # A step is replayed only 32 times, which should be while it is still recent.
     "replay_start": 5_000,
-    "replay_ratio": 16.0,
+    "replay_ratio": 32.0,
     "batch_size": 128,
     "n_step": 3,
     "tau": 0.06,
@@ -287,7 +288,7 @@ class SAC(Algorithm):
             "n_step": 1,
         },
         "continuous": FOR_THE_CLOCK,
-        "continuous/small": {"hidden": (64, 64), "replay_start": 1_000},
+        "continuous/small": {"hidden": (64, 64), "replay_start": 1_000, "replay_ratio": 16.0},
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {
             **FOR_THE_CLOCK,
@@ -296,6 +297,7 @@ class SAC(Algorithm):
             "image_features": 64,
             "pixel_floor": 1.0,
             "replay_size": 100_000,
+            "replay_ratio": 16.0,
             "batch_size": 64,
         },
     }
