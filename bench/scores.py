@@ -120,6 +120,7 @@ DEPARTURES: dict[str, tuple[str, dict[str, object]]] = {
     "ppo-decay": ("cheetah", {"weight_decay": 0.0}),
     "ppo-std": ("cheetah", {"action_std": 1.0}),
     "ppo-floor": ("taxi", {"action_floor": 0.0}),
+    "sac-average": ("sac-walker", {"average_steps": 0}),
     "sac-noise": ("dmc-sac-cartpole-swingup_sparse", {"noise_hold": 1}),
     "sac-eps": ("dmc-sac-hopper-stand", {"eps": 3e-5}),
     "sac-trust": ("dmc-sac-hopper-stand", {"trust_until_termination": False}),
@@ -166,6 +167,10 @@ def outcome(row: Mapping[str, Any]) -> str:
     return thousands(row["steps"]) if row["reached_target"] else late
 
 
+def last_and_best(row: Mapping[str, Any]) -> str:
+    return figure(row["score"]) + f" (best check {figure(row['best'])})" * (row["best"] > row["score"])
+
+
 def suite_rows() -> list[list[str]]:
     scores = {
         algo: {task: [row["score"] for row in finished(f"dmc-{algo}-{task}")] for task in SUITE}
@@ -210,7 +215,7 @@ def write_tables() -> None:
         if not name.startswith(("dmc", "off")) and (rows := finished(name)):
             algo = f"`{task.algo.rpartition('/')[2]}`"
             if task.target is None:
-                scores = "; ".join(figure(row["score"]) for row in rows)
+                scores = "; ".join(map(last_and_best, rows))
                 returns.append([algo, task.title, thousands(task.steps), scores, task.published])
             else:
                 races.append([algo, task.title, f"{task.target:g}", "; ".join(map(outcome, rows))])
