@@ -35,7 +35,7 @@ FOR_THE_CLOCK = {
     "eps": 1e-8,  # Where one action changes a value little, the actor's gradients are far below SOAP's usual eps.
     "lr_decay": 200_000,
     "weight_decay": 0.01,
-    "average_steps": 10_000,  # The newest actor swings from one update to the next, and its average does not.
+    "average_steps": 10_000,  # The newest actor swings from one update to the next, and its average far less.
     "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
     "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
     "replay_size": 400_000,  # A step is replayed only 32 times, which should be while it is still recent.
