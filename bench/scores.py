@@ -58,12 +58,8 @@ class Task(NamedTuple):
     off: Mapping[str, object] = {}  # These values replace the preset's, its constants included.
 
 
-def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000) -> Task:
-    return Task(name, name, algo, steps, published=published)
-
-
-def checked(name: str, published: str) -> Task:
-    return Task(name, name, "sac", 500_000, published=published, checks=10)
+def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000, checks: int = 0) -> Task:
+    return Task(name, name, algo, steps, published=published, checks=checks)
 
 
 TASKS = {
@@ -82,9 +78,9 @@ TASKS = {
     "spread": Task("simple_spread_v4", "mpe2.simple_spread_v4:parallel_env", "ppo", 3_000_000),
     "mission": Task(DOOR, DOOR, "ppo", 200_000),
     "no-mission": Task(f"{DOOR} without its mission", DOOR, "ppo", 200_000, settings={"ignore_keys": "mission"}),
-    "sac-walker": checked("Walker2d-v5", "3,603 (SAC)"),
-    "sac-cheetah": checked("HalfCheetah-v5", "9,838 (SAC)"),
-    "sac-ant": checked("Ant-v5", "4,970 (SAC)"),
+    "sac-walker": mujoco("Walker2d-v5", "sac", "3,603 (SAC)", 500_000, checks=10),
+    "sac-cheetah": mujoco("HalfCheetah-v5", "sac", "9,838 (SAC)", 500_000, checks=10),
+    "sac-ant": mujoco("Ant-v5", "sac", "4,970 (SAC)", 500_000, checks=10),
     "pendulum": Task("Pendulum-v1", "Pendulum-v1", "ppo", 1_000_000, -250),
     "lander": Task("LunarLander-v3", "LunarLander-v3", "ppo", 2_000_000, 200),
     "gru": Task("POPGym RepeatPreviousEasy, with a GRU", f"{ENVS}:repeat_previous", "ppo", 500_000, 0.9, settings=GRU),

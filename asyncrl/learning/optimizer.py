@@ -65,8 +65,6 @@ class Optimizer:
         self.state = {"updates": torch.tensor(0, device=place), "square": torch.zeros_like(self.weights)}
         if config.optimizer != "rmsprop":
             self.state["mean"] = torch.zeros_like(self.weights)
-        if config.average_steps:
-            self.state["average"] = torch.zeros_like(self.weights)
         self._soap = None
         self.multiplications = 0  # in the matrix products of one step
         if config.optimizer == "soap":
@@ -154,9 +152,14 @@ class Optimizer:
         self.lr.fill_(lr)
         return lr
 
+    def keep_average_for(self, policy: nn.Module) -> None:
+        """Keep a moving average of the weights, if the settings ask for one and any of them are the policy's."""
+        if self._config.average_steps and set(self._params) & set(policy.parameters()):
+            self.state["average"] = torch.zeros_like(self.weights)
+
     def update_average(self, steps: int, newest: int) -> None:
         """Take the present weights into their moving average, as those of the `newest` of the run's `steps`."""
-        if horizon := min(self._config.average_steps, AVERAGED_SHARE * steps):
+        if "average" in self.state and (horizon := min(self._config.average_steps, AVERAGED_SHARE * steps)):
             self.state["average"].lerp_(self.weights, min(newest / horizon, 1.0))
 
     def averages(self) -> dict[Tensor, Tensor]:

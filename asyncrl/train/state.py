@@ -96,6 +96,8 @@ def _live_tensors(agent: Algorithm) -> AgentState:
 def _with_averages(live: AgentState, agent: Algorithm) -> AgentState:
     """Put the averages that the optimizers keep in place of the policy's weights, so that every reader gets those."""
     kept = {param: x for optimizer in agent.context.optimizers for param, x in optimizer.averages().items()}
+    if not kept:
+        return live
     averages = {name: kept[x] for name, x in tensors_of(agent.policy, keep_vars=True).items() if x in kept}
     learnt = {LEARNT + name: live["policy"][name] for name in averages}
     return live | {"policy": live["policy"] | averages, "tallies": live["tallies"] | learnt}

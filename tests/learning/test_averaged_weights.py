@@ -64,3 +64,4 @@ def test_sac_gives_out_an_average_of_its_actor(tmp_path):
     saved = torch.load(tmp_path / "latest.pt")["agent"]
     average, learnt = saved["policy"]["actor.layer1.weight"], saved["tallies"]["learnt/actor.layer1.weight"]
     assert 0 < (average - learnt).norm() < 0.2 * learnt.norm()
+    assert [name for name in saved["optimizer"] if name.endswith("average")] == ["1/average"]  # The critics need none.

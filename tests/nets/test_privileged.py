@@ -78,7 +78,7 @@ def test_the_critic_learns_the_state_and_an_export_takes_the_sensor_alone(tmp_pa
     sensor = torch.linspace(-0.8, 0.8, 9)[:, None]
     found = torch.export.load(tmp_path / "policy.pt2").module()({"obs.sensor": sensor})["action"]
     torch.testing.assert_close(found, policy({"sensor": sensor}))
-    assert (found - sensor).abs().mean() < 0.3  # An actor that ignored the sensor would be 0.44 off.
+    assert (found - sensor).abs().mean() < 0.2  # An actor that ignored the sensor would be 0.44 off.
 
 
 @pytest.mark.parametrize("lstm", [0, 3])
