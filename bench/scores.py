@@ -79,7 +79,7 @@ TASKS = {
     "mission": Task(DOOR, DOOR, "ppo", 200_000),
     "no-mission": Task(f"{DOOR} without its mission", DOOR, "ppo", 200_000, settings={"ignore_keys": "mission"}),
     "sac-walker": mujoco("Walker2d-v5", "sac", "3,603 (SAC)", 500_000, checks=10),
-    "sac-cheetah": mujoco("HalfCheetah-v5", "sac", "9,838 (SAC)", 500_000, checks=10),
+    "sac-cheetah": mujoco("HalfCheetah-v5", "sac", "9,838 (SAC)", 700_000, checks=14),
     "sac-ant": mujoco("Ant-v5", "sac", "4,970 (SAC)", 500_000, checks=10),
     "pendulum": Task("Pendulum-v1", "Pendulum-v1", "ppo", 1_000_000, -250),
     "lander": Task("LunarLander-v3", "LunarLander-v3", "ppo", 2_000_000, 200),
@@ -99,7 +99,7 @@ TASKS = {
     "her": Task("bit flipping", f"{HER}:BitFlip", f"{HER}:HER", 150_000, 0.95),
     "pqn-cartpole": Task("CartPole-v1", "CartPole-v1", "pqn", 1_000_000, 475),
     "a3c-lander": Task("LunarLander-v3", "LunarLander-v3", "a3c", 4_000_000, 200),
-    "a3c-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "a3c", 1_500_000, 18, seeds=(*SEEDS, 34, 35)),
+    "a3c-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "a3c", 1_500_000, 18, seeds=(33, 34, 35, 36, 37)),
     "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
     "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
     **{
@@ -109,23 +109,39 @@ TASKS = {
     },
 }
 
-# Each departure from a published algorithm, the task that it is switched off on, and the values that do so.
-DEPARTURES: dict[str, tuple[str, dict[str, object]]] = {
-    "ppo-soap": ("cheetah", {"optimizer": "adam", "lr": 5e-4}),
-    "ppo-steer": ("cheetah", {"steer_kl": 0.0}),
-    "ppo-decay": ("cheetah", {"weight_decay": 0.0}),
-    "ppo-std": ("cheetah", {"action_std": 1.0}),
-    "ppo-floor": ("taxi", {"action_floor": 0.0}),
-    "sac-average": ("sac-walker", {"average_steps": 0}),
-    "sac-noise": ("dmc-sac-cartpole-swingup_sparse", {"noise_hold": 1}),
-    "sac-eps": ("dmc-sac-hopper-stand", {"eps": 3e-5}),
-    "sac-trust": ("dmc-sac-hopper-stand", {"trust_until_termination": False}),
-    "sac-soap": ("dmc-sac-cheetah-run", {"optimizer": "adam"}),
-    "sac-bins": ("sac-walker", {"value_bins": 0}),
-    "sac-scale": ("sac-ant", {"action_scale": 1.0}),
-    "sac-limit": ("sac-ant", {"obs_limit": 10.0}),
+
+class Departure(NamedTuple):
+    """A departure from a published algorithm."""
+
+    off: Mapping[str, object]  # The values that switch it off.
+    tasks: tuple[str, ...]
+    steps: int = 0  # A slow task ends here, and is compared with the preset's check at the same step.
+
+
+DEPARTURES = {
+    "ppo-soap": Departure({"optimizer": "adam", "lr": 5e-4}, ("cheetah",)),
+    "ppo-steer": Departure({"steer_kl": 0.0}, ("cheetah", "walker", "humanoid")),
+    "ppo-decay": Departure({"weight_decay": 0.0}, ("cheetah", "walker", "humanoid")),
+    "ppo-std": Departure({"action_std": 1.0}, ("cheetah",)),
+    "ppo-floor": Departure({"action_floor": 0.0}, ("taxi",)),
+    "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse",)),
+    "sac-eps": Departure({"eps": 3e-5}, ("dmc-sac-hopper-stand",)),
+    "sac-trust": Departure({"trust_until_termination": False}, ("dmc-sac-hopper-stand",)),
+    "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run",)),
+    "sac-average": Departure({"average_steps": 0}, ("sac-walker",), 150_000),
+    "sac-bins": Departure({"value_bins": 0}, ("sac-walker",), 150_000),
+    "sac-scale": Departure({"action_scale": 1.0}, ("sac-ant",), 150_000),
+    "sac-limit": Departure({"obs_limit": 10.0}, ("sac-ant",), 150_000),
 }
-TASKS |= {f"off-{name}": TASKS[task]._replace(off=off) for name, (task, off) in DEPARTURES.items()}
+
+
+def switched_off(departure: Departure, task: Task) -> Task:
+    return task._replace(off=departure.off, steps=departure.steps or task.steps, checks=min(task.checks, 1))
+
+
+TASKS |= {
+    f"off-{name}-{task}": switched_off(each, TASKS[task]) for name, each in DEPARTURES.items() for task in each.tasks
+}
 
 
 def folder(name: str, seed: int) -> Path:
@@ -144,13 +160,13 @@ def piece(name: str, seed: int) -> None:
 
 
 def finished(name: str) -> list[dict[str, Any]]:
-    """Return the last row of each of a task's finished seeds, with its last "score" and its "best" one."""
+    """Return the last row of each of a task's finished seeds, with its "checks" and the last as its "score"."""
     rows = []
     for file in (folder(name, seed) / "score" for seed in TASKS[name].seeds):
         if file.exists():
             *_, row = read_metrics(file.with_name("metrics.jsonl"))
             checks = json.loads(file.read_text())
-            rows.append(row | {"score": checks[-1], "best": max(checks)})
+            rows.append(row | {"score": checks[-1], "checks": checks})
     return rows
 
 
@@ -164,7 +180,8 @@ def outcome(row: Mapping[str, Any]) -> str:
 
 
 def last_and_best(row: Mapping[str, Any]) -> str:
-    return figure(row["score"]) + f" (best check {figure(row['best'])})" * (row["best"] > row["score"])
+    best = max(row["checks"])
+    return figure(row["score"]) + f" (best check {figure(best)})" * (best > row["score"])
 
 
 def suite_rows() -> list[list[str]]:
@@ -197,11 +214,15 @@ def suite_rows() -> list[list[str]]:
 
 def departure_rows() -> list[list[str]]:
     rows = []
-    for name, (task, off) in DEPARTURES.items():
-        scores = ["; ".join(figure(row["score"]) for row in finished(each)) for each in (task, f"off-{name}")]
-        if all(scores):
-            values = ", ".join(f"`{key}={str(value).lower()}`" for key, value in off.items())
-            rows.append([f"`{TASKS[task].algo}`", values, TASKS[task].title, *scores])
+    for name, departure in DEPARTURES.items():
+        values = ", ".join(f"`{key}={str(value).lower()}`" for key, value in departure.off.items())
+        for key in departure.tasks:
+            task, steps = TASKS[key], departure.steps or TASKS[key].steps
+            on = [row["checks"][len(row["checks"]) * steps // task.steps - 1] for row in finished(key)]
+            off = [row["score"] for row in finished(f"off-{name}-{key}")]
+            if on and off:
+                scores = ["; ".join(map(figure, each)) for each in (on, off)]
+                rows.append([f"`{task.algo}`", values, task.title, thousands(steps), *scores])
     return rows
 
 
@@ -222,7 +243,7 @@ def write_tables() -> None:
     ):
         print("", *(" | ".join(row) for row in rows), sep="\n")
         publish(name, header, rows)
-    header = ["algorithm", "switched off by", "task", "each seed's score", "the same, without it"]
+    header = ["algorithm", "switched off by", "task", "steps", "each seed's score", "the same, without it"]
     publish("ablations", header, departure_rows(), PAGE.with_name("algorithms.md"))
 
 

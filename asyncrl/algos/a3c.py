@@ -45,5 +45,10 @@ class A3C(ActorCritic):
             "scale_one_hot": True,
         },
         "continuous": {"num_envs": 32, "rollout": 8, "activation": "relu", "gamma": 0.95, "lam": 0.9},
-        "atari": {"optimizer": "rmsprop", "lr_decay": 400_000},
+        "atari": {
+            "optimizer": "rmsprop",
+            "lr_decay": 250_000,
+            "convs": ((32, 6, 3), (64, 4, 2)),  # Each step is learnt from only once, and a wider network learns more.
+            "image_features": 256,
+        },
     }

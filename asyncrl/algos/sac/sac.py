@@ -42,7 +42,7 @@ FOR_THE_CLOCK = {
     "replay_start": 5_000,
     "replay_ratio": 32.0,
     "batch_size": 128,
-    "n_step": 3,
+    "n_step": 2,  # Longer returns count more of an older policy's actions, and settle on the first gait that works.
     "tau": 0.06,
     "trust_until_termination": True,  # Where nothing can be lost for good, pessimism only slows learning.
     "auto_entropy": -0.5,
@@ -51,6 +51,8 @@ FOR_THE_CLOCK = {
     "value_bins": 32,
     "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
 }
+# With half the updates, values have to travel further in each.
+FEWER_UPDATES = {"replay_ratio": 16.0, "n_step": 3}
 
 
 def soft_values(q: Tensor, log_probs: Tensor, temperature: Tensor, pessimism: Tensor | float) -> Tensor:
@@ -288,16 +290,16 @@ class SAC(Algorithm):
             "n_step": 1,
         },
         "continuous": FOR_THE_CLOCK,
-        "continuous/small": {"hidden": (64, 64), "replay_start": 1_000, "replay_ratio": 16.0},
+        "continuous/small": {**FEWER_UPDATES, "hidden": (64, 64), "replay_start": 1_000},
         "grid": {"replay_size": 100_000, "replay_ratio": 64.0},
         "image": {
             **FOR_THE_CLOCK,
+            **FEWER_UPDATES,
             "shared_encoder": True,
             "shift": 0.04,
             "image_features": 64,
             "pixel_floor": 1.0,
             "replay_size": 100_000,
-            "replay_ratio": 16.0,
             "batch_size": 64,
         },
     }
