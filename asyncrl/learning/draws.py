@@ -63,7 +63,7 @@ class Sequences(NamedTuple):
         weights: The [T, B] weights: 0 where a row is no step, and otherwise its sequence's importance weight.
         state: The memory's [B, ...] state when it acted on the first row, or None without a memory.
         extras: The [T, B, ...] tensors that `act` recorded.
-        n_step: The setting of that name, for `targets`.
+        n_step: The most rewards that `targets` sums.
         burn_in: The steps before the first row, for `features`, or None.
     """
 

@@ -31,6 +31,8 @@ from asyncrl.settings.schema import ReplayConfig
 T = TypeVar("T")
 GATHERED_BYTES = 1 << 18  # Observations of this size in all stay in the cache until their batch's turn.
 MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
+# With `n_step=auto`, a return sums this many rewards before any episode has terminated, and this many afterwards.
+AUTO_N_STEPS = 2, 3
 MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
 
 
@@ -53,7 +55,8 @@ class Replay:
         self._waiting = np.zeros(
             0, np.int64
         )  # These steps are not drawn yet, since their n-step returns are not whole.
-        self._warm_up = float(max(config.replay_start, (config.n_step + 1) * sum(share.columns) / share.copies))
+        self._n_step, self._longest = AUTO_N_STEPS if config.n_step == "auto" else (config.n_step, config.n_step)
+        self._warm_up = float(max(config.replay_start, (self._longest + 1) * sum(share.columns) / share.copies))
         self._steps = 0.0  # Each rank has collected this many.
         self._restored = 0
         self._sampled = 0
@@ -68,8 +71,8 @@ class Replay:
     @cached_property
     def _timeline(self) -> Timeline:
         """It is made when it is first needed, so an agent that is evaluated takes no room for it."""
-        config, placement = self._config, self._placement
-        length = self._size + (config.n_step - 1 + placement.rollout) * placement.slots
+        placement = self._placement
+        length = self._size + (self._longest - 1 + placement.rollout) * placement.slots
         if length > MAX_ROWS:
             raise ValueError(f"the replay memory can hold {MAX_ROWS:,} transitions at most. Lower replay_size.")
         return Timeline(length, placement.frame_stack, self._device)
@@ -229,19 +232,24 @@ class Replay:
 
     def _append(self, steps: Steps) -> None:
         """Let the steps whose returns are now whole be drawn, and drop as many of the oldest."""
-        timeline, config, count = self._timeline, self._config, len(steps.rewards)
+        timeline, count = self._timeline, len(steps.rewards)
+        self._note(steps.endings)
         with uninterrupted:
             self._drop_before(timeline.count + count - timeline.books.length)
             timeline.append(steps)
         ids = np.concatenate([self._waiting, np.arange(timeline.count - count, timeline.count)])
         ids = ids[ids >= timeline.oldest]
-        last, lengths, _ = timeline.look_ahead(ids, config.n_step)
-        waits = (lengths < config.n_step) & (timeline["endings"][timeline.rows(last)] == CONTINUES)
+        last, lengths, _ = timeline.look_ahead(ids, self._n_step)
+        waits = (lengths < self._n_step) & (timeline["endings"][timeline.rows(last)] == CONTINUES)
         newest = set(self._newest.tolist())  # An episode that a reset broke off gets no further.
         waits[waits] = [step in newest for step in last[waits].tolist()]
         self._waiting = ids[waits]
         self._priorities.offer(timeline.rows(ids[~waits]))
         self._drop_before(timeline.count - len(self._waiting) - self._size)
+
+    def _note(self, endings: np.ndarray) -> None:
+        if (endings == TERMINATES).any():
+            self._n_step = self._longest
 
     def _drop_before(self, oldest: int) -> None:
         timeline = self._timeline
@@ -290,8 +298,8 @@ class Replay:
         """Yield the batches that `replay_ratio` calls for since the last call. None come until `replay_start`."""
         config, timeline = self._config, self._timeline
         for ids, weights in self._draws(config.batch_size, config.batch_size):
-            last, lengths, rewards = timeline.look_ahead(ids.ravel(), config.n_step)
-            powers = self._rewards.gamma ** np.arange(config.n_step + 1)
+            last, lengths, rewards = timeline.look_ahead(ids.ravel(), self._n_step)
+            powers = self._rewards.gamma ** np.arange(self._n_step + 1)
             returns = np.einsum("k,ki->i", powers[:-1], self._rewards.clipped(rewards))
             discounts = powers[lengths] * (timeline["endings"][timeline.rows(last)] != TERMINATES)
             last = last.reshape(ids.shape)
@@ -309,7 +317,7 @@ class Replay:
         groups = [draw] if len(draw[0]) <= together else zip(*(x.split(together) for x in draw), strict=True)
         for steps, before, after, rewards, discounts, weights in groups:
             obs, next_obs = (map(list, zip(*timeline.observations(x), strict=True)) for x in (before, after))
-            rewards = self._rewards.normalizer(rewards, self._config.n_step)
+            rewards = self._rewards.normalizer(rewards, self._n_step)
             yield from map(Transitions, obs, timeline.recorded("actions", steps), rewards, discounts, next_obs, weights)
 
     def sequences(self, length: int) -> Iterator[Sequences]:
@@ -345,7 +353,7 @@ class Replay:
                 obs, actions = timeline.observations(frame_rows), timeline.recorded("actions", steps)
                 reward = self._rewards.normalizer(reward)
                 fields = obs, actions, reward, discount, begins, is_step, weight, state, extras
-                yield Sequences(*fields, config.n_step, burn_in)
+                yield Sequences(*fields, self._n_step, burn_in)
 
     def _burn_in(self, starts: np.ndarray, count: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Return the rows and the flags for each batch's `BurnIn` of `count` steps, if there is a state to renew."""
@@ -412,6 +420,7 @@ class Replay:
         timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
         timeline.restore(state | self._lengthened(state), self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
+        self._note(timeline["endings"][rows])
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
         known = (saved > 0) & (state["priority_alpha"].item() == alpha)
         self._priorities.set(rows[known], saved[known])

@@ -212,7 +212,12 @@ class ReplayConfig:
     replay_start: int = setting(1_000, "Steps that are collected before learning starts.", 1)
     replay_ratio: float = setting(8.0, "Transitions that are sampled for each env step.", 0, 10_000, above=True)
     batch_size: int = setting(128, "Transitions in each update.", 1, 1_000_000)
-    n_step: int = setting(3, "Rewards that a target sums before it bootstraps.", 1, 1000)
+    n_step: int | Literal["auto"] = setting(
+        3,
+        "Rewards that a target sums before it bootstraps. `auto` is 2 until an episode has terminated, and then 3.",
+        1,
+        1000,
+    )
     burn_in: float = constant(0.5, "The steps that renew a replayed sequence's state, as a share of its length.", 0, 10)
     demonstration_share: float = constant(0.25, "Share of each batch that is drawn from any demonstrations.", 0, 0.9)
     priority_alpha: float = setting(0.0, "Exponent of the priorities in sampling, so 0 is uniform.", 0, 1)

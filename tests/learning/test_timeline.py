@@ -77,10 +77,10 @@ class World:
     def fresh(self):
         return [next(self.frames)] * self.stack
 
-    def play(self):
+    def play(self, ends=("terminated", "truncated")):
         shape = 4, len(self.obs)
         present = self.rng.random(shape) >= self.absence
-        endings = np.where(present, self.rng.choice(["", "", "", "", "terminated", "truncated"], shape), "")
+        endings = np.where(present, self.rng.choice(["", "", "", "", *ends], shape), "")
         obs, first, numbers, finals = np.zeros((*shape, self.stack), int), np.zeros(shape, bool), np.zeros(shape), []
         for t, slot in np.ndindex(shape):
             obs[t, slot], first[t, slot] = self.obs[slot], self.first[slot]
@@ -155,6 +155,24 @@ def test_transitions_equal_a_plain_reference(world):
         assert batch.discounts[index] == GAMMA ** len(steps) * bootstraps
         assert shows(batch.obs, index, steps[0].obs)
         assert shows(batch.next_obs, index, steps[-1].next_obs) or not bootstraps
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_auto_sums_two_rewards_until_an_episode_has_terminated_and_then_three(resume):
+    world = World(0, 1, 0)
+    world.start(4, n_step="auto")
+    world.drop = lambda: None  # The memory never fills.
+    for end, n_step in (("truncated", 2), ("terminated", 3), ("truncated", 3)):
+        world.play([end])
+        world.play([end])
+        if resume:
+            saved = world.replay.state()
+            world.start(4, n_step="auto")
+            world.replay.restore(saved)
+        batch = world.draw(world.replay.batches())
+        for number, reward in zip(batch.actions[:, 0].long().tolist(), batch.rewards.tolist(), strict=True):
+            assert reward == sum(GAMMA**k * step.number for k, step in enumerate(world.steps[number].ahead(n_step)))
+        assert world.draw(world.replay.sequences(4)).n_step == n_step
 
 
 @given(worlds(), st.integers(1, 7))

@@ -42,7 +42,7 @@ FOR_THE_CLOCK = {
     "replay_start": 5_000,
     "replay_ratio": 32.0,
     "batch_size": 128,
-    "n_step": 2,  # Longer returns count more of an older policy's actions, and settle on the first gait that works.
+    "n_step": "auto",  # Longer returns settle on the first gait that works, but warn of a fall sooner.
     "tau": 0.06,
     "trust_until_termination": True,  # Where nothing can be lost for good, pessimism only slows learning.
     "auto_entropy": -0.5,
