@@ -97,7 +97,11 @@ def _clean(value: Any, kind: Any, field: Field) -> Any:
         for part in parts:
             with suppress(LookupError, ValueError):
                 return _clean(value, part, field)
-        return _clean(value, parts[0], field)  # This raises, and names the first type.
+        words = [word for part in parts if typing.get_origin(part) is Literal for word in typing.get_args(part)]
+        try:
+            return _clean(value, parts[0], field)  # This raises, and names the first type.
+        except ValueError as wanted:
+            raise ValueError(", or ".join(map(str, [wanted, *words]))) from None
     if origin is Literal:
         if value not in parts:
             raise LookupError(list(map(str, parts)))

@@ -128,6 +128,7 @@ def test_a_terminal_gets_a_bar():
         (["CartPole-v1", "--set", "gama=1"], "Did you mean 'gamma'"),
         (["CartPole-v1", "--set", "gamma=1.5"], "gamma must be a number from 0 up to 1; got 1.5"),
         (["CartPole-v1", "--set", "lr=1e999"], "lr must be"),
+        (["CartPole-v1", "--set", "n_step=two"], "n_step must be a whole number from 1 up to 1,000, or auto; got"),
         (["CartPole-v1", "--steps", "1.5"], "steps must be a whole number"),
         (["CartPole-v1", "--steps", "1,000"], "steps must be a whole number from 1, with no commas"),
         (["CartPole-v1", "--workers", "100000"], "up to 1,024"),
