@@ -31,8 +31,7 @@ from asyncrl.settings.schema import ReplayConfig
 T = TypeVar("T")
 GATHERED_BYTES = 1 << 18  # Observations of this size in all stay in the cache until their batch's turn.
 MOST_DRAWN = 1 << 18  # One draw takes no more transitions than this.
-# With `n_step=auto`, a return sums this many rewards before any episode has terminated, and this many afterwards.
-AUTO_N_STEPS = 2, 3
+AUTO_N_STEPS = 2, 3  # `n_step=auto` starts with the first of these, and may change to the second.
 MAX_SHARE = 0.9  # A sequence's priority is this much its largest error, and otherwise its mean error, as in R2D2.
 
 
@@ -233,7 +232,7 @@ class Replay:
     def _append(self, steps: Steps) -> None:
         """Let the steps whose returns are now whole be drawn, and drop as many of the oldest."""
         timeline, count = self._timeline, len(steps.rewards)
-        self._note(steps.endings)
+        self._lengthen_returns(steps.rewards, steps.endings)
         with uninterrupted:
             self._drop_before(timeline.count + count - timeline.books.length)
             timeline.append(steps)
@@ -247,8 +246,9 @@ class Replay:
         self._priorities.offer(timeline.rows(ids[~waits]))
         self._drop_before(timeline.count - len(self._waiting) - self._size)
 
-    def _note(self, endings: np.ndarray) -> None:
-        if (endings == TERMINATES).any():
+    def _lengthen_returns(self, rewards: np.ndarray, endings: np.ndarray) -> None:
+        """News of a fall or of a sparse reward has to travel back through steps that do not show it."""
+        if self._n_step < self._longest and ((endings == TERMINATES) | (rewards == 0)).any():
             self._n_step = self._longest
 
     def _drop_before(self, oldest: int) -> None:
@@ -420,7 +420,7 @@ class Replay:
         timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
         timeline.restore(state | self._lengthened(state), self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
-        self._note(timeline["endings"][rows])
+        self._lengthen_returns(timeline["rewards"][rows], timeline["endings"][rows])
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
         known = (saved > 0) & (state["priority_alpha"].item() == alpha)
         self._priorities.set(rows[known], saved[known])

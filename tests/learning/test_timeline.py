@@ -158,21 +158,24 @@ def test_transitions_equal_a_plain_reference(world):
 
 
 @pytest.mark.parametrize("resume", [False, True])
-def test_auto_sums_two_rewards_until_an_episode_has_terminated_and_then_three(resume):
+@pytest.mark.parametrize(
+    ("sparse", "end", "n_step"), [(False, "truncated", 2), (False, "terminated", 3), (True, "truncated", 3)]
+)
+def test_auto_sums_two_rewards_until_a_step_terminates_or_pays_nothing(sparse, end, n_step, resume):
     world = World(0, 1, 0)
     world.start(4, n_step="auto")
     world.drop = lambda: None  # The memory never fills.
-    for end, n_step in (("truncated", 2), ("terminated", 3), ("truncated", 3)):
-        world.play([end])
-        world.play([end])
-        if resume:
-            saved = world.replay.state()
-            world.start(4, n_step="auto")
-            world.replay.restore(saved)
-        batch = world.draw(world.replay.batches())
-        for number, reward in zip(batch.actions[:, 0].long().tolist(), batch.rewards.tolist(), strict=True):
-            assert reward == sum(GAMMA**k * step.number for k, step in enumerate(world.steps[number].ahead(n_step)))
-        assert world.draw(world.replay.sequences(4)).n_step == n_step
+    world.steps = [] if sparse else [Step(0, [], [], "")]  # Step 0 would pay nothing.
+    for each in (end, end, "truncated"):
+        world.play([each])
+    if resume:
+        saved = world.replay.state()
+        world.start(4, n_step="auto")
+        world.replay.restore(saved)
+    batch = world.draw(world.replay.batches())
+    for number, reward in zip(batch.actions[:, 0].long().tolist(), batch.rewards.tolist(), strict=True):
+        assert reward == sum(GAMMA**k * step.number for k, step in enumerate(world.steps[number].ahead(n_step)))
+    assert world.draw(world.replay.sequences(4)).n_step == n_step
 
 
 @given(worlds(), st.integers(1, 7))

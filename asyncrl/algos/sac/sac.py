@@ -42,7 +42,7 @@ FOR_THE_CLOCK = {
     "replay_start": 5_000,
     "replay_ratio": 32.0,
     "batch_size": 128,
-    "n_step": "auto",  # Longer returns settle on the first gait that works, but warn of a fall sooner.
+    "n_step": "auto",  # Longer returns settle on the first gait that works, so 3 steps are not always best.
     "tau": 0.06,
     "trust_until_termination": True,  # Where nothing can be lost for good, pessimism only slows learning.
     "auto_entropy": -0.5,
