@@ -8,7 +8,6 @@ import numbers
 import types
 import typing
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.core.checks import unknown
@@ -94,14 +93,16 @@ def checked(name: str, value: Any, field: Field) -> Any:
 def _clean(value: Any, kind: Any, field: Field) -> Any:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
+        refusals = []
         for part in parts:
-            with suppress(LookupError, ValueError):
+            try:
                 return _clean(value, part, field)
+            except (LookupError, ValueError) as refusal:
+                refusals.append(refusal)
+        if isinstance(refusals[0], LookupError):
+            raise refusals[0]
         words = [word for part in parts if typing.get_origin(part) is Literal for word in typing.get_args(part)]
-        try:
-            return _clean(value, parts[0], field)  # This raises, and names the first type.
-        except ValueError as wanted:
-            raise ValueError(", or ".join(map(str, [wanted, *words]))) from None
+        raise ValueError(", or ".join(map(str, [refusals[0], *words])))
     if origin is Literal:
         if value not in parts:
             raise LookupError(list(map(str, parts)))
