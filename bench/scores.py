@@ -103,7 +103,7 @@ TASKS = {
     "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
     "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
     **{
-        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}}, checks=1)
+        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}}, checks=5)
         for algo in ("sac", "ppo")
         for task in SUITE
     },
@@ -125,13 +125,15 @@ DEPARTURES = {
     "ppo-std": Departure({"action_std": 1.0}, ("cheetah",)),
     "ppo-floor": Departure({"action_floor": 0.0}, ("taxi",)),
     "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse",)),
-    "sac-eps": Departure({"eps": 3e-5}, ("dmc-sac-hopper-stand",)),
     "sac-trust": Departure({"trust_until_termination": False}, ("dmc-sac-hopper-stand",)),
-    "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run",)),
+    "sac-limit": Departure({"obs_limit": 10.0}, ("dmc-sac-hopper-stand", "dmc-sac-finger-turn_hard")),
+    "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run",), 100_000),
+    "sac-norm": Departure({"layer_norm": False}, ("dmc-sac-cheetah-run",), 100_000),
+    "sac-delay": Departure({"policy_delay": 1}, ("dmc-sac-cheetah-run",), 100_000),
+    "sac-returns": Departure({"n_step": 1}, ("sac-walker",), 150_000),
     "sac-average": Departure({"average_steps": 0}, ("sac-walker",), 150_000),
-    "sac-bins": Departure({"value_bins": 0}, ("sac-walker",), 150_000),
+    "sac-bins": Departure({"value_bins": 0}, ("sac-walker", "sac-ant"), 150_000),
     "sac-scale": Departure({"action_scale": 1.0}, ("sac-ant",), 150_000),
-    "sac-limit": Departure({"obs_limit": 10.0}, ("sac-ant",), 150_000),
 }
 
 

@@ -13,12 +13,7 @@ NAMES = [
         "lr",
         "A schedule's function gets the share of the run that is done, and not what remains.",
     ),
-    (
-        "policy_lr q_lr",
-        "",
-        "lr",
-        "It is `q_lr`. The actor takes `actor_lr_share` of it: 0.5 in the `continuous` preset and otherwise 1.",
-    ),
+    ("policy_lr q_lr", "", "lr", "The actor and the critics have the same rate."),
     ("anneal_lr", "", "lr_decay", ""),
     ("max_grad_norm", "max_grad_norm", "max_norm", ""),
     ("", "optimizer_class use_rms_prop", "optimizer", "It is `adam`, `rmsprop` or `soap`."),

@@ -34,7 +34,6 @@ class Optimizer:
         self.lr = torch.tensor(config.lr, device=placement.device.place)
         self.failures = torch.zeros_like(self.lr)  # Off the CPU, this counts the gradients that were not finite.
         self.soap_period = soap.PERIOD
-        self.base_lr = config.lr  # The rate before any schedule.
         self.pause: Callable[[], object] = lambda: None  # Called before and after the backward pass, to let envs go on.
         self.flatten(torch.device("cpu"))
 

@@ -44,7 +44,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("target_entropy", {"noise_hold": 1, "anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
     ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
-    ("target_entropy", {"pessimism": 1.0, "trust_until_termination": False, "actor_lr_share": 1.0, "policy_delay": 1}),
+    ("target_entropy", {"pessimism": 1.0, "trust_until_termination": False, "policy_delay": 1}),
     ("target_entropy", {"action_scale": 1.0, "value_bins": 0, "sequence": 16}),
 ]
 
@@ -59,7 +59,7 @@ def with_present_keys(settings: Settings) -> Settings:
     """Say in today's keys what a run's settings of format 1 or 2 say. Those of the present format stay as they are."""
     if "stored_format" in settings:
         return settings
-    removed = "target_device", "zero_values", "horizon", "noise_limit", "pessimism_gap"
+    removed = "target_device", "zero_values", "horizon", "noise_limit", "pessimism_gap", "actor_lr_share"
     settings = {key: value for key, value in settings.items() if key not in removed}
     if halving := settings.pop("lr_halving_steps", 0):
         settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving

@@ -247,5 +247,6 @@ REMOVED = {
     "horizon": "Leave it out: the discount is always gamma.",
     "noise_limit": "Leave it out, and give action_std a number.",
     "pessimism_gap": "Leave it out: the lower of the critics counts once an episode has terminated.",
+    "actor_lr_share": "Leave it out: the actor learns at lr, as the critics do.",
     "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
 }

@@ -206,13 +206,6 @@ def test_sac_is_pessimistic_from_the_first_termination_on():
     assert found == [0, 1, 1]
 
 
-def test_sacs_actor_takes_its_share_of_the_rate():
-    made = algorithm("sac", BOX, BOX, lr=0.1, actor_lr_share=0.25)
-    for optimizer in made.context.optimizers:
-        optimizer.schedule(0, 1)
-    assert [made.critic_optimizer.lr.item(), made.actor_optimizer.lr.item()] == pytest.approx([0.1, 0.025])
-
-
 @pytest.mark.parametrize("bins", [24, 32, 101])
 def test_a_blurred_target_keeps_its_mean_and_a_far_one_stays_in_the_last_bins(bins):
     histogram, targets = Histogram(bins), torch.linspace(-4, 4, 801)

@@ -102,6 +102,7 @@ def test_the_learning_rate_follows_its_schedule_and_is_not_0_for_the_last_rollou
         ("zero_values", "Leave it out"),
         ("noise_limit", "give action_std a number"),
         ("lr_halving_steps", "lr_decay=N"),
+        ("actor_lr_share", "learns at lr"),
         ("obs_limit", "presets of a subclass"),
         ("pessimism", "presets of a subclass"),
     ],

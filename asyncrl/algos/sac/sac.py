@@ -34,9 +34,7 @@ FOR_THE_CLOCK = {
     "lr": 2e-3,
     "eps": 1e-8,  # Where one action changes a value little, the actor's gradients are far below SOAP's usual eps.
     "lr_decay": 200_000,
-    "weight_decay": 0.01,
     "average_steps": 10_000,  # The newest actor swings from one update to the next, and its average far less.
-    "actor_lr_share": 0.5,  # A slow actor averages out the critics' noise instead of chasing it.
     "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
     "replay_size": 400_000,  # A step is replayed only 32 times, which should be while it is still recent.
     "replay_start": 5_000,
@@ -81,7 +79,6 @@ class SAC(Algorithm):
             False,
             "Whether the critics' mean counts, whatever `pessimism` is, for as long as no episode has terminated.",
         )
-        actor_lr_share: float = constant(1.0, "Share of `lr` at which the actor and the temperature learn.", 0, 1000)
         policy_delay: int = setting(1, "Updates of the critics for each update of the actor.", 1)
         action_scale: float = constant(1.0, "Factor on the actions that the critics see.", 0, 1000, above=True)
         value_bins: int = setting(
@@ -129,8 +126,7 @@ class SAC(Algorithm):
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
         shared = [part for part in policy.children() if part is not policy.actor] if self.shares else []
         self.critic_optimizer = context.optimizer(self.critics, *shared)
-        actor_lr = config.actor_lr_share * self.critic_optimizer.base_lr
-        self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature, lr=actor_lr)
+        self.actor_optimizer = context.optimizer(policy.actor if shared else policy, self.log_temperature)
         self.critic_optimizer.soap_period = self.actor_optimizer.soap_period = SOAP_PERIOD
         self.replay = context.replay()
         is_auto = config.target_entropy == "auto"
