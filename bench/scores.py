@@ -120,8 +120,7 @@ class Departure(NamedTuple):
 
 DEPARTURES = {
     "ppo-soap": Departure({"optimizer": "adam", "lr": 5e-4}, ("cheetah",)),
-    "ppo-steer": Departure({"steer_kl": 0.0}, ("cheetah", "walker", "humanoid")),
-    "ppo-decay": Departure({"weight_decay": 0.0}, ("cheetah", "walker", "humanoid")),
+    "ppo-decay": Departure({"weight_decay": 0.0}, ("cheetah", "walker")),
     "ppo-std": Departure({"action_std": 1.0}, ("cheetah",)),
     "ppo-floor": Departure({"action_floor": 0.0}, ("taxi",)),
     "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse",)),

@@ -80,7 +80,7 @@ def strings_in_code(path):
 
 def test_nothing_above_algos_knows_an_algorithms_name_keys_or_metrics():
     keys = {key for algorithm in BUILT_IN.values() for key in own_fields(algorithm)}
-    keys |= {"approx_kl", "entropy", "explained_variance", "q_loss", "log_std", "lr_scale", "log_temperature"}
+    keys |= {"approx_kl", "entropy", "explained_variance", "q_loss", "log_std", "log_temperature"}
     names = set(BUILT_IN) - {RunConfig().algo}
     for module, path in SOURCES.items():
         is_outside = re.match(r"asyncrl\.(train|runs|cli|settings|learning|devices)\.", module)

@@ -15,6 +15,7 @@ from asyncrl.settings.schema import FORMAT
 
 PREFIXES = {"encoder": "encoder.model", "inputs": "encoder.inputs", "eyes": "encoder.cnns", "memory": "lstm"}
 HEADS = {"dqn": "q", "nstep-q": "q", "one-step-q": "q", "sarsa": "q"}
+DROPPED = "target_device", "zero_values", "horizon", "noise_limit", "pessimism_gap", "actor_lr_share", "steer_kl"
 OLD_MOMENTS = "old_format"  # This key marks an optimizer's state that `with_present_axes` may replace.
 
 # What a run had in effect for each key that its checkpoint may lack, because the key was unused or is newer. These
@@ -42,7 +43,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("value_weight", {"entropy_weight_schedule": ()}),
     ("clip", {"clip_schedule": (), "critic_first": 0}),
     ("target_entropy", {"noise_hold": 1, "anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
-    ("clip", {"steer_kl": 0.0, "action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
+    ("clip", {"action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "trust_until_termination": False, "policy_delay": 1}),
     ("target_entropy", {"action_scale": 1.0, "value_bins": 0, "sequence": 16}),
@@ -59,8 +60,7 @@ def with_present_keys(settings: Settings) -> Settings:
     """Say in today's keys what a run's settings of format 1 or 2 say. Those of the present format stay as they are."""
     if "stored_format" in settings:
         return settings
-    removed = "target_device", "zero_values", "horizon", "noise_limit", "pessimism_gap", "actor_lr_share"
-    settings = {key: value for key, value in settings.items() if key not in removed}
+    settings = {key: value for key, value in settings.items() if key not in DROPPED}
     if halving := settings.pop("lr_halving_steps", 0):
         settings["lr_decay"] = (True, halving) if settings.get("lr_decay") else halving
     if (
@@ -108,7 +108,7 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """The optimizer's flat moments keep their order, since weights still lie in memory as [inputs, outputs]."""
     settings = {**saved["settings"], "channels": "shorter", "env_kwargs": encode(saved["settings"]["env_kwargs"])}
     weights, tallies = saved["agent"]["policy"], saved["agent"]["tallies"]
-    rest = {"steps": tallies["steps"], "lr_scale": torch.ones(())}
+    rest = {"steps": tallies["steps"]}
     if "target" in tallies:
         target = _policy(_unflattened(tallies["target"], weights, tallies), saved)
         rest |= {f"target.module.{name}": tensor for name, tensor in target.items()}

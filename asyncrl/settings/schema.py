@@ -248,5 +248,6 @@ REMOVED = {
     "noise_limit": "Leave it out, and give action_std a number.",
     "pessimism_gap": "Leave it out: the lower of the critics counts once an episode has terminated.",
     "actor_lr_share": "Leave it out: the actor learns at lr, as the critics do.",
+    "steer_kl": "Leave it out: the learning rate does not follow the KL divergence.",
     "lr_halving_steps": "Give its number as lr_decay=N, or lr_decay=false for a steady learning rate.",
 }

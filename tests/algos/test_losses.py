@@ -1,7 +1,6 @@
 """Each algorithm's update, against the gradient of a plain reference written from its paper."""
 
 import copy
-import dataclasses
 import math
 
 import pytest
@@ -278,12 +277,3 @@ def test_absent_slots_change_no_gradient(name, lstm):
     alone = update(2)
     assert alone.abs().max() > 0.01
     torch.testing.assert_close(update(4), alone, atol=1e-5, rtol=1e-3)
-
-
-def test_a_high_kl_lowers_ppos_rate_and_a_low_one_brings_it_back():
-    made, rates = algorithm("ppo", lr=0.05, steer_kl=1e-3), []
-    for turn in range(6):
-        made.config = dataclasses.replace(made.config, steer_kl=1e-6 if turn < 2 else 1e12)
-        made.optimizer.schedule(0, 1)
-        rates.append(learn(made, rollout(16, seed=turn)[0])[0]["lr"].item() / 0.05)
-    assert rates == pytest.approx([1, 0.7, 0.49, 0.588, 0.7056, 0.84672])

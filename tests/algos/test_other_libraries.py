@@ -240,7 +240,7 @@ def test_a_verbose_run_names_the_departures_that_are_on(capsys):
         assert (result.policy.decoder[0].reach == 1) == ("preset" in settings)
         return capsys.readouterr().err
 
-    names = "V-trace", "steer_kl", "SOAP", "weight decay", "bound penalty"
+    names = "V-trace", "SOAP", "weight decay", "bound penalty"
     default, changed = start_up({}), start_up({"optimizer": "adam"})
     assert [name for name in names if name not in default] == []
     assert [name for name in names if name not in changed] == ["SOAP"]

@@ -178,7 +178,7 @@ def test_schedules_reach_the_loss_and_outlast_a_resume_until_a_number_replaces_o
             return super().policy_loss(ratios, advantages)
 
     seen = {}
-    schedules = {"clip": "0.4,0", "entropy_weight": lambda done: done**2, "lr": (0, 0.02, 0), "steer_kl": 0}
+    schedules = {"clip": "0.4,0", "entropy_weight": lambda done: done**2, "lr": (0, 0.02, 0)}
     train(steps=320, settings=schedules, algo=Noting, out=tmp_path, callback=lambda row: row["steps"] >= 96)
     asyncrl.run(resume=tmp_path, algo=Noting, callback=lambda row: row["steps"] >= 224)
     for steps, values in seen.items():

@@ -41,10 +41,7 @@ def test_a_presets_wrapper_and_mask_reach_the_envs():
     assert result.mean_return >= 400 and result.policy.mask_source == "info:legal"
 
 
-def test_init_takes_no_steered_learning_rate_and_no_temperature(tmp_path):
-    train(steps=256, settings={"steer_kl": 1e-12, "epochs": 2}, out=tmp_path / "ppo")
-    assert train(steps=1, init=tmp_path / "ppo", settings={"lr": 0.01}).metrics["lr"] == pytest.approx(0.01)
-
+def test_init_takes_the_critics_and_no_temperature(tmp_path):
     sac = partial(train, "Pendulum-v1", algo="sac")
     sac(settings={"replay_ratio": 4}, out=tmp_path / "sac")
     result = sac(init=tmp_path / "sac", settings={"temperature": 5, "lr": 0, "replay_ratio": 4}, out=tmp_path / "next")
@@ -102,6 +99,7 @@ def test_the_learning_rate_follows_its_schedule_and_is_not_0_for_the_last_rollou
         ("zero_values", "Leave it out"),
         ("noise_limit", "give action_std a number"),
         ("lr_halving_steps", "lr_decay=N"),
+        ("steer_kl", "Leave it out"),
         ("actor_lr_share", "learns at lr"),
         ("obs_limit", "presets of a subclass"),
         ("pessimism", "presets of a subclass"),

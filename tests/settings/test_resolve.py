@@ -85,9 +85,9 @@ def test_values_that_follow_from_others():
 
 def test_a_resumed_run_keeps_its_values_and_a_newer_key_takes_no_preset():
     saved = values(PPO, {"lr": 0.5}, facts(random_seed=1))
-    older = {key: value for key, value in saved.items() if key != "steer_kl"}
+    older = {key: value for key, value in saved.items() if key != "action_floor"}
     again = values(PPO, {"epochs": 1}, facts(cores=64, random_seed=2), resumed=older)
-    assert again == saved | {"epochs": 1, "steer_kl": 0}
+    assert again == saved | {"epochs": 1, "action_floor": 0}
 
 
 @pytest.mark.parametrize("pair", [{"hidden": (9,)}, {"dueling": False}, {"normalize_obs": False}, {"mask": "obs:x"}])

@@ -9,7 +9,6 @@ BOTH = {
     "image_features": "auto",
     "strict_images": True,
     "on_policy": True,
-    "steer_kl": 0.0,
     "eps": 1e-5,
     "lam": 0.95,
     "normalize_advantages": "minibatch",

@@ -44,7 +44,6 @@ class PPO(ActorCritic):
             0.2, "Distance from 1 at which the probability ratio is clipped, or a schedule of it.", 0, above=True
         )
         clip_schedule: tuple[float, ...] = schedule_of("clip")
-        steer_kl: float = setting(0.0, "The `approx_kl` above which the learning rate is lowered. 0 turns it off.", 0)
         action_floor: float = setting(
             0.0,
             "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
@@ -75,12 +74,10 @@ class PPO(ActorCritic):
     fixed_by_weights = ("conventions",)
     fine_tuning: ClassVar[Mapping[str, object]] = {"critic_first": 20_000}
     config: Config
-    lr_scale: Tensor
     floor: Tensor
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
-        self.register_buffer("lr_scale", torch.ones(()))
         self.register_buffer("floor", torch.tensor(config.action_floor), persistent=False)
         if config.action_floor and isinstance(self.policy.critic, MLP):
             torch.nn.init.zeros_(cast(Tensor, self.policy.critic[-1].weight))
@@ -107,32 +104,20 @@ class PPO(ActorCritic):
 
         if config.action_floor:
             self.floor.fill_(config.action_floor * max(1 - self.context.steps / self.context.total_steps, 0))
-        if config.steer_kl:
-            stats["lr"] = self.optimizer.lr.mul_(self.lr_scale).clone()
-        kls = []
         minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
         for index in minibatches:
             stats |= self.update(batch, index)
             for weight, before in held:
                 weight.copy_(before)
-            kls.append(torch.as_tensor(stats["approx_kl"]))
             yield stats
-            if config.target_kl and self.context.average(kls[-1]) > 1.5 * config.target_kl:
+            if config.target_kl and self.context.average(torch.as_tensor(stats["approx_kl"])) > 1.5 * config.target_kl:
                 break
             stats = {}
-
-        if config.steer_kl:  # The KL divergence grows with the square of the learning rate.
-            kl = self.context.average(torch.stack(kls).mean())
-            change = (config.steer_kl / kl.clamp(min=1e-9)).sqrt()
-            self.lr_scale.mul_(change.clamp(0.7, 1.2)).clamp_(0.01, 1)
 
     def _held_weights(self) -> list[tuple[Tensor, Tensor]]:
         """Return all but the critic's weights, each with a copy, for as long as only the critic is to learn."""
         context, critic = self.context, set(cast(nn.Module, self.policy.critic).parameters())
-        steps = min(self.config.critic_first, context.total_steps // 5)
-        if not critic or context.steps > steps:
-            if critic and 0 < context.previous_steps <= steps:
-                self.lr_scale.fill_(0.05)  # The actor sets out in small steps, which `steer_kl` then lengthens.
+        if not critic or context.steps > min(self.config.critic_first, context.total_steps // 5):
             return []
         return [(x.detach(), x.detach().clone()) for x in self.optimizer.parameters() if x not in critic]
 
@@ -212,7 +197,6 @@ class PPO(ActorCritic):
     def departures(self, settings: Mapping[str, Any]) -> list[str]:
         switches = {
             "lag with V-trace (on_policy=false)": not settings["on_policy"],
-            "a steered learning rate (steer_kl)": self.config.steer_kl,
             "a floor under rare actions and a critic that starts at 0 (action_floor)": self.config.action_floor,
             "SOAP (optimizer)": settings["optimizer"] == "soap",
             "weight decay (weight_decay)": settings["weight_decay"],
@@ -229,7 +213,7 @@ class PPO(ActorCritic):
 
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
-        "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32, "steer_kl": 0.02},
+        "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32},
         "vector": {"num_envs": 32, "gamma": 0.998, "lam": 0.95, "entropy_weight": 0.01, "action_floor": 0.1},
         "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
         "vector/pool": {
@@ -255,7 +239,6 @@ class PPO(ActorCritic):
             "action_std": "auto",
             "epochs": 5,
             "lr": 1.5e-3,
-            "steer_kl": 0.04,
             "lam": 0.95,
         },
         "grid": {
@@ -273,5 +256,5 @@ class PPO(ActorCritic):
         "image": {"epochs": 2},
         "atari": {"epochs": 2},
         "atari-large": {"num_envs": 128, "minibatches": 8, "epochs": 3, "lr": 5e-4},
-        "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5, "steer_kl": 0},
+        "paper": {"optimizer": "rmsprop", "normalize_advantages": False, "num_envs": 1, "rollout": 5},
     }
