@@ -8,6 +8,7 @@ import numbers
 import types
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.core.checks import unknown
@@ -93,16 +94,14 @@ def checked(name: str, value: Any, field: Field) -> Any:
 def _clean(value: Any, kind: Any, field: Field) -> Any:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        refusals = []
         for part in parts:
-            try:
+            with suppress(LookupError, ValueError):
                 return _clean(value, part, field)
-            except (LookupError, ValueError) as refusal:
-                refusals.append(refusal)
-        if isinstance(refusals[0], LookupError):
-            raise refusals[0]
         words = [word for part in parts if typing.get_origin(part) is Literal for word in typing.get_args(part)]
-        raise ValueError(", or ".join(map(str, [refusals[0], *words])))
+        try:  # This raises again. An error kept from the loop would form a cycle that holds the caller's frames.
+            return _clean(value, parts[0], field)
+        except ValueError as wanted:
+            raise ValueError(", or ".join(map(str, [wanted, *words]))) from None
     if origin is Literal:
         if value not in parts:
             raise LookupError(list(map(str, parts)))
