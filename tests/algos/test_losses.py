@@ -205,6 +205,14 @@ def test_sac_is_pessimistic_from_the_first_termination_on():
     assert found == [0, 1, 1]
 
 
+def test_an_optimizer_with_a_rate_of_its_own_leaves_the_others_theirs():
+    made = algorithm("sac", BOX, BOX, lr=0.1)
+    own = made.context.optimizer(torch.nn.Linear(2, 2), lr=0.025)
+    for optimizer in made.context.optimizers:
+        optimizer.schedule(0, 1)
+    assert [made.actor_optimizer.lr.item(), own.lr.item()] == pytest.approx([0.1, 0.025])
+
+
 @pytest.mark.parametrize("bins", [24, 32, 101])
 def test_a_blurred_target_keeps_its_mean_and_a_far_one_stays_in_the_last_bins(bins):
     histogram, targets = Histogram(bins), torch.linspace(-4, 4, 801)
