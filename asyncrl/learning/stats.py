@@ -21,6 +21,7 @@ class StatsBuffer:
         self.gauges: dict[str, float] = {}
         self._values: dict[str, list[Tensor]] = {}
         self._sums: dict[str, tuple[float, int]] = {}
+        self._averaged: set[str] = set()  # These names have been given as tensors.
         self._coming: list[tuple[list[str], Tensor]] = []
 
     def add(self, stats: Stats) -> None:
@@ -28,10 +29,13 @@ class StatsBuffer:
             if name in RESERVED:
                 raise ValueError(f"learn returned {name!r}, which is the name of one of the run's own metrics")
             if isinstance(value, Tensor) and value.numel() == 1:
+                self._averaged.add(name)
                 if self.device.is_host:
                     self._count(name, value.item(), 1)
                 else:
                     self._values.setdefault(name, []).append(value.detach().reshape(()))
+            elif isinstance(value, numbers.Real) and name in self._averaged and math.isfinite(value):
+                self._count(name, float(value), 1)  # As a gauge, it would stay hidden behind the tensors' last mean.
             elif isinstance(value, numbers.Real):
                 self.gauges[name] = float(value)
             else:

@@ -134,10 +134,12 @@ def test_a_tensor_is_averaged_over_a_row_and_a_number_is_its_last_value():
         def learn(self, rollout):
             steps = self.context.steps
             yield from ({"mean": torch.tensor(steps + n), "last": steps + n} for n in (0.0, 1.0))
+            yield {"mixed": torch.tensor(1.0) if steps <= 20 else 2.0}
 
     rows, settings = [], {"num_envs": 1, "rollout": 10, "log_steps": 20, "on_policy": True}
     asyncrl.run(Counter, algo=Counting, steps=40, workers=0, settings=settings, callback=rows.append)
     assert [(row["steps"], row["mean"], row["last"]) for row in rows] == [(20, 15.5, 21), (40, 35.5, 41)]
+    assert [row["mixed"] for row in rows] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -297,12 +299,12 @@ def test_a_callback_reaches_the_envs_and_the_policy(algo, workers):
 
 
 @pytest.mark.parametrize("length", [1, 8, 10**6])
-@pytest.mark.parametrize("algo", [PPO, A3C])
-def test_the_discount_is_gamma_however_long_the_episodes_are(algo, length):
+@pytest.mark.parametrize(("algo", "gamma"), [(PPO, 0.99), (A3C, 0.998)])
+def test_the_discount_is_gamma_however_long_the_episodes_are(algo, gamma, length):
     class Watched(algo):
         def learn(self, rollout):
             seen.update(rollout.discounts.unique().tolist())
 
     seen = {0}
     asyncrl.run([partial(Counter, length), Counter], algo=Watched, steps=2000, workers=0)
-    assert sorted(seen) == pytest.approx([0, 0.998])
+    assert sorted(seen) == pytest.approx([0, gamma])

@@ -214,7 +214,7 @@ class PPO(ActorCritic):
     presets: ClassVar[Presets] = {
         **LIBRARY_PRESETS,
         "all": {"optimizer": "adam", "normalize_advantages": True, "num_envs": 16, "rollout": 32},
-        "vector": {"num_envs": 32, "gamma": 0.998, "lam": 0.95, "entropy_weight": 0.01, "action_floor": 0.1},
+        "vector": {"num_envs": 32, "lam": 0.95, "entropy_weight": 0.01, "action_floor": 0.1},
         "vector/batched": {"num_envs": 128, "epochs": 2, "lr": 5e-3},
         "vector/pool": {
             "optimizer": "soap",
@@ -222,6 +222,7 @@ class PPO(ActorCritic):
             "lr": 3e-3,
             "lr_decay": True,  # At a steady rate, play circles round a mixed equilibrium and never settles on it.
             "on_policy": True,  # Lag and large steps widen those circles.
+            "gamma": 0.998,  # A late win is worth nearly as much as an early one.
             "clip": 0.1,
             "rollout": 64,
             "hidden": (256, 256),
