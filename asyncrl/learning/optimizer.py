@@ -18,7 +18,6 @@ from asyncrl.settings.schema import OptimizerConfig
 ALPHA = 0.99  # RMSProp's mean square decays by this.
 BETA1 = 0.9
 BETA2 = 0.999
-AVERAGED_SHARE = 0.1  # The average of the weights reaches back over no more than this share of the run so far.
 ENGINE = torch.autograd.Variable._execution_engine
 
 
@@ -150,23 +149,6 @@ class Optimizer:
             lr /= 1 + steps / halving
         self.lr.fill_(lr)
         return lr
-
-    def keep_average_for(self, policy: nn.Module) -> None:
-        """Keep a moving average of the weights, if the settings ask for one and any of them are the policy's."""
-        if self._config.average_steps and set(self._params) & set(policy.parameters()):
-            self.state["average"] = torch.zeros_like(self.weights)
-
-    def update_average(self, steps: int, newest: int) -> None:
-        """Take the present weights into their moving average, as those of the `newest` of the run's `steps`."""
-        if "average" in self.state and (horizon := min(self._config.average_steps, AVERAGED_SHARE * steps)):
-            self.state["average"].lerp_(self.weights, min(newest / horizon, 1.0))
-
-    def averages(self) -> dict[Tensor, Tensor]:
-        """Return each parameter's moving average, if one is kept and has begun."""
-        if "average" not in self.state or not self.state["average"].any():
-            return {}
-        pairs = zip(self._params, self._views, self._spans, strict=True)
-        return {param: relocate(weight, self.state["average"][span]) for param, (weight, _), span in pairs}
 
     def step(self, loss: Tensor) -> Tensor:
         """Make one update of this optimizer's parameters, and return the gradient's norm before clipping.

@@ -33,7 +33,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"convs": ((16, 6, 3), (32, 4, 2)), "image_features": 128, "channels": "auto"}),
     ("algo", {"obs_limit": 10.0, "scale_one_hot": False, "pixel_floor": 0.1}),
     ("algo", {"optimizer": "rmsprop", "lr": 1e-3, "lr_decay": False, "eps": 1e-10, "max_norm": 0.5}),
-    ("algo", {"bias_correction": True, "soap_outputs": 512, "weight_decay": 0.0, "average_steps": 0}),
+    ("algo", {"bias_correction": True, "soap_outputs": 512, "weight_decay": 0.0}),
     ("algo", {"replay_size": 100_000, "replay_start": 1_000, "replay_ratio": 8.0, "batch_size": 128, "n_step": 3}),
     ("algo", {"priority_alpha": 0.0, "priority_beta": 0.4, "save_replay": False}),
     ("algo", {"strict_images": False, "all_images": False}),

@@ -200,9 +200,6 @@ class OptimizerConfig:
     bias_correction: bool = constant(True, "Whether RMSProp corrects its mean square for having started at 0.")
     soap_outputs: int = constant(512, "The most outputs of a layer that SOAP rotates, as well as its inputs.", 0, 512)
     weight_decay: float = setting(0.0, "Decoupled weight decay, as in AdamW. Biases are exempt.", 0, 10)
-    average_steps: int = constant(
-        0, "Env steps, up to a tenth of the run so far, over which the weights of a saved policy are averaged.", 0
-    )
     max_norm: float = setting(0.5, "Norm to which the gradient is clipped.", 0, above=True)
 
 

@@ -80,7 +80,6 @@ def build(
         agent.to(device.place)
         for optimizer in context.optimizers:
             optimizer.flatten(device.place)
-            optimizer.keep_average_for(agent.policy)
     use_kernel(agent, run.native and device.is_host)
     return agent
 

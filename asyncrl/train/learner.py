@@ -122,8 +122,6 @@ class Learner:
         context, result = self.context, self.algorithm.learn(batch)
         yield from [result or {}] if result is None or isinstance(result, Mapping) else result
         self._check_policy()
-        for optimizer in context.optimizers:
-            optimizer.update_average(context.steps, context.steps - context.previous_steps)
         if normalizers_wait:
             self._update_normalizers(batch)
         if context.replays:

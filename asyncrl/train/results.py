@@ -82,7 +82,7 @@ class Run:
 
     @property
     def policy(self) -> Policy:
-        """A new copy of the policy as it would be saved now, on the CPU."""
+        """A new copy of the policy with the newest weights, on the CPU."""
         return next(iter(self._newest().values()))
 
     @property

@@ -22,7 +22,6 @@ from asyncrl.runs.migrations import with_present_axes
 
 EXTRA = "_extra_state"  # This ends the key under which a state dict has what `get_extra_state` returned.
 PACKED = "packed/"
-LEARNT = "learnt/"  # Where the "policy" has an average of a weight, the weight itself is a tally with this prefix.
 OUTLINE = "policy outline"
 # Pickling a tensor takes ten times as long as pickling its bytes.
 StateBytes: TypeAlias = dict[str, dict[str, tuple[np.ndarray, torch.dtype, torch.Size]]]
@@ -93,16 +92,6 @@ def _live_tensors(agent: Algorithm) -> AgentState:
     return {"policy": tensors_of(agent.policy), "optimizer": moments, "tallies": others}
 
 
-def _with_averages(live: AgentState, agent: Algorithm) -> AgentState:
-    """Put the averages that the optimizers keep in place of the policy's weights, so that every reader gets those."""
-    kept = {param: x for optimizer in agent.context.optimizers for param, x in optimizer.averages().items()}
-    if not kept:
-        return live
-    averages = {name: kept[x] for name, x in tensors_of(agent.policy, keep_vars=True).items() if x in kept}
-    learnt = {LEARNT + name: live["policy"][name] for name in averages}
-    return live | {"policy": live["policy"] | averages, "tallies": live["tallies"] | learnt}
-
-
 def packed_objects(root: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {PACKED + name: _pack(name, each.get()) for name, each in stateful_objects(root, prefix).items()}
 
@@ -120,9 +109,8 @@ def outline_of(policy: Policy) -> Tensor:
 
 
 def state_of(agent: Algorithm) -> AgentState:
-    device = agent.context.device
+    live, device = _live_tensors(agent), agent.context.device
     with device.working():
-        live = _with_averages(_live_tensors(agent), agent)
         copies = iter(device.download([x for part in live.values() for x in part.values()]))
         packed = packed_objects(agent)
     state = {key: {name: next(copies).clone() for name in part} for key, part in live.items()}
@@ -162,9 +150,8 @@ def _copy_all(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> None:
 def restore(agent: Algorithm, saved: AgentState) -> None:
     """Restore everything, for a run that carries on."""
     live, objects = _live_tensors(agent), stateful_objects(agent)
-    learnt = {name.removeprefix(LEARNT): x for name, x in saved["tallies"].items() if name.startswith(LEARNT)}
     with agent.context.device.working():
-        restore_policy(agent.policy, saved | {"policy": saved["policy"] | learnt})
+        restore_policy(agent.policy, saved)
         _copy_all(live["optimizer"], with_present_axes(saved["optimizer"], live["optimizer"]))
         _copy_all(live["tallies"], saved["tallies"])
         _restore_objects({name: each for name, each in objects.items() if not name.startswith("policy.")}, saved)

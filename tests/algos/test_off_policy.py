@@ -118,7 +118,7 @@ def test_sacs_values_fit_its_histogram_however_soon_a_time_limit_comes(terminate
             ends = self.steps % 4 == 0
             return self.show(0), 1.0, ends and terminates, ends and not terminates, {}
 
-    settings = {"num_envs": 1, "replay_start": 1000}
+    settings = {"num_envs": 1, "replay_start": 1000, "value_bins": 32}
     scale = train(lambda: Brief(answer="box"), "sac", 400, settings).policy.reward_normalizer.scale.item()
     returns = (1 - 0.99 ** (1 + np.arange(400) % (4 if terminates else 52))) / 0.01
     assert scale == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)

@@ -47,6 +47,7 @@ CASES = {
     "dqn": ("CartPole-v1", "dqn", {**REPLAY, "priority_alpha": 0.5, "epsilon_steps": 99, "target_steps": 50}),
     "dqn with an lstm": (Recall, "dqn", {**REPLAY, "lstm": 4, "sequence": 3}),
     "sac": ("Pendulum-v1", "sac", {**REPLAY, "optimizer": "adam"}),
+    "sac with a histogram": ("Pendulum-v1", "sac", {**REPLAY, "value_bins": 16, "optimizer": "adam"}),
     "sac with an lstm": ("Pendulum-v1", "sac", {**REPLAY, "lstm": 4, "sequence": 3, "optimizer": "adam", **SHORT}),
     "td3": ("Pendulum-v1", TD3, {**REPLAY, "batch_size": 8}),
 }

@@ -105,10 +105,10 @@ def test_networks_that_are_older_than_a_setting_go_on_seeing_the_same_inputs():
         found = values(SAC, {"algo": algo, "preset": "continuous"}, initial=initial)
         return found["action_scale"], found["obs_limit"], found["value_bins"]
 
-    saved = values(SAC, {"algo": "sac", "preset": "continuous"})
+    saved = values(SAC, {"algo": "sac", "preset": "continuous", "value_bins": 32})
     assert (saved.pop("action_scale"), saved.pop("obs_limit"), saved.pop("value_bins")) == (3, 3, 32)
     assert started("sac", saved) == started("mine.py:Subclass", saved) == (1, 10, 0)
-    assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10, 32)
+    assert started("sac", {name: x for name, x in saved.items() if name in SHARED} | {"algo": "td3"}) == (3, 10, 0)
 
 
 @pytest.mark.parametrize(
@@ -117,15 +117,6 @@ def test_networks_that_are_older_than_a_setting_go_on_seeing_the_same_inputs():
 def test_sac_takes_a_narrow_network_for_a_few_real_numbers(obs, width):
     known = Facts((describe(obs), describe(spaces.Box(-1, 1, (1,)))))
     assert resolve(SAC, {}, known).values["hidden"] == (width, width)
-
-
-def test_sacs_preset_has_no_histogram_for_raw_returns_or_an_lstm():
-    class Raw(SAC):
-        presets: ClassVar = {"all": {"normalize_returns": False}}
-
-    assert values(SAC, {"preset": "continuous", "normalize_returns": False})["value_bins"] == 0
-    assert values(SAC, {"preset": "continuous", "lstm": 8})["value_bins"] == 0
-    assert values(Raw, {"preset": "continuous"})["value_bins"] == 0
 
 
 @pytest.mark.parametrize(("key", "default"), [("pool", 2), ("learners", 3), ("wandb", False), ("mask", 0.5)])

@@ -10,14 +10,16 @@ from asyncrl.learning.context import Context
 class Critics(nn.Module):
     """The two Q-networks run as one batched product. If the policy has a memory, they take its `features`."""
 
-    def __init__(self, context: Context, action_scale: float = 1.0, features: int = 0, bins: int = 0) -> None:
+    def __init__(
+        self, context: Context, action_scale: float = 1.0, features: int = 0, bins: int = 0, gain: float = 1.0
+    ) -> None:
         super().__init__()
         if not features:
             self.encoder = context.encoder()
         self.action_scale = action_scale
         self.histogram = Histogram(bins) if bins else None
         inputs = (features or self.encoder.size) + context.action_size
-        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=0.01 if bins else 1.0, critic=True)
+        self.heads = context.mlp(inputs, bins or 1, copies=2, gain=gain, critic=True)
 
     def outputs(self, features: Tensor, actions: Tensor) -> Tensor:
         return self.heads(torch.cat([features, self.action_scale * actions], 1)).float()

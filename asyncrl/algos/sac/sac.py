@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,6 @@ FOR_THE_CLOCK = {
     "lr": 2e-3,
     "eps": 1e-8,  # Where one action changes a value little, the actor's gradients are far below SOAP's usual eps.
     "lr_decay": 200_000,
-    "average_steps": 10_000,  # The newest actor swings from one update to the next, and its average far less.
     "obs_limit": 3.0,  # Otherwise a value that is nearly always 0, such as a contact force, swamps the rest.
     "replay_size": 400_000,  # A step is replayed only 32 times, which should be while it is still recent.
     "replay_start": 5_000,
@@ -46,7 +45,6 @@ FOR_THE_CLOCK = {
     "auto_entropy": -0.5,
     "noise_hold": 16,
     "policy_delay": 2,
-    "value_bins": 32,
     "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
 }
 # With half the updates, values have to travel further in each.
@@ -121,7 +119,9 @@ class SAC(Algorithm):
         # The actor and the critics share a memory, and may share an encoder. Only the critics' loss trains those.
         self.shares = bool(policy.state_size) or (config.shared_encoder and not context.networks.config.critic_keys)
         features = policy.feature_size if self.shares else 0
-        self.critics = Critics(context, config.action_scale, features, config.value_bins)
+        # Random first values would lead a cloned actor astray, so its critics start near 0, as a histogram does.
+        gain = 0.01 if config.value_bins or config.anchor_steps else 1.0
+        self.critics = Critics(context, config.action_scale, features, config.value_bins, gain)
         self.targets = context.target(self.critics)
         self.log_temperature = nn.ParameterList([torch.tensor(math.log(config.temperature))])
         shared = [part for part in policy.children() if part is not policy.actor] if self.shares else []
@@ -263,11 +263,6 @@ class SAC(Algorithm):
         entropy = -batch.mean(log_probs.detach())
         self.actor_optimizer.step(policy_loss + self.temperature_loss(entropy))
         return {"policy_loss": policy_loss, "entropy": entropy, "temperature": temperature}
-
-    @classmethod
-    def _preset_exceptions(cls, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """A histogram needs normalised values, and is slow to train an LSTM."""
-        return {"value_bins": 0} if chosen.get("lstm") or not chosen.get("normalize_returns") else {}
 
     presets: ClassVar[Presets] = {
         "all": {
