@@ -63,10 +63,10 @@ def random_actions(choices: int, count: int) -> Iterator[np.ndarray]:
     return itertools.cycle(list(np.random.default_rng(0).integers(choices, size=(997, count))))
 
 
-def doorkey() -> gym.Env:
+def doorkey(size: int = 5) -> gym.Env:
     from minigrid.wrappers import ImgObsWrapper
 
-    return ImgObsWrapper(gym.make("MiniGrid-DoorKey-5x5-v0"))
+    return ImgObsWrapper(gym.make(f"MiniGrid-DoorKey-{size}x{size}-v0"))
 
 
 def minatar(game: str = "breakout") -> gym.Env:

@@ -62,6 +62,11 @@ def mujoco(name: str, algo: str, published: str, steps: int = 1_000_000, checks:
     return Task(name, name, algo, steps, published=published, checks=checks)
 
 
+def control(name: str, algo: str) -> Task:
+    checks = 5 if (name, algo) == ("cheetah-run", "sac") else 1  # Some departures are compared there at 100k steps.
+    return Task(name, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": name}}, checks=checks)
+
+
 TASKS = {
     "hopper": mujoco("Hopper-v5", "ppo", "2,383 (CleanRL); 2,410 (the zoo)"),
     "walker": mujoco("Walker2d-v5", "ppo", "2,288; 3,479"),
@@ -71,6 +76,7 @@ TASKS = {
     "swimmer": mujoco("Swimmer-v5", "ppo", ""),
     "car": mujoco("MountainCarContinuous-v0", "ppo", "", 200_000),
     "doorkey": Task("MiniGrid DoorKey-5x5", f"{ENVS}:doorkey", "ppo", 200_000, published="0.97 (the zoo, at 100k)"),
+    "doorkey-6": Task("MiniGrid DoorKey-6x6", f"{ENVS}:doorkey", "ppo", 100_000, settings={"env_kwargs": {"size": 6}}),
     "lava": Task("MiniGrid LavaGapS7", f"{ENVS}:lava", "ppo", 300_000),
     "taxi": Task("Taxi-v4", "Taxi-v4", "ppo", 500_000),
     "minatar": Task("MinAtar Breakout", f"{ENVS}:minatar", "ppo", 5_000_000, published="28 (gymnax's PPO)"),
@@ -102,11 +108,7 @@ TASKS = {
     "a3c-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "a3c", 1_500_000, 18, seeds=(33, 34, 35, 36, 37)),
     "dqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "dqn", 1_000_000, 18),
     "pqn-pong": Task("PongNoFrameskip-v4", "PongNoFrameskip-v4", "pqn", 3_000_000, 18),
-    **{
-        f"dmc-{algo}-{task}": Task(task, CONTROL, algo, 250_000, settings={"env_kwargs": {"task": task}}, checks=5)
-        for algo in ("sac", "ppo")
-        for task in SUITE
-    },
+    **{f"dmc-{algo}-{task}": control(task, algo) for algo in ("sac", "ppo") for task in SUITE},
 }
 
 
@@ -122,16 +124,16 @@ DEPARTURES = {
     "ppo-soap": Departure({"optimizer": "adam", "lr": 5e-4}, ("cheetah",)),
     "ppo-decay": Departure({"weight_decay": 0.0}, ("cheetah", "walker")),
     "ppo-std": Departure({"action_std": 1.0}, ("cheetah",)),
-    "ppo-floor": Departure({"action_floor": 0.0}, ("taxi",)),
-    "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse",)),
+    "ppo-floor": Departure({"action_floor": 0.0}, ("doorkey-6",)),
+    "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse", "dmc-sac-pendulum-swingup")),
     "sac-trust": Departure({"trust_until_termination": False}, ("dmc-sac-hopper-stand",)),
     "sac-limit": Departure({"obs_limit": 10.0}, ("dmc-sac-hopper-stand", "dmc-sac-finger-turn_hard")),
     "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run",), 100_000),
+    "sac-adam": Departure({"optimizer": "adam"}, ("sac-ant",), 150_000),
     "sac-norm": Departure({"layer_norm": False}, ("dmc-sac-cheetah-run",), 100_000),
+    "sac-layers": Departure({"layer_norm": False}, ("sac-ant",), 150_000),
     "sac-delay": Departure({"policy_delay": 1}, ("dmc-sac-cheetah-run",), 100_000),
-    "sac-returns": Departure({"n_step": 1}, ("sac-walker",), 150_000),
-    "sac-average": Departure({"average_steps": 0}, ("sac-walker",), 150_000),
-    "sac-bins": Departure({"value_bins": 0}, ("sac-walker", "sac-ant"), 150_000),
+    "sac-returns": Departure({"n_step": 1}, ("sac-ant",), 150_000),
     "sac-scale": Departure({"action_scale": 1.0}, ("sac-ant",), 150_000),
 }
 
