@@ -1,5 +1,6 @@
 """An algorithm's view of its run: the progress so far, and makers of the parts that depend on where it runs."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,10 @@ from torch import Tensor, nn
 
 from asyncrl.devices.device import Placement
 from asyncrl.learning.networks import Networks
-from asyncrl.learning.noise import HeldNoise
 from asyncrl.learning.optimizer import Optimizer
 from asyncrl.learning.replay import Replay
 from asyncrl.learning.rewards import Rewards
+from asyncrl.learning.search import Search
 from asyncrl.learning.target import Module, Target
 from asyncrl.nets.actions import Head
 from asyncrl.nets.encoders import Encoder
@@ -58,7 +59,7 @@ class Context:
         self.exactly_on_policy = False  # The policy, with its normalisers, is still the one that chose the actions.
         self.undisturbed = False  # No code of the user's can have run since the last update, so its checks still hold.
         self.total_steps = total_steps
-        self.held_noise: HeldNoise | None = None  # If it is set, a squashed policy explores with it.
+        self.search: Search | None = None  # If it is set, a squashed policy explores with its noise.
         self.optimizers: list[Optimizer] = []
         self.replays: list[Replay] = []
         self._optimizer_config = optimizer
@@ -122,10 +123,13 @@ class Context:
         self.replays.append(Replay(self._replay_config, self.networks, self.rewards, self.placement))
         return self.replays[-1]
 
-    def hold_noise(self, longest: int) -> None:
-        """Let each env keep the noise of its actions for up to so many steps."""
-        slots = self.placement.slots + 1  # The last stands for the rows that only pad a batch.
-        self.held_noise = HeldNoise(slots, self.action_size, longest, self.placement.seed)
+    def search_until(self, changes: int) -> Search:
+        """Explore with strong noise until the rewards have changed so many times. Learners divide that count."""
+        placement, sizes = self.placement, [leaf.size for leaf in self.observation_space.leaves]
+        own = math.ceil(changes * placement.share.fraction)
+        # The last slot stands for the rows that only pad a batch.
+        self.search = Search(placement.slots + 1, sizes, self.action_size, own, placement.seed)
+        return self.search
 
     def every(self, steps: int) -> bool:
         """Tell whether the newest rollout took the run's count of env steps past a multiple of a period.

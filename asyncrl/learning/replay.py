@@ -80,6 +80,10 @@ class Replay:
     def _priorities(self) -> Priorities:
         return Priorities(self._timeline.books.length)
 
+    @property
+    def has_demonstrations(self) -> bool:
+        return bool(self._demonstrations)
+
     def begin(self) -> None:
         """Take the memory now, so that a lack of it is reported before the first step. Every peer must call it."""
         self._has_begun = True

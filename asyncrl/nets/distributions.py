@@ -190,7 +190,7 @@ class SquashedGaussian(Distribution):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.size = 2 * width
-        self.noise: Tensor | None = None  # While a run acts, it may put here the noise that it holds for each env.
+        self.noise: Tensor | None = None  # While a run acts, it may put here the noise of its search for a reward.
 
     def mode(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.size // 2].tanh()

@@ -42,7 +42,7 @@ ABSENT: list[tuple[str, Settings]] = [
     ("algo", {"eval_env": "", "eval_env_kwargs": {}, "default_target": False}),
     ("value_weight", {"entropy_weight_schedule": ()}),
     ("clip", {"clip_schedule": (), "critic_first": 0}),
-    ("target_entropy", {"noise_hold": 1, "anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
+    ("target_entropy", {"search_changes": 0, "anchor_steps": 0, "shared_encoder": False, "shift": 0.0}),
     ("clip", {"action_floor": 0.0, "target_kl": None, "clip_value": 0.0, "conventions": "asyncrl"}),
     ("dueling", {"advantage_learning": 0.0, "sequence": 16}),
     ("target_entropy", {"pessimism": 1.0, "trust_until_termination": False, "policy_delay": 1}),

@@ -41,7 +41,8 @@ class Actor:
         self.states: State = None
         self._next_states: State = None
         self._agent = agent
-        self._noise = agent.context.held_noise
+        is_shown = any(replay.has_demonstrations for replay in agent.context.replays)  # They show where the reward is.
+        self._search = None if is_shown else agent.context.search
         self._act = watched_act(agent)
         self._decoder = agent.policy.decoder
         self._state_size = agent.policy.state_size
@@ -69,7 +70,8 @@ class Actor:
     def move(self, turn: Turn) -> Leaves:
         if twin := self._twin:
             obs = [host_copy(x) for x in turn.obs]
-            raw, log_probs, actions = twin(*obs, noise=self._noise.draw(turn.slots) if self._noise else None)
+            noise = self._search.draw(turn.slots, obs) if self._search else None
+            raw, log_probs, actions = twin(*obs, noise=noise)
             extras = {} if log_probs is None else {"/log_probs": log_probs}
             self._backlog.add({**extras, "actions": raw, **dict(enumerate(obs))}, turn, self.version)
             return [actions.astype(leaf.dtype, copy=False).reshape(-1, *leaf.shape) for leaf in self._leaves]
@@ -79,7 +81,7 @@ class Actor:
         device, count = self.device, len(turn.slots)
         if turn.times is not None and not device.is_host:
             turn = self._padded(turn)
-        inputs = [*turn.obs, self._noise.draw(turn.slots)] if self._noise else turn.obs
+        inputs = [*turn.obs, self._search.draw(turn.slots, turn.obs)] if self._search else turn.obs
         if self._state_size or self._has_turns:
             more = [turn.slots, turn.first]
             if turn.acting is not None:
@@ -109,7 +111,7 @@ class Actor:
         return self._act(obs, state)
 
     def _choose_with_noise(self, inputs: Obs, state: State) -> tuple[Tensor, State, dict[str, Tensor]]:
-        """The held noise travels behind the observation's leaves."""
+        """The search's noise travels behind the observation's leaves."""
         attributes = vars(self._agent.policy.distribution)
         attributes["noise"] = inputs[-1]
         try:
@@ -118,7 +120,7 @@ class Actor:
             attributes["noise"] = None
 
     def _move(self, obs: Obs, state: State) -> tuple[Move, list[Tensor]]:
-        result = (self._choose_with_noise if self._noise else self._choose)(obs, state)
+        result = (self._choose_with_noise if self._search else self._choose)(obs, state)
         if not self._is_checked:
             self._check(result, len(obs[0]))
             self._is_checked = True
@@ -166,8 +168,8 @@ class Actor:
     def part_of(self, rollout: Rollout) -> Rollout:
         """Add to the envs' results the observations, actions and extras, which are on the device already."""
         shape = rollout.rewards.shape
-        if self._noise:
-            self._noise.note(rollout.rewards)
+        if self._search:
+            self._search.note(rollout)
         with self.device.working():
             flat, versions = self._backlog.take(rollout)
         moves = {name: x.unflatten(0, shape) for name, x in flat.items()}

@@ -1,6 +1,5 @@
 """Acting on the native kernel, against acting in torch."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -12,7 +11,6 @@ from parts import BOX, TWO, algorithm
 import asyncrl
 from asyncrl.algos import PPO
 from asyncrl.algos.acting import NativeAct, native_act
-from asyncrl.learning.noise import HeldNoise
 from asyncrl.nets.distributions import Categorical
 from asyncrl.nets.native import use_kernel
 
@@ -98,40 +96,3 @@ def test_a_run_acts_on_the_kernel_until_a_hook_comes_in_the_middle_of_a_rollout(
     options = {"num_envs": 4, "rollout": 8, "epochs": 1, "minibatches": 4}
     asyncrl.run("CartPole-v1", algo=Hooking, steps=96, workers=0, seed=1, settings=options)
     assert calls[:19] == ["twin"] * 19 and calls[19:].count(4) >= 5 and "twin" not in calls[19:]
-
-
-def test_held_noise_is_a_standard_normal_whose_spells_follow_a_power_law():
-    noise, slots = HeldNoise(300, 2, 4, seed=0), np.arange(300)
-    noise.note(np.array([[0, 1], [0, 2]]))
-    draws = np.stack([noise.draw(slots[::-1])[::-1] for _ in range(400)])
-    assert abs(draws.mean()) < 0.02 and draws.std() == pytest.approx(1, abs=0.02)
-    spells = np.concatenate([np.diff(np.flatnonzero(np.diff(column))) for column in draws[..., 0].T])
-    law = 1 / np.arange(1, 5) ** 2
-    np.testing.assert_allclose(np.bincount(spells)[1:] / len(spells), law / law.sum(), atol=0.01)
-
-
-@pytest.mark.parametrize(
-    ("settings", "hint"),
-    [({}, 0), ({}, 1), ({"native": False}, 0), ({"lstm": 4}, 0), ({"pace": "own", "workers": 2}, 0)],
-    ids=str,
-)
-def test_an_env_of_sac_keeps_its_own_noise_on_every_path_unless_its_rewards_guide_it(settings, hint):
-    class Still(gym.Env):
-        observation_space = action_space = BOX
-
-        def reset(self, *, seed=None, options=None):
-            self.last, self.repeats = np.zeros(3), []
-            return np.zeros(3, np.float32), {}
-
-        def step(self, action):
-            self.repeats.append(abs(action - self.last).max() < 0.02)
-            self.last = action
-            info = {"repeats": sum(self.repeats)}
-            return np.zeros(3, np.float32), hint * float(action[0]), len(self.repeats) == 100, False, info
-
-    settings = {"workers": 0, "num_envs": 4, "replay_start": 10**4, "hidden": 8, "info_last": "repeats"} | settings
-    law = 1 / np.arange(1, 17) ** 2
-    repeats = 0 if hint else 100 * (1 - law.sum() / (law * np.arange(1, 17)).sum())
-    rows = []
-    asyncrl.run(Still, algo="sac", steps=3200, seed=1, settings=settings, callback=rows.append)
-    assert rows[-1]["info/repeats"] == pytest.approx(repeats, abs=5)

@@ -96,10 +96,12 @@ def test_the_floor_pushes_up_only_the_legal_actions_below_it():
     assert distribution.shortfall(logits, torch.tensor(0.0)).item() == 0
 
 
-def test_the_floor_falls_to_0_over_the_run():
+@pytest.mark.parametrize(("total", "span"), [(1000, 1000), (5_000_000, 1_000_000)])
+def test_the_floor_falls_to_0_over_the_run_or_its_first_million_steps(total, span):
     made, floors = algorithm("ppo", action_floor=0.4), []
+    made.context.total_steps = total
     for share in (0, 0.75, 1.1):
-        made.context.steps = int(share * made.context.total_steps)
+        made.context.steps = int(share * span)
         learn(made, rollout()[0])
         floors.append(made.floor.item())
     assert floors == pytest.approx([0.4, 0.1, 0])

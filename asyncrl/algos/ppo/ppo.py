@@ -28,6 +28,8 @@ from asyncrl.settings.fields import constant, setting
 from asyncrl.settings.presets import Presets
 from asyncrl.settings.schedules import schedule_of
 
+FLOOR_STEPS = 1_000_000  # `action_floor` is gone by then, since stray actions hold a skilled player back.
+
 
 class PPO(ActorCritic):
     """PPO learns from one rollout while the next is collected, so its data comes from slightly older weights.
@@ -47,8 +49,9 @@ class PPO(ActorCritic):
         action_floor: float = setting(
             0.0,
             "A penalty keeps each legal discrete action at least this likely, as a share of its probability under a "
-            "uniform policy, so that it is still tried. The floor falls to 0 over the run. Above 0, the critic "
-            "also starts at 0, so that the policy does not chase its noise before the first reward comes.",
+            "uniform policy, so that it is still tried. The floor falls to 0 over the run, or over its first "
+            f"{FLOOR_STEPS:,} steps. Above 0, the critic also starts at 0, so that the policy does not chase its noise "
+            "before the first reward comes.",
             0,
             1,
         )
@@ -103,7 +106,8 @@ class PPO(ActorCritic):
         batch = batch._replace(extras=batch.extras | extras)
 
         if config.action_floor:
-            self.floor.fill_(config.action_floor * max(1 - self.context.steps / self.context.total_steps, 0))
+            progress = self.context.steps / min(self.context.total_steps, FLOOR_STEPS)
+            self.floor.fill_(config.action_floor * max(1 - progress, 0))
         minibatches = (index for _ in range(config.epochs) for index in self.shuffle(batch))
         for index in minibatches:
             stats |= self.update(batch, index)

@@ -43,7 +43,7 @@ FOR_THE_CLOCK = {
     "tau": 0.06,
     "trust_until_termination": True,  # Where nothing can be lost for good, pessimism only slows learning.
     "auto_entropy": -0.5,
-    "noise_hold": 16,
+    "search_changes": 100,
     "policy_delay": 2,
     "action_scale": 3.0,  # Otherwise a few small actions are lost among many standardised observations.
 }
@@ -86,7 +86,9 @@ class SAC(Algorithm):
             0,
             1000,
         )
-        noise_hold: int = constant(1, "The most steps for which an env keeps the noise of its actions.", 1, 1000)
+        search_changes: int = constant(
+            0, "Changes of reward until which the envs search with strong noise that depends on their state.", 0
+        )
         shared_encoder: bool = constant(False, "Whether the actor reads the critics' encoder, which only they train.")
         shift: float = constant(0.0, "Largest random shift of a replayed image, as a share of its side.", 0, 0.5)
         anchor_steps: int = constant(
@@ -102,7 +104,7 @@ class SAC(Algorithm):
     pessimism: Tensor
     has_terminated: Tensor
     fixed_by_weights = ("action_scale", "value_bins", "shared_encoder")
-    fine_tuning: ClassVar[Mapping[str, object]] = {"anchor_steps": 50_000}
+    fine_tuning: ClassVar[Mapping[str, object]] = {"anchor_steps": 50_000, "search_changes": 0}
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__(config, context)
@@ -135,8 +137,8 @@ class SAC(Algorithm):
         self.register_buffer("pessimism", torch.tensor(config.pessimism), persistent=False)
         if config.trust_until_termination:
             self.register_buffer("has_terminated", torch.zeros(()))
-        if config.noise_hold > 1:
-            context.hold_noise(config.noise_hold)
+        if config.search_changes:
+            self.search = context.search_until(config.search_changes)
         if config.anchor_steps:
             self.start = context.target(policy)  # With `init`, every target begins as a copy of what is loaded.
             self.register_buffer("anchor", torch.ones(()), persistent=False)
