@@ -117,7 +117,6 @@ class Departure(NamedTuple):
 
     off: Mapping[str, object]  # The values that switch it off.
     tasks: tuple[str, ...]
-    steps: int = 0  # A slow task ends here, and is compared with the preset's check at the same step.
 
 
 DEPARTURES = {
@@ -125,26 +124,25 @@ DEPARTURES = {
     "ppo-decay": Departure({"weight_decay": 0.0}, ("cheetah", "walker")),
     "ppo-std": Departure({"action_std": 1.0}, ("cheetah",)),
     "ppo-floor": Departure({"action_floor": 0.0}, ("doorkey-6",)),
-    "sac-noise": Departure({"noise_hold": 1}, ("dmc-sac-cartpole-swingup_sparse", "dmc-sac-pendulum-swingup")),
+    "sac-search": Departure({"search_changes": 0}, ("dmc-sac-cartpole-swingup_sparse", "dmc-sac-pendulum-swingup")),
     "sac-trust": Departure({"trust_until_termination": False}, ("dmc-sac-hopper-stand",)),
     "sac-limit": Departure({"obs_limit": 10.0}, ("dmc-sac-hopper-stand", "dmc-sac-finger-turn_hard")),
-    "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run",), 100_000),
-    "sac-adam": Departure({"optimizer": "adam"}, ("sac-ant",), 150_000),
-    "sac-norm": Departure({"layer_norm": False}, ("dmc-sac-cheetah-run",), 100_000),
-    "sac-layers": Departure({"layer_norm": False}, ("sac-ant",), 150_000),
-    "sac-delay": Departure({"policy_delay": 1}, ("dmc-sac-cheetah-run",), 100_000),
-    "sac-returns": Departure({"n_step": 1}, ("sac-ant",), 150_000),
-    "sac-scale": Departure({"action_scale": 1.0}, ("sac-ant",), 150_000),
+    "sac-soap": Departure({"optimizer": "adam"}, ("dmc-sac-cheetah-run", "sac-ant")),
+    "sac-norm": Departure({"layer_norm": False}, ("dmc-sac-cheetah-run", "sac-ant")),
+    "sac-delay": Departure({"policy_delay": 1}, ("dmc-sac-cheetah-run",)),
+    "sac-returns": Departure({"n_step": 1}, ("sac-ant",)),
+    "sac-scale": Departure({"action_scale": 1.0}, ("sac-ant",)),
 }
+# Without a departure, a slow task ends at these steps, and is compared with the preset's check there.
+SHORTENED = {"dmc-sac-cheetah-run": 100_000, "sac-ant": 150_000}
 
 
-def switched_off(departure: Departure, task: Task) -> Task:
-    return task._replace(off=departure.off, steps=departure.steps or task.steps, checks=min(task.checks, 1))
+def switched_off(departure: Departure, name: str) -> Task:
+    task = TASKS[name]
+    return task._replace(off=departure.off, steps=SHORTENED.get(name, task.steps), checks=min(task.checks, 1))
 
 
-TASKS |= {
-    f"off-{name}-{task}": switched_off(each, TASKS[task]) for name, each in DEPARTURES.items() for task in each.tasks
-}
+TASKS |= {f"off-{name}-{task}": switched_off(each, task) for name, each in DEPARTURES.items() for task in each.tasks}
 
 
 def folder(name: str, seed: int) -> Path:
@@ -220,7 +218,7 @@ def departure_rows() -> list[list[str]]:
     for name, departure in DEPARTURES.items():
         values = ", ".join(f"`{key}={str(value).lower()}`" for key, value in departure.off.items())
         for key in departure.tasks:
-            task, steps = TASKS[key], departure.steps or TASKS[key].steps
+            task, steps = TASKS[key], SHORTENED.get(key, TASKS[key].steps)
             on = [row["checks"][len(row["checks"]) * steps // task.steps - 1] for row in finished(key)]
             off = [row["score"] for row in finished(f"off-{name}-{key}")]
             if on and off:

@@ -236,7 +236,7 @@ class Replay:
     def _append(self, steps: Steps) -> None:
         """Let the steps whose returns are now whole be drawn, and drop as many of the oldest."""
         timeline, count = self._timeline, len(steps.rewards)
-        self._lengthen_returns(steps.rewards, steps.endings)
+        self._lengthen_returns(steps.endings)
         with uninterrupted:
             self._drop_before(timeline.count + count - timeline.books.length)
             timeline.append(steps)
@@ -250,9 +250,9 @@ class Replay:
         self._priorities.offer(timeline.rows(ids[~waits]))
         self._drop_before(timeline.count - len(self._waiting) - self._size)
 
-    def _lengthen_returns(self, rewards: np.ndarray, endings: np.ndarray) -> None:
-        """News of a fall or of a sparse reward has to travel back through steps that do not show it."""
-        if self._n_step < self._longest and ((endings == TERMINATES) | (rewards == 0)).any():
+    def _lengthen_returns(self, endings: np.ndarray) -> None:
+        """News of a fall has to travel back through steps that do not show it."""
+        if self._n_step < self._longest and (endings == TERMINATES).any():
             self._n_step = self._longest
 
     def _drop_before(self, oldest: int) -> None:
@@ -424,7 +424,7 @@ class Replay:
         timeline.stack = state["books/frames"].shape[1] - 1  # A probe of the env need not find the same stack twice.
         timeline.restore(state | self._lengthened(state), self._size)
         rows = timeline.rows(np.arange(timeline.oldest, timeline.count))
-        self._lengthen_returns(timeline["rewards"][rows], timeline["endings"][rows])
+        self._lengthen_returns(timeline["endings"][rows])
         saved = state["priorities"].numpy()[len(state["priorities"]) - len(rows) :]
         known = (saved > 0) & (state["priority_alpha"].item() == alpha)
         self._priorities.set(rows[known], saved[known])

@@ -211,8 +211,7 @@ class ReplayConfig:
     batch_size: int = setting(128, "Transitions in each update.", 1, 1_000_000)
     n_step: int | Literal["auto"] = setting(
         3,
-        "Rewards that a target sums before it bootstraps. `auto` is 2 until a step terminates or has a reward of 0, "
-        "and from then on 3.",
+        "Rewards that a target sums before it bootstraps. `auto` is 2 until a step terminates, and from then on 3.",
         1,
         1000,
     )

@@ -158,14 +158,11 @@ def test_transitions_equal_a_plain_reference(world):
 
 
 @pytest.mark.parametrize("resume", [False, True])
-@pytest.mark.parametrize(
-    ("sparse", "end", "n_step"), [(False, "truncated", 2), (False, "terminated", 3), (True, "truncated", 3)]
-)
-def test_auto_sums_two_rewards_until_a_step_terminates_or_pays_nothing(sparse, end, n_step, resume):
+@pytest.mark.parametrize(("end", "n_step"), [("truncated", 2), ("terminated", 3)])
+def test_auto_sums_two_rewards_until_a_step_terminates(end, n_step, resume):
     world = World(0, 1, 0)
     world.start(4, n_step="auto")
     world.drop = lambda: None  # The memory never fills.
-    world.steps = [] if sparse else [Step(0, [], [], "")]  # Step 0 would pay nothing.
     for each in (end, end, "truncated"):
         world.play([each])
     if resume:
