@@ -1,7 +1,7 @@
 """What happens to a rollout's rewards before any algorithm sees them, in this order:
 
 1. `clip_rewards` clips each reward to ±1.
-2. `normalize_returns` divides the rewards by the root mean square of the discounted return.
+2. `normalize_returns` divides the rewards by the root mean square of the discounted return, which keeps values near 1.
 """
 
 from typing import Literal, TypeVar
@@ -25,10 +25,10 @@ class Rewards:
         self.config = config
         self.gamma = config.gamma
         self.normalizer = RewardNormalizer(config.normalize_returns)
-        # The running return starts again after each "episode", or after each "stretch" of them that `_stretch_ends`
-        # finds. The NormalizeReward of "gymnasium" starts it again only at a terminating step itself.
-        self.restarts: Literal["episode", "stretch", "gymnasium"] = "episode"
-        self._stretches = np.zeros(placement.slots)  # The length of each slot's so far.
+        # The running return starts again at the ends that `_value_ends` finds, or after each "episode". The
+        # NormalizeReward of "gymnasium" starts it again only at a terminating step itself.
+        self.restarts: Literal["value", "episode", "gymnasium"] = "value"
+        self._lengths = np.zeros(placement.slots, np.int64)  # Each slot's episode has this many steps so far.
         self._placement = placement
         # Each slot's episode has this discounted return so far. The last entry takes what is not to be kept.
         self._returns = torch.zeros(placement.slots + 1, dtype=torch.float64, device=placement.device.place)
@@ -43,26 +43,27 @@ class Rewards:
                 row[span] = rollout.slots[span]
             device = self._placement.device
             flags = batch.discounts == 0 if self.restarts == "gymnasium" else batch.first
-            if self.restarts == "stretch":
-                (flags,) = device.upload([self._stretch_ends(rollout)])
+            if self.restarts == "value":
+                (flags,) = device.upload([self._value_ends(rollout)])
             rewards = device.call(self._normalized, rewards, flags, batch.present, *device.upload([by_round]))
         return batch._replace(rewards=rewards)
 
     def clipped(self, rewards: Array) -> Array:
         return rewards.clip(-1, 1) if self.config.clip_rewards else rewards
 
-    def _stretch_ends(self, rollout: Rollout) -> np.ndarray:
+    def _value_ends(self, rollout: Rollout) -> np.ndarray:
         """Flag the episodes' ends, but for time limits that come within half of the discount's horizon.
 
         A value goes on across a time limit, so the returns of short episodes would make it far larger than 1.
         """
-        ends = rollout.terminated.copy()
+        ends = rollout.terminated | rollout.truncated
         for span in rounds(rollout):
             slots = rollout.slots[span]
-            for t, present in enumerate(rollout.present[:, span]):
-                lengths = self._stretches[slots] + present
-                ends[t, span] |= rollout.truncated[t, span] & (lengths * (1 - self.gamma) >= 0.5)
-                self._stretches[slots] = lengths * ~ends[t, span]
+            steps = self._lengths[slots] + rollout.present[:, span].cumsum(0)
+            last_ends = np.maximum.accumulate(steps * ends[:, span])
+            self._lengths[slots] = steps[-1] - last_ends[-1]
+            steps[1:] -= last_ends[:-1]
+            ends[:, span] &= rollout.terminated[:, span] | (steps * (1 - self.gamma) >= 0.5)
         return ends
 
     def _normalized(self, rewards: Tensor, flags: Tensor, present: Tensor | None, by_round: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ class Rewards:
         if present is not None:
             carry = torch.where(present, carry, 1)
         last_carry = torch.ones_like(carry[0])
-        if self.restarts == "stretch":  # Each step's factor applies to the step after it.
+        if self.restarts == "value":  # Each step's factor applies to the step after it.
             carry, last_carry = torch.cat([last_carry[None], carry[:-1]]), carry[-1]
         before = torch.zeros_like(carry[0])
         for slots in by_round:  # A slot's second column goes on from its first.

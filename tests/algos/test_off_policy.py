@@ -108,21 +108,22 @@ def test_a_histogram_that_cannot_hold_the_values_is_refused(settings, cause):
         algorithm("sac", BOX, BOX, **settings)
 
 
-@pytest.mark.parametrize("terminates", [False, True])
-def test_sacs_values_fit_its_histogram_however_soon_a_time_limit_comes(terminates):
+@pytest.mark.parametrize("algo", ["sac", "ppo"])
+@pytest.mark.parametrize(("length", "terminates", "span"), [(7, True, 7), (7, False, 400), (70, False, 70)])
+def test_normalised_values_stay_near_1_however_soon_a_time_limit_comes(algo, length, terminates, span):
     class Brief(Quiz):
         steps = 0
 
         def step(self, action):
             self.steps += 1
-            ends = self.steps % 4 == 0
+            ends = self.steps % length == 0
             return self.show(0), 1.0, ends and terminates, ends and not terminates, {}
 
-    settings = {"num_envs": 1, "replay_start": 1000, "value_bins": 32}
-    scale = train(lambda: Brief(answer="box"), "sac", 400, settings).policy.reward_normalizer.scale.item()
-    returns = (1 - 0.99 ** (1 + np.arange(400) % (4 if terminates else 52))) / 0.01
+    settings = {"num_envs": 1, "rollout": 20} | ({"replay_start": 1000} if algo == "sac" else {})
+    scale = train(lambda: Brief(answer="box"), algo, 400, settings).policy.reward_normalizer.scale.item()
+    returns = (1 - 0.99 ** (1 + np.arange(400) % span)) / 0.01
     assert scale == pytest.approx(np.mean(returns**2) ** -0.5, rel=1e-3)
-    assert scale * (4 if terminates else 100) < 5  # The histogram reaches to 12.
+    assert scale * (length if terminates else 100) < 3.5
 
 
 @pytest.mark.learns

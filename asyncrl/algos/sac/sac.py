@@ -115,8 +115,6 @@ class SAC(Algorithm):
                 f"value_bins={config.value_bins} needs normalize_returns, since the bins have a fixed range. Set "
                 "normalize_returns=true, or start a new run with value_bins=0."
             )
-        if config.value_bins:  # Under a short time limit the values would otherwise leave the histogram's range.
-            context.rewards.restarts = "stretch"
         self.policy = policy = context.policy("squashed")
         # The actor and the critics share a memory, and may share an encoder. Only the critics' loss trains those.
         self.shares = bool(policy.state_size) or (config.shared_encoder and not context.networks.config.critic_keys)
