@@ -29,8 +29,8 @@ GRU, TRANSFORMER = ({"model": f"{EXAMPLES}/memories.py:{name}"} for name in ("GR
 CONTROL = f"{ENVS}:Control"
 DOOR = "MiniGrid-GoToDoor-5x5-v0"
 SEEDS = 31, 32, 33  # No preset was tuned on these.
-# The tasks of the DeepMind Control suite that `sac` was tuned on, with D4PG's published scores at 250k steps.
-TUNED = {
+# These are D4PG's published scores at 250k steps, on tasks of the DeepMind Control suite.
+D4PG = {
     "acrobot-swingup": 129,
     "cartpole-swingup_sparse": 753,
     "cheetah-run": 614,
@@ -38,9 +38,10 @@ TUNED = {
     "hopper-stand": 770,
     "walker-run": 611,
 }
+TUNED = [*D4PG, "finger-spin", "pendulum-swingup"]  # `sac` was tuned on these.
 HELD_OUT = (
-    "ball_in_cup-catch cartpole-balance cartpole-balance_sparse cartpole-swingup finger-spin finger-turn_easy "
-    "hopper-hop pendulum-swingup reacher-easy reacher-hard walker-stand walker-walk"
+    "ball_in_cup-catch cartpole-balance cartpole-balance_sparse cartpole-swingup finger-turn_easy hopper-hop "
+    "reacher-easy reacher-hard walker-stand walker-walk"
 )
 SUITE = [*TUNED, *HELD_OUT.split()]
 
@@ -193,7 +194,7 @@ def suite_rows() -> list[list[str]]:
     rows = []
     for task in (task for task in SUITE if any(each[task] for each in scores.values())):
         cells = [", ".join(map(figure, each[task])) for each in scores.values()]
-        rows.append([task + " (tuned on)" * (task in TUNED), *cells, str(TUNED.get(task, ""))])
+        rows.append([task + " (tuned on)" * (task in TUNED), *cells, str(D4PG.get(task, ""))])
     columns = [[seeds for seeds in each.values() if seeds] for each in scores.values()]
 
     def estimate(tasks: list[list[float]]) -> str:
