@@ -55,9 +55,10 @@ class Endless(gym.Env):
 
 
 class Doorway(gym.Env):
-    """Starts outside (-1) and pays nothing; then stays inside (1) and pays 1 a step. It is cut every 5 steps.
+    """Starts outside (-1) and pays nothing; then stays inside (1) and pays 1 a step. It is cut after about 5 steps.
 
     At discount 0.9 the inside is worth 10, and only the true last observation says so: a reset one would give less.
+    The cuts come at random, since a memory would never be trained on the step after a fixed one.
     """
 
     observation_space = spaces.Box(-1, 1, (1,), np.float32)
@@ -67,12 +68,13 @@ class Doorway(gym.Env):
         self.obs = np.zeros(1, np.float32)
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         self.t, self.obs[0] = 0, -1
         return self.obs, {}
 
     def step(self, action):
         self.t, self.obs[0] = self.t + 1, 1
-        return self.obs, float(self.t > 1), False, self.t == 5, {}
+        return self.obs, float(self.t > 1), False, self.t > 1 and self.np_random.random() < 0.25, {}
 
 
 CUES = {

@@ -90,7 +90,7 @@ def test_an_endless_env_that_is_cut_is_worth_10(algo, reuse):
 @pytest.mark.parametrize(("algo", "lstm"), [("ppo", 0), ("dqn", 0), ("sarsa", 0), ("a3c", 8)])
 def test_a_truncation_bootstraps_from_the_true_last_observation(algo, lstm):
     values = learnt_values(Doorway, algo, [-1, 1], lstm=lstm)
-    assert values[0] == pytest.approx(9, abs=0.5)  # from the reset observation it would be 7.6
+    assert values[0] == pytest.approx(9, abs=0.3)  # from the reset observation it would be 7.3
     assert lstm or values[1] == pytest.approx(10, abs=0.2)
 
 
